@@ -1,0 +1,1 @@
+"""Case specs and the list of known gaps: data only."""

@@ -1,0 +1,1 @@
+"""Fused operators and everything that runs them: kernels, lowering, plans, the provider."""

@@ -1,0 +1,1 @@
+"""Triton kernels. Only the compiler and interpreter workers import them."""

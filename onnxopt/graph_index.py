@@ -1,0 +1,105 @@
+"""Find the part of a graph that computes some tensors from others."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+
+import onnx
+
+from onnxopt.model_files import Model
+
+
+def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    """Yield the graphs that are attributes of `node`."""
+    for attribute in node.attribute:
+        if attribute.HasField("g"):
+            yield attribute.g
+        yield from attribute.graphs
+
+
+def reads(node: onnx.NodeProto) -> list[str]:
+    """Return the tensors that `node` reads, those that its subgraphs capture included."""
+    names = [name for name in node.input if name]
+    for graph in subgraphs(node):
+        local = {value.name for value in graph.input}
+        local.update(tensor.name for tensor in graph.initializer)
+        local.update(tensor.values.name for tensor in graph.sparse_initializer)
+        local.update(name for inner in graph.node for name in inner.output)
+        used = [name for inner in graph.node for name in reads(inner)]
+        used += [value.name for value in graph.output]
+        names += [name for name in used if name not in local]
+    return list(dict.fromkeys(names))
+
+
+def label(node: onnx.NodeProto) -> str:
+    """Return the name that reports give `node`: its own, or else that of its first output."""
+    return node.name or next((name for name in node.output if name), node.op_type)
+
+
+class GraphIndex:
+    """The main graph of a model, indexed by tensor name. Nodes are known by their position."""
+
+    def __init__(self, model: Model) -> None:
+        graph = model.proto.graph
+        self.model = model
+        self.nodes = list(graph.node)
+        self.reads = [reads(node) for node in self.nodes]
+        self.initializers = {tensor.name: tensor for tensor in graph.initializer}
+        self.producers = {
+            name: index for index, node in enumerate(self.nodes) for name in node.output if name
+        }
+
+    def between(self, given: Container[str], wanted: Iterable[str]) -> list[int]:
+        """Return the nodes that compute `wanted` from `given`, each after those that it reads.
+
+        The order follows from the connections alone, not from the order of the file.
+        """
+        order: list[int] = []
+        seen: set[int] = set()
+        stack: list[tuple[int | None, Iterator[str]]] = [(None, iter(wanted))]
+        while stack:
+            reader, names = stack[-1]
+            for name in names:
+                index = self.producers.get(name)
+                if index is not None and index not in seen and name not in given:
+                    seen.add(index)
+                    stack.append((index, iter(self.reads[index])))
+                    break
+            else:
+                stack.pop()
+                if reader is not None:
+                    order.append(reader)
+        return order
+
+    def free_names(self, nodes: Sequence[int]) -> list[str]:
+        """Return the tensors that `nodes` read and do not make, in order of first use."""
+        made = {name for index in nodes for name in self.nodes[index].output}
+        used = (name for index in nodes for name in self.reads[index])
+        return list(dict.fromkeys(name for name in used if name not in made))
+
+    def extract(
+        self, given: Mapping[str, onnx.TypeProto], wanted: Sequence[str]
+    ) -> onnx.ModelProto:
+        """Return a self-contained model of `wanted`. Its inputs are what it needs of `given`."""
+        source = self.model.proto
+        nodes = self.between(given, wanted)
+        part = onnx.ModelProto(ir_version=max(source.ir_version, 4))
+        part.opset_import.extend(source.opset_import)
+        if any(self.nodes[i].domain or any(subgraphs(self.nodes[i])) for i in nodes):
+            part.functions.extend(source.functions)
+        part.graph.name = "part"
+        part.graph.node.extend(self.nodes[index] for index in nodes)
+        part.graph.output.extend(onnx.ValueInfoProto(name=name) for name in wanted)
+        unmade = [name for name in wanted if name in given or name not in self.producers]
+        for name in dict.fromkeys([*self.free_names(nodes), *unmade]):
+            if name in given:
+                part.graph.input.append(onnx.helper.make_value_info(name, given[name]))
+            elif name in self.initializers:
+                tensor = self.initializers[name]
+                if tensor.data_location == onnx.TensorProto.EXTERNAL:
+                    tensor = onnx.numpy_helper.from_array(self.model.array(tensor), name)
+                part.graph.initializer.append(tensor)
+            else:
+                sparse = source.graph.sparse_initializer
+                part.graph.sparse_initializer.extend(t for t in sparse if t.values.name == name)
+        return part
