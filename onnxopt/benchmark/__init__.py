@@ -1,0 +1,1 @@
+"""Time an optimized model beside its rivals."""

@@ -1,0 +1,68 @@
+"""What `validate` finds."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+Rule = Literal["exact", "one step", "float"]
+
+
+@dataclass(frozen=True)
+class KernelResult:
+    """One step of a plan against the stock runtime, both given the stock runtime's inputs."""
+
+    region: str
+    kind: str
+    nodes: tuple[str, ...]
+    output: str
+    rule: Rule
+    tolerance: str  # the rule, in words
+    elements: int
+    different: int  # elements that are not identical
+    mismatches: int  # elements that break the rule
+    largest_difference: float  # among finite values; in steps for an integer tensor
+    would_pass: str  # the tolerance that would pass; empty where there is no mismatch
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """How close two results for one output are. A sample is one index of the first axis."""
+
+    samples: int
+    identical_samples: int
+    largest_difference: float  # among finite values
+    largest_steps: float | None  # None for an output that is not quantized
+    top1_matches: int | None  # None for an output that is not a row of scores for each sample
+
+
+@dataclass(frozen=True)
+class OutputResult:
+    """One output of the model, end to end. These figures inform, and are no gate."""
+
+    name: str
+    ours: Agreement  # the optimized model against the stock runtime
+    stock_spread: Agreement | None  # the stock runtime, optimizations off against on
+    constant: bool  # every element of the stock result is the same
+    saturated_share: float | None  # of elements at an end of the quantized range
+
+
+@dataclass(frozen=True)
+class ValidationReport:
+    """The verdict on an optimized model, and its evidence."""
+
+    passed: bool
+    failures: tuple[str, ...]  # why it did not pass, the first cause first
+    executor: str  # a GPU's name, the interpreter's, or "none" where no kernel ran
+    on_gpu: bool
+    seed: int | None  # None where the caller gave the inputs
+    shapes: dict[str, tuple[int, ...]]
+    kernels: tuple[KernelResult, ...]
+    outputs: tuple[OutputResult, ...]
+    saturating_cpu: bool  # stock uint8 x int8 kernels saturate here; the reference avoids them
+    notes: tuple[str, ...]
+
+    @property
+    def first_divergence(self) -> KernelResult | None:
+        """The first kernel that breaks its rule."""
+        return next((kernel for kernel in self.kernels if kernel.mismatches), None)
