@@ -1,0 +1,16 @@
+"""Reports as one self-contained HTML page, with no script and nothing to fetch."""
+
+from __future__ import annotations
+
+from onnxopt.benchmark.report import BenchReport
+from onnxopt.html_report.case_pages import cases_page
+from onnxopt.html_report.model_pages import bench_page, validation_page
+from onnxopt.validation.report import ValidationReport
+from onnxopt.workloads.results import RunReport
+
+
+def render(report: ValidationReport | BenchReport | RunReport) -> str:
+    """Return the page for a report of `validate`, `bench` or `cases run`."""
+    if isinstance(report, ValidationReport):
+        return validation_page(report)
+    return bench_page(report) if isinstance(report, BenchReport) else cases_page(report)

@@ -1,0 +1,86 @@
+"""The page of a run of cases."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from onnxopt.html_report.charts import Point, roofline_chart, speedup_chart
+from onnxopt.html_report.markup import Markup, note_row, page, row, table, tag
+from onnxopt.workloads.columns import Column, columns
+from onnxopt.workloads.results import FAILURES, RIVALS, CaseResult, RunReport, describe_left_out
+
+_MOST_CHARTED = 60
+
+
+def cases_page(report: RunReport) -> str:
+    """Return the summary, the charts where there are times, and a table for each spec."""
+    headline, *rest = report.summary()
+    if report.left_out:
+        rest.append(describe_left_out(report.left_out))
+    return page(
+        "onnxopt cases",
+        tag("p", headline, class_="bad" if report.exit_status else "good"),
+        *(tag("p", line) for line in rest),
+        *_speedups(report),
+        *_roofline(report),
+        *_tables(report),
+    )
+
+
+def _speedups(report: RunReport) -> Iterator[Markup]:
+    rows = [
+        (result.name, {title: s for key, title in RIVALS.items() if (s := result.speedup(key))})
+        for result in report.results
+        if result.speedup(*RIVALS)
+    ]
+    if not rows:
+        return
+    rows.sort(key=lambda entry: min(entry[1].values()))
+    caption = "Each rival's time over ours, the least gain first. Left of the line, we lose."
+    if len(rows) > _MOST_CHARTED:
+        caption += f" These are the lowest {_MOST_CHARTED} of {len(rows)} cases."
+    series = [title for title in RIVALS.values() if any(title in gains for _, gains in rows)]
+    yield from (tag("h2", "Speed-up"), tag("p", caption, class_="faint"))
+    yield speedup_chart(series, rows[:_MOST_CHARTED])
+
+
+def _roofline(report: RunReport) -> Iterator[Markup]:
+    points = [
+        Point(result.name, result.operations, result.bytes_moved, ours.median_ms / 1000)
+        for result in report.results
+        if (ours := result.times.get("ours")) and result.operations and result.bytes_moved
+    ]
+    if not points or (ceilings := report.ceilings) is None:
+        return
+    caption = (
+        f"The slope is the measured copy bandwidth, {ceilings.bytes_per_second / 1e9:,.0f} GB/s"
+    )
+    if peak := ceilings.operations_per_second:
+        caption += f", and the top is the int8 peak at the card's clock, {peak / 1e12:,.0f} TOPS"
+    yield tag("h2", "Roofline")
+    yield tag("p", f"{caption}. Point at a mark to see its case.", class_="faint")
+    yield roofline_chart(points, ceilings)
+
+
+def _tables(report: RunReport) -> Iterator[Markup]:
+    shown = columns(report)
+    numeric = [index for index, column in enumerate(shown) if column.numeric]
+    for spec in dict.fromkeys(result.spec for result in report.results):
+        results = [result for result in report.results if result.spec == spec]
+        results.sort(key=lambda result: result.verdict not in FAILURES)
+        rows = (line for result in results for line in _rows(result, shown, numeric))
+        yield from (tag("h2", spec), table([column.title for column in shown], numeric, rows))
+
+
+def _rows(result: CaseResult, shown: list[Column], numeric: list[int]) -> Iterator[Markup]:
+    style = "bad" if result.verdict in FAILURES else "good" if result.verdict == "pass" else "warn"
+    cells = [
+        tag("span", c.text(result), class_=style) if c.title == "verdict" else c.text(result)
+        for c in shown
+    ]
+    yield row(cells, numeric)
+    if result.detail:
+        yield note_row(result.detail, len(cells), style)
+    yield from (note_row(warning, len(cells), "warn") for warning in result.warnings)
+    if result.cut:
+        yield note_row(f"cut down: {result.cut}", len(cells), "faint")

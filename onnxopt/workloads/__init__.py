@@ -1,0 +1,1 @@
+"""Read case specs, build each case into a model, run it, and report."""

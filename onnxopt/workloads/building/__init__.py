@@ -1,0 +1,1 @@
+"""Turn cases into ONNX models and their data."""

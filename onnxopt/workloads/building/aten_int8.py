@@ -1,0 +1,174 @@
+"""PyTorch's convolutions and linears in their int8 forms, with weights quantized per channel."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from onnxopt.errors import InvalidInputError
+from onnxopt.workloads.building import geometry
+from onnxopt.workloads.building.graph import Graph, Value
+from onnxopt.workloads.building.signature import (
+    Arguments,
+    Axis,
+    Operator,
+    Parameter,
+    UnsupportedFormError,
+)
+from onnxopt.workloads.case import Call, Fill, Shape, Tensor
+
+# Of every input and output. As a power of two, it keeps a bias's scale an exact product.
+_SCALE = 2.0**-4
+# Off centre, as in real networks, so that wrong padding or a forgotten zero point shows.
+_ZERO_POINTS = {"uint8": 121, "int8": -7}
+_CHANNEL_SPREAD = (0.8, 1.0, 1.2, 0.9, 1.1)
+_BYTE_DEVIATION = 256 / math.sqrt(12)
+_OUTPUT_DEVIATION = 40  # steps: the output fills its range, and almost none of it saturates
+
+
+class _Layer:
+    """The quantization of a layer whose outputs are sums of `depth` products."""
+
+    def __init__(self, graph: Graph, x: Value, w: Value, depth: float) -> None:
+        if x.dtype not in _ZERO_POINTS or w.dtype != "int8":
+            raise UnsupportedFormError(f"on {x.dtype} with {w.dtype} weights")
+        self._graph, self._x, self._w = graph, x, w
+        self._gain = _OUTPUT_DEVIATION / (_BYTE_DEVIATION**2 * math.sqrt(depth))
+        self._activation = (
+            graph.literal(_SCALE, "float32"),
+            graph.literal(_ZERO_POINTS[x.dtype], x.dtype),
+        )
+
+    def _per_channel(self, value: Value, shape: Shape, factor: float) -> tuple[Value, Value]:
+        scales = Fill("cycle", tuple(spread * self._gain * factor for spread in _CHANNEL_SPREAD))
+        zeros = Tensor(value.dtype, shape, fill=Fill("cycle", (0,)))
+        return (
+            self._graph.source("scale", Tensor("float32", shape, fill=scales), constant=True),
+            self._graph.source("zero_point", zeros, constant=True),
+        )
+
+    def qlinear(self, op_type: str, channels: int, bias: Value | None, **attributes: Any) -> Value:
+        """Spell the layer as one integer operator."""
+        _check_bias(bias, channels)
+        weights = (self._w, *self._per_channel(self._w, (channels,), 1))
+        inputs = (self._x, *self._activation, *weights, *self._activation, bias)
+        return self._graph.node(op_type, *inputs, **attributes).quantized(*self._activation)
+
+    def qdq(
+        self, op_type: str, axis: int, channels: int, bias: Value | None, **attributes: Any
+    ) -> Value:
+        """Spell the layer as a float operator between quantizations. `axis` is the weights'."""
+        _check_bias(bias, channels)
+        graph = self._graph
+        # In a grouped transposed convolution, no axis of the weights has every channel.
+        shape = (channels,) if self._w.shape[axis] == channels else ()
+        x = graph.dequantize(self._x.quantized(*self._activation))
+        w = graph.dequantize(self._w.quantized(*self._per_channel(self._w, shape, 1)), axis=axis)
+        if bias is not None:
+            bias = graph.dequantize(bias.quantized(*self._per_channel(bias, shape, _SCALE)), axis=0)
+        return graph.quantize(graph.node(op_type, x, w, bias, **attributes), *self._activation)
+
+
+def _check_bias(bias: Value | None, channels: int) -> None:
+    if bias is not None and (bias.dtype, bias.shape) != ("int32", (channels,)):
+        raise UnsupportedFormError("whose bias is not one int32 for each channel")
+
+
+def _sizes(x: Shape, w: Shape, attrs: Arguments) -> geometry.Convolution:
+    rank = geometry.spatial_rank(x, w)
+    dilations = geometry.per_axis("dilation", attrs["dilation"], rank)
+    pads = geometry.per_axis("padding", attrs["padding"], rank) * 2
+    return geometry.Convolution(x, w, attrs["groups"], dilations, pads, attrs["transposed"])
+
+
+def _convolution(graph: Graph, arguments: Arguments) -> Value:
+    x, w, bias = arguments["input"], arguments["weight"], arguments.get("bias")
+    sizes = _sizes(x.shape, w.shape, arguments)
+    sizes.check_channels()
+    sizes.check_fit()
+    strides = geometry.per_axis("stride", arguments["stride"], len(sizes.dilations))
+    attributes: dict[str, Any] = {"strides": strides, "dilations": sizes.dilations}
+    attributes |= {"pads": sizes.pads, "group": sizes.groups}
+    depth = w.size / sizes.channels
+    if sizes.transposed:
+        extra = geometry.per_axis("output_padding", arguments["output_padding"], len(strides))
+        if any(e >= max(s, d) for e, s, d in zip(extra, strides, sizes.dilations, strict=True)):
+            raise InvalidInputError("attrs.output_padding: expected less than stride or dilation")
+        layer = _Layer(graph, x, w, depth / min(math.prod(strides), math.prod(w.shape[2:])))
+        y = layer.qdq("ConvTranspose", 1, sizes.channels, bias, output_padding=extra, **attributes)
+    else:
+        y = _Layer(graph, x, w, depth).qlinear("QLinearConv", sizes.channels, bias, **attributes)
+    graph.operations += sizes.operations(y.shape)
+    return y
+
+
+def _convolution_axes(call: Call) -> list[Axis]:
+    return _sizes(call.inputs["input"].shape, call.inputs["weight"].shape, call.attrs).axes("input")
+
+
+def _product(graph: Graph, x: Value, w: Value, bias: Value | None, *, channel_axis: int) -> Value:
+    if len(w.shape) != 2 or not w.size:
+        raise InvalidInputError(f"expected a matrix of weights, got {list(w.shape)}")
+    channels, depth = w.shape[channel_axis], w.shape[1 - channel_axis]
+    geometry.check_product(x.shape, depth)
+    graph.operations += 2 * x.size * channels
+    if bias is None and channel_axis == 1:
+        return _Layer(graph, x, w, depth).qlinear("QLinearMatMul", channels, None)
+    rows = x if len(x.shape) == 2 else _reshape(graph, x, (x.size // depth, depth))
+    layer = _Layer(graph, rows, w, depth)
+    y = layer.qdq("Gemm", channel_axis, channels, bias, transB=1 - channel_axis)
+    return y if rows is x else _reshape(graph, y, (*x.shape[:-1], channels))
+
+
+def _reshape(graph: Graph, value: Value, shape: Shape) -> Value:
+    reshaped = graph.node("Reshape", value, graph.literal(shape, "int64"), allowzero=1)
+    return replace(reshaped, quantization=value.quantization)
+
+
+def _product_operator(*parameters: Parameter, channel_axis: int) -> Operator:
+    by_dtype = {parameter.dtype: parameter.name for parameter in parameters}
+    x, w, bias = by_dtype["uint8"], by_dtype["int8"], by_dtype.get("int32", "")
+
+    def build(graph: Graph, given: Arguments) -> Value:
+        return _product(graph, given[x], given[w], given.get(bias), channel_axis=channel_axis)
+
+    def axes(call: Call) -> list[Axis]:
+        return geometry.row_axes(x, call.inputs[x].shape)
+
+    return Operator(parameters, build, axes, is_int8_form=True, reads_quantized=True)
+
+
+_INPUT = Parameter("input", "input", dtype="uint8")
+_WEIGHT = Parameter("weight", "constant", dtype="int8")
+_BIAS = Parameter(
+    "bias", "constant", required=False, dtype="int32", fill=Fill("randint", (-4096, 4096))
+)
+
+ATEN_INT8 = {
+    "aten.convolution": Operator(
+        (
+            *(_INPUT, _WEIGHT, _BIAS),
+            Parameter("stride", "integers", default=(1,), least=1),
+            Parameter("padding", "integers", default=(0,)),
+            Parameter("dilation", "integers", default=(1,), least=1),
+            Parameter("transposed", "flag", default=False),
+            Parameter("output_padding", "integers", default=(0,)),
+            Parameter("groups", "integer", default=1, least=1),
+        ),
+        _convolution,
+        _convolution_axes,
+        is_int8_form=True,
+        reads_quantized=True,
+    ),
+    "aten.linear": _product_operator(_INPUT, _WEIGHT, _BIAS, channel_axis=0),
+    "aten.mm": _product_operator(
+        replace(_INPUT, name="self"), replace(_WEIGHT, name="mat2"), channel_axis=1
+    ),
+    "aten.addmm": _product_operator(
+        replace(_BIAS, name="self", required=True),
+        replace(_INPUT, name="mat1"),
+        replace(_WEIGHT, name="mat2"),
+        channel_axis=1,
+    ),
+}

@@ -1,0 +1,91 @@
+"""Cut a case's shapes down until the interpreter can run it in seconds."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from onnxopt.errors import InvalidInputError
+from onnxopt.workloads.building.chains import build_chain
+from onnxopt.workloads.building.graph import Graph
+from onnxopt.workloads.building.operators import OPERATORS
+from onnxopt.workloads.building.signature import Axis
+from onnxopt.workloads.building.views import View
+from onnxopt.workloads.case import Call, Shape, Tensor, shape_text
+
+MOST_ELEMENTS = 1 << 19
+MOST_OPERATIONS = 3 << 29
+
+
+def cut_down(calls: Sequence[Call]) -> tuple[Call, ...]:
+    """Halve the batch, then the longest other axis, until the case is small or cannot shrink.
+
+    Weights and their channels, broadcasts, and the kind of each view all stay.
+    """
+    current, graph = tuple(calls), build_chain(calls)
+    axes = OPERATORS[calls[0].op].axes(calls[0])
+    batch = axes[:1]
+    while axes and _is_large(graph):
+        axis = max(axes, key=lambda axis: (axis in batch, _size(current[0], axis)))
+        size = max((_size(current[0], axis) + 1) // 2, axis.least)
+        try:
+            if size < _size(current[0], axis):
+                current = _resized_chain(current, graph, dict.fromkeys(axis.members, size))
+                graph = build_chain(current)
+                continue
+        except InvalidInputError:
+            pass  # a later link needs this axis as long as it is
+        axes.remove(axis)
+    return current
+
+
+def describe_cut(full: Mapping[str, Tensor], cut: Mapping[str, Tensor]) -> str:
+    """Say which inputs shrank, or nothing where none did."""
+    return ", ".join(
+        f"{name} {shape_text(tensor.shape)} to {shape_text(cut[name].shape)}"
+        for name, tensor in full.items()
+        if tensor.shape != cut[name].shape
+    )
+
+
+def _is_large(graph: Graph) -> bool:
+    varying = [*graph.link_results, *graph.inputs.values()]
+    return graph.operations > MOST_OPERATIONS or any(v.size > MOST_ELEMENTS for v in varying)
+
+
+def _size(call: Call, axis: Axis) -> int:
+    name, index = axis.members[0]
+    return call.inputs[name].shape[index]
+
+
+def _resized_chain(
+    calls: Sequence[Call], before: Graph, sizes: Mapping[tuple[str, int], int]
+) -> tuple[Call, ...]:
+    """Resize the first call. Side inputs of later links follow the result that they meet."""
+    resized = [_resized_call(calls[0], sizes)]
+    for call, old in zip(calls[1:], before.link_results, strict=False):
+        new = build_chain(resized).result
+        fed = {p.name for p in OPERATORS[call.op].inputs if p.kind != "constant"}
+        following = {
+            (name, axis): new.shape[axis]
+            for name in fed & call.inputs.keys()
+            for axis in range(-min(len(call.inputs[name].shape), len(old.shape)), 0)
+            if call.inputs[name].shape[axis] == old.shape[axis]
+        }
+        resized.append(_resized_call(call, following))
+    build_chain(resized)
+    return tuple(resized)
+
+
+def _resized_call(call: Call, sizes: Mapping[tuple[str, int], int]) -> Call:
+    inputs = dict(call.inputs)
+    for (name, axis), size in sizes.items():
+        shape = list(inputs[name].shape)
+        shape[axis] = size
+        inputs[name] = _resized(inputs[name], tuple(shape))
+    return replace(call, inputs=inputs)
+
+
+def _resized(tensor: Tensor, shape: Shape) -> Tensor:
+    strides = View.of(tensor.shape, tensor.strides).strides_at(shape) if tensor.strides else None
+    return replace(tensor, shape=shape, strides=strides)

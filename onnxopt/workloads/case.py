@@ -1,0 +1,101 @@
+"""A case as plain data, whichever kind of file described it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+DTYPES = ("float16", "float32", "float64", "int8", "uint8", "int32", "int64", "bool")
+KNOBS = ("DP4A_DIRECT_SPATIAL_TILE", "DP4A_DIRECT_OC_TILE", "DP4A_DIRECT_IC_TILE")
+# What each type of metric reports per second, and how many of the counted things make one unit.
+METRIC_UNITS = {"gflops": ("GFLOP/s", 1e9), "bandwidth": ("GB/s", 1e9), "rate": ("1/s", 1.0)}
+
+Shape = tuple[int, ...]
+Tile = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class Fill:
+    """A tensor's data. `values` are those to repeat, the two bounds, or the mean and deviation."""
+
+    kind: Literal["cycle", "randint", "uniform", "normal", "edges"]
+    values: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A tensor that does not exist yet. Its operator chooses what is left as None."""
+
+    dtype: str
+    shape: Shape
+    strides: Shape | None = None  # in elements; None where it is dense and row-major
+    fill: Fill | None = None
+    seed: int | None = None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * np.dtype(self.dtype).itemsize
+
+
+Attribute = bool | int | float | str | Shape
+
+
+@dataclass(frozen=True)
+class Call:
+    """One operator of a case. `attrs` holds its defaults too."""
+
+    op: str
+    inputs: dict[str, Tensor]
+    attrs: dict[str, Attribute]
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    """A whole model, and those of its inputs that the case describes."""
+
+    path: Path
+    inputs: dict[str, Tensor]
+    outputs: dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Metric:
+    """An `amount` of work in one run, to be reported per second."""
+
+    name: str
+    type: str
+    amount: float
+
+
+@dataclass(frozen=True)
+class Case:
+    """A workload: a chain of calls, each reading the result of the one before, or a model."""
+
+    spec: str
+    name: str
+    work: tuple[Call, ...] | ModelFile
+    preset: str = ""
+    tags: tuple[str, ...] = ()
+    metrics: tuple[Metric, ...] = ()
+    tiles: tuple[Tile, ...] = ()  # what `--tune` sweeps
+
+
+@dataclass(frozen=True)
+class Spec:
+    """The cases of one or more files, and the number of rows that made none, by cause."""
+
+    cases: tuple[Case, ...]
+    left_out: dict[str, int] = field(default_factory=dict)
+
+
+def shape_text(shape: Shape) -> str:
+    """Return a shape as names and reports spell it."""
+    return "x".join(map(str, shape)) or "scalar"

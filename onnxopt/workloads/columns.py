@@ -1,0 +1,129 @@
+"""The results of cases as rows: in words for people, and in full for spreadsheets."""
+
+from __future__ import annotations
+
+import csv
+import io
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from onnxopt.workloads.case import shape_text
+from onnxopt.workloads.messages import printable
+from onnxopt.workloads.results import RIVALS, CaseResult, RunReport
+
+_CONTENDERS = {"ours": "ours", **RIVALS}
+# Words that a spreadsheet turns into something else, though they start with a letter.
+_CONVERTED = re.compile(
+    r"true|false|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[-/., ]*\d[-/., \d]*",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Column:
+    """A column of the terminal's table and of the page's."""
+
+    title: str
+    text: Callable[[CaseResult], str]
+    numeric: bool = True
+
+
+def duration_text(milliseconds: float) -> str:
+    """Return a time in the unit that suits it."""
+    if milliseconds < 1:
+        return f"{milliseconds * 1000:.1f} µs"
+    return f"{milliseconds:,.2f} ms"
+
+
+def _time_column(key: str, title: str) -> Column:
+    return Column(title, lambda r: duration_text(r.times[key].median_ms) if key in r.times else "")
+
+
+def _metrics(result: CaseResult) -> str:
+    rates = (f"{m.rate:,.1f} {m.unit}" for m in result.metrics if m.rate is not None)
+    return ", ".join(rates)
+
+
+def _sweep(result: CaseResult) -> str:
+    if (sweep := result.sweep) is None:
+        return ""
+    direct = "no direct tile fits"
+    if sweep.best_tile and sweep.direct_us is not None:
+        direct = f"direct {shape_text(sweep.best_tile)} {sweep.direct_us:.1f} µs"
+    return f"{direct}, tensor cores {sweep.tensor_core_us:.1f} µs"
+
+
+_COLUMNS = (
+    Column("case", lambda r: r.name + " *" * ("primary" in r.tags), numeric=False),
+    Column("verdict", lambda r: r.verdict + " (cut)" * bool(r.cut), numeric=False),
+    Column("mismatches", lambda r: "" if r.mismatches is None else f"{r.mismatches:,}"),
+    Column("kernel", lambda r: ", ".join(dict.fromkeys(r.kernels)), numeric=False),
+    *(_time_column(key, title) for key, title in _CONTENDERS.items()),
+    Column("speed-up", lambda r: f"{r.stock_speedup:.2f}x" if r.stock_speedup else ""),
+    Column("metrics", _metrics),
+    Column("roofline", lambda r: "" if r.roofline_share is None else f"{r.roofline_share:.0%}"),
+    Column("sweep", _sweep, numeric=False),
+)
+
+
+def columns(report: RunReport) -> list[Column]:
+    """Return the columns in which some case has something to show."""
+    return [column for column in _COLUMNS if any(map(column.text, report.results))]
+
+
+def to_csv(report: RunReport) -> bytes:
+    """Return every figure of a run, with the mark by which spreadsheets know UTF-8."""
+    metrics = dict.fromkeys((m.name, m.unit) for result in report.results for m in result.metrics)
+    text = io.StringIO()
+    writer = csv.writer(text)
+    titles = [
+        *_row(CaseResult("", "", "skip"), ""),
+        *(f"{name} ({unit})" for name, unit in metrics),
+    ]
+    writer.writerow(map(_cell, titles))
+    for result in report.results:
+        rates = {(metric.name, metric.unit): metric.rate for metric in result.metrics}
+        cells = [*_row(result, report.executor).values(), *map(rates.get, metrics)]
+        writer.writerow(map(_cell, cells))
+    return text.getvalue().encode("utf-8-sig", "backslashreplace")
+
+
+def _row(result: CaseResult, executor: str) -> dict[str, str | float | None]:
+    sweep = result.sweep
+    return {
+        "spec": result.spec,
+        "case": result.name,
+        "preset": result.preset,
+        "tags": " ".join(result.tags),
+        "executor": executor,
+        "verdict": result.verdict,
+        "detail": result.detail,
+        "cut": result.cut,
+        "kernels": " ".join(result.kernels),
+        "launches": result.launches,
+        "elements": result.elements,
+        "mismatches": result.mismatches,
+        "pytorch_mismatches": result.pytorch_mismatches,
+        "warnings": "; ".join(result.warnings),
+        "operations": result.operations,
+        "bytes_moved": result.bytes_moved,
+        **{
+            f"{key}_{figure}": getattr(result.times[key], figure) if key in result.times else None
+            for key in _CONTENDERS
+            for figure in ("median_ms", "noise_ms")
+        },
+        "speedup": result.stock_speedup,
+        "roofline_share": result.roofline_share,
+        "best_tile": shape_text(sweep.best_tile) if sweep and sweep.best_tile else "",
+        "direct_us": sweep.direct_us if sweep else None,
+        "tensor_core_us": sweep.tensor_core_us if sweep else None,
+    }
+
+
+def _cell(value: str | float | None) -> str | float | None:
+    """Keep text from being read as a formula, a number, a date or a truth value."""
+    if not isinstance(value, str) or not value:
+        return value
+    value = printable(value)
+    return f"'{value}" if not value[0].isalpha() or _CONVERTED.fullmatch(value) else value

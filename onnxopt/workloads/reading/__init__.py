@@ -1,0 +1,1 @@
+"""Turn files into cases. Nothing here allocates a tensor or evaluates text as Python."""

@@ -1,0 +1,115 @@
+"""Typed access to JSON values that know where they stand, so that errors can say so."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Any
+
+from onnxopt.errors import InvalidInputError
+from onnxopt.workloads.messages import located, unknown
+from onnxopt.workloads.reading import expressions, limits
+
+_NON_FINITE = {"nan": math.nan, "inf": math.inf, "-inf": -math.inf}
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+@dataclass
+class Allowance:
+    """Bounds the work of reading a file, which a grid multiplies."""
+
+    values: int = limits.VALUES
+
+    def spend(self, count: int) -> None:
+        self.values -= count
+        if self.values < 0:
+            raise InvalidInputError(f"the spec expands to more than {limits.VALUES:,} values")
+
+
+@dataclass(frozen=True)
+class Field:
+    """A JSON value. Given `variables`, strings within it that mention `args.` are expressions."""
+
+    value: Any
+    where: str
+    allowance: Allowance
+    variables: dict[str, Any] | None = None
+
+    def error(self, message: str) -> InvalidInputError:
+        return InvalidInputError(f"{self.where}: {message}" if self.where else message)
+
+    def expected(self, what: str) -> InvalidInputError:
+        if isinstance(self.value, dict | list):
+            kind = "an object" if isinstance(self.value, dict) else "a list"
+            return self.error(f"expected {what}, got {kind} of length {len(self.value)}")
+        return self.error(f"expected {what}, got {json.dumps(self.value):.60}")
+
+    def resolved(self, variables: dict[str, Any] | None) -> Field:
+        """Return this field with `variables` in force."""
+        return replace(self, variables=variables)._child(self.value, self.where)
+
+    def _child(self, value: Any, where: str) -> Field:
+        if self.variables is not None and isinstance(value, str) and "args." in value:
+            self.allowance.spend(len(value) // 8)
+            with located(where):
+                value = expressions.evaluate(value, {"args": self.variables})
+            return Field(value, where, self.allowance)  # a variable's value is only data
+        return Field(value, where, self.allowance, self.variables)
+
+    def entries(self) -> dict[str, Field]:
+        """Return the members of an object. One that is null counts as absent."""
+        if not isinstance(self.value, dict):
+            raise self.expected("an object")
+        self.allowance.spend(len(self.value))
+        prefix = f"{self.where}." if self.where else ""
+        members = {key: self._child(item, f"{prefix}{key:.60}") for key, item in self.value.items()}
+        return {key: member for key, member in members.items() if member.value is not None}
+
+    def record(self, keys: Collection[str], required: Collection[str] = ()) -> dict[str, Field]:
+        """Return the members of an object that has no other keys than `keys`."""
+        members = self.entries()
+        for key in self.value:
+            if key not in keys:
+                raise self.error(unknown("key", key, keys))
+        for key in required:
+            if key not in members:
+                raise self.error(f"the key {key!r} is missing")
+        return members
+
+    def items(self, most: int = limits.VALUES, *, least: int = 0) -> list[Field]:
+        if not isinstance(self.value, list) or not least <= len(self.value) <= most:
+            raise self.expected(f"a list of {least} to {most:,} items")
+        self.allowance.spend(len(self.value))
+        return [self._child(item, f"{self.where}[{i}]") for i, item in enumerate(self.value)]
+
+    def integer(self, low: int, high: int) -> int:
+        whole = type(self.value) is int or (type(self.value) is float and self.value.is_integer())
+        if not whole or not low <= self.value <= high:
+            raise self.expected(f"an integer from {low} to {high}")
+        return int(self.value)
+
+    def number(self) -> float:
+        """Return a number. JSON has none for "nan", "inf" and "-inf", so those are strings."""
+        value = _NON_FINITE.get(self.value) if isinstance(self.value, str) else self.value
+        if type(value) is float or (type(value) is int and abs(value) <= 2**64):
+            return value
+        raise self.expected("a number")
+
+    def boolean(self) -> bool:
+        if not isinstance(self.value, bool):
+            raise self.expected("true or false")
+        return self.value
+
+    def text(self) -> str:
+        fits = isinstance(self.value, str) and 0 < len(self.value) <= limits.TEXT_CHARACTERS
+        if not fits or _SURROGATE.search(self.value):
+            raise self.expected(f"text of 1 to {limits.TEXT_CHARACTERS} characters")
+        return str(self.value)
+
+    def choice(self, options: Collection[str]) -> str:
+        if self.text() not in options:
+            raise self.error(unknown("value", self.value, options))
+        return self.text()

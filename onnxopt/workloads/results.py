@@ -1,0 +1,126 @@
+"""What a run of cases finds."""
+
+from __future__ import annotations
+
+import statistics
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Literal
+
+from onnxopt.benchmark.report import Latency
+from onnxopt.workloads.case import Case, Tile
+
+Verdict = Literal["pass", "fail", "crash", "timeout", "refused", "skip", "xfail", "xpass"]
+FAILURES: tuple[Verdict, ...] = ("fail", "crash", "timeout", "xpass")
+RIVALS = {"stock_cpu": "stock CPU", "stock_cuda": "stock CUDA", "pytorch": "PyTorch"}
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    """The most that a GPU can do."""
+
+    bytes_per_second: float  # read and written by a large copy, measured
+    operations_per_second: float | None  # int8, from the clock; None for a card of unknown make
+
+    def floor_seconds(self, operations: int, bytes_moved: int) -> float:
+        """Return the least time in which this GPU could do the work."""
+        arithmetic = operations / self.operations_per_second if self.operations_per_second else 0
+        return max(arithmetic, bytes_moved / self.bytes_per_second)
+
+
+@dataclass(frozen=True)
+class MetricValue:
+    """One of the spec's metrics: the `amount` in one run and, where it was timed, its rate."""
+
+    name: str
+    amount: float
+    unit: str
+    rate: float | None
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """The direct convolution at its best tile, beside the tensor-core kernel."""
+
+    best_tile: Tile | None
+    direct_us: float | None
+    tensor_core_us: float
+
+
+@dataclass(frozen=True)
+class CaseResult:
+    """One case. Operations, bytes and metrics are those of its full shapes, even if it was cut."""
+
+    spec: str
+    name: str
+    verdict: Verdict
+    detail: str = ""  # why it did not pass
+    preset: str = ""
+    tags: tuple[str, ...] = ()
+    cut: str = ""  # how its shapes were cut down
+    kernels: tuple[str, ...] = ()
+    launches: int = 0
+    elements: int = 0  # compared with the stock runtime, over all kernels
+    mismatches: int | None = None
+    pytorch_mismatches: int | None = None  # None where PyTorch was no oracle
+    warnings: tuple[str, ...] = ()
+    operations: int = 0
+    bytes_moved: int = 0
+    times: dict[str, Latency] = field(default_factory=dict)  # "ours", and the keys of RIVALS
+    metrics: tuple[MetricValue, ...] = ()
+    roofline_share: float | None = None
+    sweep: Sweep | None = None
+
+    @staticmethod
+    def of(case: Case, verdict: Verdict, detail: str = "") -> CaseResult:
+        """Return the result of a case about which nothing else is known."""
+        return CaseResult(case.spec, case.name, verdict, detail, case.preset, case.tags)
+
+    def speedup(self, *rivals: str) -> float | None:
+        """Return the time of the fastest of `rivals` over ours: below 1, we lose."""
+        medians = [self.times[rival].median_ms for rival in rivals if rival in self.times]
+        ours = self.times.get("ours")
+        return min(medians) / ours.median_ms if medians and ours and ours.median_ms else None
+
+    @property
+    def stock_speedup(self) -> float | None:
+        return self.speedup("stock_cpu", "stock_cuda")
+
+
+@dataclass(frozen=True)
+class RunReport:
+    """The results so far. A run that was stopped has fewer than it `selected`."""
+
+    executor: str  # a GPU's name, or the interpreter's
+    ceilings: Ceilings | None  # None with no GPU, where nothing is timed
+    selected: int
+    left_out: dict[str, int]  # rows of logs that made no case, by operator
+    results: tuple[CaseResult, ...]
+
+    @property
+    def exit_status(self) -> int:
+        verdicts = {result.verdict for result in self.results}
+        return 1 if verdicts.intersection(FAILURES) else 3 if "refused" in verdicts else 0
+
+    def summary(self) -> list[str]:
+        """Return what the whole run comes to, in sentences."""
+        counts = Counter(result.verdict for result in self.results).most_common()
+        verdicts = ", ".join(f"{count} {verdict}" for verdict, count in counts) or "none run"
+        lines = [f"Cases on {self.executor}: {verdicts}."]
+        if len(self.results) < self.selected:
+            lines.append(f"The run stopped after {len(self.results)} of {self.selected} cases.")
+        if speedups := [s for result in self.results if (s := result.stock_speedup)]:
+            lines.append(
+                f"Against the faster stock provider: {statistics.geometric_mean(speedups):.2f}x in "
+                f"geometric mean, and slower in {sum(s < 1 for s in speedups)} of {len(speedups)}."
+            )
+        if self.ceilings is None:
+            cut = sum(bool(result.cut) for result in self.results)
+            lines.append(f"With no GPU nothing was timed, and {cut} of the cases were cut down.")
+        return lines
+
+
+def describe_left_out(left_out: dict[str, int]) -> str:
+    """Count and name the rows that made no case."""
+    names = ", ".join(f"{name}: {count}" for name, count in left_out.items())
+    return f"Rows of operators that onnxopt does not run: {sum(left_out.values())} ({names})."

@@ -1,0 +1,1 @@
+"""Check and time cases, each in a worker process."""
