@@ -1,0 +1,68 @@
+"""Write a file so that it is either whole or untouched."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from onnxopt.errors import InvalidInputError, UnavailableError
+
+_OUT_OF_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def check_writable(path: Path) -> None:
+    """Refuse a place that cannot take a file, so that a long job need not find out at its end."""
+    with _explained(path):
+        if path.is_dir():
+            raise InvalidInputError(f"cannot write {path}: it is a folder")
+        if not path.parent.is_dir():
+            raise InvalidInputError(f"cannot write {path}: there is no folder {path.parent}")
+
+
+def write_bytes(path: Path, data: bytes) -> None:
+    """Replace the file at `path` in one step."""
+    check_writable(path)
+    if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
+        with _explained(path):
+            path.write_bytes(data)
+        return
+    target = path.resolve()
+    with staged(target) as file:
+        file.write(data)
+        publish(file, target)
+
+
+@contextlib.contextmanager
+def staged(path: Path) -> Iterator[BinaryIO]:
+    """Open a new file beside `path`. It vanishes unless it is passed to `publish`."""
+    temporary = path.with_name(f".onnxopt-{secrets.token_hex(8)}.tmp")
+    with _explained(path):
+        try:
+            with temporary.open("xb") as file:
+                yield file
+        finally:
+            temporary.unlink(missing_ok=True)
+
+
+def publish(file: BinaryIO, path: Path) -> None:
+    """Give a staged file its final name, once its bytes are on the disk."""
+    file.flush()
+    os.fsync(file.fileno())
+    if path.exists():
+        shutil.copymode(path, file.name)
+    Path(file.name).replace(path)
+
+
+@contextlib.contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        kind = UnavailableError if error.errno in _OUT_OF_ROOM else InvalidInputError
+        raise kind(f"cannot write {path}: {error.strerror}") from error
