@@ -1,6 +1,10 @@
-"""Maps the top-level folders into the one installed package."""
+"""Maps the top-level folders into the one installed package, and builds the provider library."""
 
-from setuptools import find_packages, setup
+import copy
+from pathlib import Path
+
+from setuptools import Extension, find_packages, setup
+from setuptools.command.build_ext import build_ext
 
 FOLDERS = {
     "onnxopt": "onnxopt",
@@ -8,11 +12,46 @@ FOLDERS = {
     "onnxopt.custom_ops": "custom_ops",
     "onnxopt.cases": "cases",
 }
+PROVIDER = Path("custom_ops/provider")
+
+
+class BuildProvider(build_ext):
+    """Builds a plain shared library, which ONNX Runtime loads and Python never imports."""
+
+    def get_ext_filename(self, fullname: str) -> str:
+        return f"{Path(*fullname.split('.'))}.so"
+
+    def build_extension(self, ext: Extension) -> None:
+        # As one unit it compiles several times faster, since the standard headers are read once.
+        unit = Path(self.build_temp, "provider.cc")
+        unit.parent.mkdir(parents=True, exist_ok=True)
+        lines = [f'#define ONNXOPT_VERSION "{self.distribution.get_version()}"']
+        lines += [f'#include "{Path(source).resolve()}"' for source in ext.sources]
+        text = "\n".join(lines) + "\n"
+        if not unit.is_file() or unit.read_text() != text:
+            unit.write_text(text)
+        whole = copy.copy(ext)
+        whole.sources, whole.depends = [str(unit)], [*ext.sources, *ext.depends]
+        super().build_extension(whole)
+
 
 setup(
     package_dir=FOLDERS,
     packages=[
         *FOLDERS,
         *(f"{name}.{sub}" for name, folder in FOLDERS.items() for sub in find_packages(folder)),
+    ],
+    cmdclass={"build_ext": BuildProvider},
+    ext_modules=[
+        Extension(
+            "onnxopt.custom_ops.libonnxopt_provider",
+            sources=sorted(map(str, PROVIDER.glob("*.cc"))),
+            depends=sorted(map(str, PROVIDER.glob("*.h"))),
+            language="c++",
+            libraries=["dl"],
+            extra_compile_args=["-std=c++17", "-O2", "-g0", "-fvisibility=hidden", "-pthread"],
+            # nodelete: a tensor may outlive the registration, and is freed by this library's code.
+            extra_link_args=["-pthread", "-Wl,-z,nodelete", "-Wl,--no-undefined"],
+        )
     ],
 )

@@ -1,0 +1,59 @@
+// Device memory for ONNX Runtime's tensors.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "gpu.h"
+#include "ort_abi.h"
+
+namespace onnxopt {
+
+// ONNX Runtime allocates and frees tensors on every run, and the driver takes long for both, so
+// freed blocks are kept.
+//
+// A kept block is handed out again with no wait. That is safe because a cache serves one session,
+// whose work has either ended before its tensors are freed, or is all on the caller's one stream.
+// Copies that are on no stream of the session wait for the GPU's fences.
+class BlockCache {
+ public:
+  // With `keeps` false, every block goes straight back to the driver.
+  BlockCache(Gpu& gpu, bool keeps) : gpu_(gpu), keeps_(keeps) {}
+  ~BlockCache();
+
+  cuda::CUdeviceptr allocate(size_t bytes);
+  void release(cuda::CUdeviceptr address);
+
+  // Gives every unused block back to the driver.
+  void trim();
+
+ private:
+  struct Block {
+    cuda::CUdeviceptr address;
+    size_t bytes;
+  };
+
+  Block take_idle(size_t bytes);
+  Block make_block(size_t bytes);
+  void free_oldest();
+  void free_all_idle();
+
+  Gpu& gpu_;
+  const bool keeps_;
+  std::mutex mutex_;
+  std::map<cuda::CUdeviceptr, size_t> sizes_;  // of every block
+  std::vector<Block> idle_;                    // oldest first
+  size_t idle_bytes_ = 0, used_bytes_ = 0, peak_bytes_ = 0;
+};
+
+// A BlockCache as ONNX Runtime sees it. It may outlive its session, as tensors do.
+struct Allocator : ort::OrtAllocator {
+  Allocator(std::shared_ptr<BlockCache> cache, const ort::OrtMemoryInfo* info);
+
+  const std::shared_ptr<BlockCache> cache;
+  const ort::OrtMemoryInfo* const info;
+};
+
+}  // namespace onnxopt

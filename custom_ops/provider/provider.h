@@ -1,0 +1,43 @@
+// The execution provider of one InferenceSession: it claims the regions, and loads them.
+//
+// ONNX Runtime answers an error from any call before Compile by running the model on the CPU. So
+// the provider claims every region whatever is wrong, and says what that is from Compile.
+#pragma once
+
+#include <exception>
+#include <list>
+#include <memory>
+#include <optional>
+
+#include "region.h"
+#include "session.h"
+#include "transfer.h"
+
+namespace onnxopt {
+
+class Provider : public ort::OrtEp {
+ public:
+  Provider(int ordinal, const ort::OrtSessionOptions* session_options);
+  ~Provider();
+
+ private:
+  struct Node : ort::OrtNodeComputeInfo {
+    Node(const RegionNode& node, Session& session);
+
+    Session& session;
+    const Region region;
+  };
+
+  ort::OrtNodeComputeInfo* compile(const ort::OrtGraph* graph, const ort::OrtNode* fused);
+  ort::OrtAllocator* make_allocator(const ort::OrtMemoryInfo* info);
+
+  const int ordinal_;
+  std::optional<Options> options_;
+  std::exception_ptr options_error_;
+  std::weak_ptr<BlockCache> cache_;
+  std::unique_ptr<Session> session_;  // made with the first region
+  KernelRegistry copy_kernels_;
+  std::list<Node> nodes_;
+};
+
+}  // namespace onnxopt

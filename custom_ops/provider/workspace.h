@@ -1,0 +1,81 @@
+// What one run in progress needs for itself, and the pool from which a session's runs take it.
+#pragma once
+
+#include <condition_variable>
+#include <list>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "gpu.h"
+#include "replay.h"
+
+namespace onnxopt {
+
+// All regions of a session share its workspaces, and all shapes a workspace's memory.
+class Workspace {
+ public:
+  static constexpr size_t kMaxReplays = 64;  // for each region
+
+  explicit Workspace(Gpu& gpu);
+  ~Workspace();
+
+  // Returns the graph for these shapes. Making one may drop the one that was used longest ago.
+  Replay& replay(const Plan& plan, const Program& program, const std::vector<ShapeView>& shapes);
+
+  // Returns the start of at least `bytes` of memory. It moves only when it has to grow.
+  cuda::CUdeviceptr reserve(size_t bytes);
+  void free_memory();
+
+  // For runs that are given no stream.
+  cuda::CUstream own_stream();
+
+  // Work left running on a stream is followed by an event, for which the next run waits. Streams
+  // come and go, so nothing may depend on which one it was.
+  void leave_running(cuda::CUstream stream);
+  void order_after_last_run(cuda::CUstream stream);
+
+  // Lists that each run fills anew, kept here so that it need not allocate them.
+  std::vector<ShapeView> input_shapes;
+  std::vector<cuda::CUdeviceptr> tensors, bases;
+  std::vector<int64_t> staging_offsets;
+  std::vector<int32_t> flags;
+
+ private:
+  Gpu& gpu_;
+  cuda::Stream stream_;
+  cuda::Event fence_;
+  cuda::Memory memory_;
+  size_t memory_bytes_ = 0;
+  std::map<const Plan*, std::list<Replay>> replays_;  // the latest first
+};
+
+class WorkspacePool {
+ public:
+  // Further threads wait: each workspace costs memory, and a few keep the GPU busy.
+  static constexpr size_t kMaxWorkspaces = 4;
+
+  struct Return {
+    void operator()(Workspace* workspace) const;
+    WorkspacePool* pool;
+  };
+  using Lease = std::unique_ptr<Workspace, Return>;
+
+  explicit WorkspacePool(Gpu& gpu);
+
+  // Lends the workspace that came back last, so that one thread only ever makes one.
+  Lease acquire();
+
+  // Frees the memory of the workspaces that are not lent.
+  void trim();
+
+ private:
+  Gpu& gpu_;
+  std::mutex mutex_;
+  std::condition_variable returned_;
+  std::list<Workspace> all_;
+  std::vector<Workspace*> idle_;
+};
+
+}  // namespace onnxopt
