@@ -46,9 +46,9 @@ def _speedups(report: RunReport) -> Iterator[Markup]:
 
 def _roofline(report: RunReport) -> Iterator[Markup]:
     points = [
-        Point(result.name, result.operations, result.bytes_moved, ours.median_ms / 1000)
+        Point(result.name, result.operations, result.bytes_moved, result.kernel_us / 1e6)
         for result in report.results
-        if (ours := result.times.get("ours")) and result.operations and result.bytes_moved
+        if result.kernel_us and result.operations and result.bytes_moved
     ]
     if not points or (ceilings := report.ceilings) is None:
         return
@@ -56,7 +56,7 @@ def _roofline(report: RunReport) -> Iterator[Markup]:
         f"The slope is the measured copy bandwidth, {ceilings.bytes_per_second / 1e9:,.0f} GB/s"
     )
     if peak := ceilings.operations_per_second:
-        caption += f", and the top is the int8 peak at the card's clock, {peak / 1e12:,.0f} TOPS"
+        caption += f", and the top is the data sheet's int8 peak, {peak / 1e12:,.0f} TOPS"
     yield tag("h2", "Roofline")
     yield tag("p", f"{caption}. Point at a mark to see its case.", class_="faint")
     yield roofline_chart(points, ceilings)

@@ -15,7 +15,7 @@ _STYLE = """
   --paper: #14181f; --good: #5fd39a; --bad: #ff8a7d; --warn: #e9b949;
   --s0: #56b4e9; --s1: #ffa25e; --s2: #3fd0a5; } }
 body { font: 15px/1.5 system-ui, sans-serif; color: var(--ink); background: var(--paper);
-  max-width: 84rem; margin: 0 auto; padding: 1.5rem; overflow-wrap: anywhere; }
+  max-width: 100rem; margin: 0 auto; padding: 1.5rem; overflow-wrap: anywhere; }
 h1 { font-size: 1.6rem; margin: 0 0 .5rem; } h2 { font-size: 1.15rem; margin: 2rem 0 .4rem; }
 p { margin: .3rem 0; } .faint { color: var(--faint); } .warn { color: var(--warn); }
 .good { color: var(--good); font-weight: 600; } .bad { color: var(--bad); font-weight: 600; }

@@ -61,6 +61,9 @@ _COLUMNS = (
     Column("kernel", lambda r: ", ".join(dict.fromkeys(r.kernels)), numeric=False),
     *(_time_column(key, title) for key, title in _CONTENDERS.items()),
     Column("speed-up", lambda r: f"{r.stock_speedup:.2f}x" if r.stock_speedup else ""),
+    Column(
+        "kernel time", lambda r: "" if r.kernel_us is None else duration_text(r.kernel_us / 1000)
+    ),
     Column("metrics", _metrics),
     Column("roofline", lambda r: "" if r.roofline_share is None else f"{r.roofline_share:.0%}"),
     Column("sweep", _sweep, numeric=False),
@@ -70,6 +73,23 @@ _COLUMNS = (
 def columns(report: RunReport) -> list[Column]:
     """Return the columns in which some case has something to show."""
     return [column for column in _COLUMNS if any(map(column.text, report.results))]
+
+
+def fit(shown: list[Column], report: RunReport, width: int) -> list[list[Column]]:
+    """Split columns into tables that fit a terminal. Each starts with the first, which may fold."""
+
+    def needed(column: Column) -> int:
+        return 3 + max(len(column.title), *(len(column.text(r)) for r in report.results))
+
+    tables: list[list[Column]] = []
+    room = 0
+    for column in shown[1:]:
+        if needed(column) > room:
+            tables.append(shown[:1])
+            room = width - min(needed(shown[0]), width // 2)
+        tables[-1].append(column)
+        room -= needed(column)
+    return tables
 
 
 def to_csv(report: RunReport) -> bytes:
@@ -114,6 +134,7 @@ def _row(result: CaseResult, executor: str) -> dict[str, str | float | None]:
             for figure in ("median_ms", "noise_ms")
         },
         "speedup": result.stock_speedup,
+        "kernel_us": result.kernel_us,
         "roofline_share": result.roofline_share,
         "best_tile": shape_text(sweep.best_tile) if sweep and sweep.best_tile else "",
         "direct_us": sweep.direct_us if sweep else None,

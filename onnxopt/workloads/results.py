@@ -8,10 +8,13 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from onnxopt.benchmark.report import Latency
+from onnxopt.errors import InvalidInputError, OnnxOptError, UnavailableError
 from onnxopt.workloads.case import Case, Tile
 
-Verdict = Literal["pass", "fail", "crash", "timeout", "refused", "skip", "xfail", "xpass"]
-FAILURES: tuple[Verdict, ...] = ("fail", "crash", "timeout", "xpass")
+Verdict = Literal[
+    "pass", "fail", "crash", "timeout", "invalid", "refused", "skip", "xfail", "xpass"
+]
+FAILURES: tuple[Verdict, ...] = ("fail", "crash", "timeout", "invalid", "xpass")
 RIVALS = {"stock_cpu": "stock CPU", "stock_cuda": "stock CUDA", "pytorch": "PyTorch"}
 
 
@@ -20,7 +23,7 @@ class Ceilings:
     """The most that a GPU can do."""
 
     bytes_per_second: float  # read and written by a large copy, measured
-    operations_per_second: float | None  # int8, from the clock; None for a card of unknown make
+    operations_per_second: float | None  # int8, from the data sheet, where we know it
 
     def floor_seconds(self, operations: int, bytes_moved: int) -> float:
         """Return the least time in which this GPU could do the work."""
@@ -49,7 +52,7 @@ class Sweep:
 
 @dataclass(frozen=True)
 class CaseResult:
-    """One case. Operations, bytes and metrics are those of its full shapes, even if it was cut."""
+    """One case. Operations and bytes are those of the shapes that ran."""
 
     spec: str
     name: str
@@ -67,6 +70,7 @@ class CaseResult:
     operations: int = 0
     bytes_moved: int = 0
     times: dict[str, Latency] = field(default_factory=dict)  # "ours", and the keys of RIVALS
+    kernel_us: float | None = None  # on the GPU's clock; the metrics and the roofline use it
     metrics: tuple[MetricValue, ...] = ()
     roofline_share: float | None = None
     sweep: Sweep | None = None
@@ -100,7 +104,11 @@ class RunReport:
     @property
     def exit_status(self) -> int:
         verdicts = {result.verdict for result in self.results}
-        return 1 if verdicts.intersection(FAILURES) else 3 if "refused" in verdicts else 0
+        if verdicts.intersection(FAILURES) - {"invalid"}:
+            return OnnxOptError.exit_status
+        if "invalid" in verdicts:
+            return InvalidInputError.exit_status
+        return UnavailableError.exit_status if "refused" in verdicts else 0
 
     def summary(self) -> list[str]:
         """Return what the whole run comes to, in sentences."""

@@ -29,14 +29,19 @@ def build_chain(calls: Sequence[Call]) -> Graph:
                     if operator.reads_quantized
                     else graph.dequantize(graph.result)
                 )
+            sources = {}
             for parameter in operator.inputs:
                 if tensor := call.inputs.get(parameter.name):
+                    sources[parameter.name] = graph.unique(parameter.name)
                     arguments[parameter.name] = graph.source(
-                        parameter.name,
+                        sources[parameter.name],
                         replace(tensor, fill=tensor.fill or parameter.fill_for(tensor.dtype)),
                         constant=parameter.kind == "constant",
                     )
+            graph.link_sources.append(sources)
+            counted = graph.operations
             graph.link_results.append(operator.build(graph, arguments))
+        graph.operations = max(graph.operations, counted + graph.result.size)
         if operator.reads_quantized or graph.result.quantization or call.op == "Cast":
             quantization = graph.result.quantization
     graph.link_results[-1] = _requantized(graph, quantization)

@@ -53,5 +53,6 @@ def _draw(fill: Fill, count: int, dtype: str, random: np.random.Generator) -> Ar
 def _edges(dtype: str) -> Array:
     """Return the special floats, and the corners of hardswish and ReLU6."""
     limits = np.finfo(dtype)
-    special = [np.nan, np.inf, -np.inf, 0.0, -0.0, limits.max, limits.min]
+    huge = min(float(limits.max), 1e37)  # beyond it, PyTorch's hardswish overflows on the way
+    special = [np.nan, np.inf, -np.inf, 0.0, -0.0, huge, -huge]
     return np.array([*special, limits.smallest_subnormal, -3, 3, 6], dtype)

@@ -57,7 +57,8 @@ class Graph:
         self.inputs: dict[str, Tensor] = {}
         self.constants: dict[str, Tensor] = {}
         self.link_results: list[Value] = []
-        self.operations = 0  # multiplications and additions of convolutions and matrix products
+        self.link_sources: list[dict[str, str]] = []  # the graph's name for each call's inputs
+        self.operations = 0  # two for a product that is summed, else one for an element of a link
         self.bytes_read: dict[str, int] = {}  # the least that a run must read of each source
         self._literals: dict[str, onnx.TensorProto] = {}
 
@@ -70,8 +71,16 @@ class Graph:
         """The least traffic to memory that any implementation has."""
         return sum(self.bytes_read.values()) + self.result.nbytes
 
+    def made(self) -> list[Value]:
+        """Return the result of every node."""
+        return [self.values[node.output[0]] for node in self.nodes]
+
+    def unique(self, name: str) -> str:
+        """Return a name like `name` that no tensor has yet."""
+        return name if name not in self.values else f"{name}_{len(self.values)}"
+
     def _declare(self, name: str, dtype: str, shape: Shape) -> Value:
-        unique = name if name not in self.values else f"{name}_{len(self.values)}"
+        unique = self.unique(name)
         self.values[unique] = Value(unique, dtype, shape)
         return self.values[unique]
 

@@ -8,7 +8,6 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from onnxopt.workloads.case import shape_text
 from onnxopt.workloads.messages import unknown
 from onnxopt.workloads.reading import limits
 from onnxopt.workloads.reading.fields import Field
@@ -61,7 +60,12 @@ def fill_name(template: Field, variables: Variables) -> str:
         items = value if isinstance(value, list) else [value]
         if len(items) > limits.LIST_ATTRIBUTE or any(isinstance(i, list | dict) for i in items):
             raise template.error(f"{match[0]} is too long a value for a name")
-        return "none" if value is None else shape_text(tuple(items))[: limits.TEXT_CHARACTERS + 1]
+        words = (
+            str(item).removesuffix(".0") if isinstance(item, float) else str(item) for item in items
+        )
+        return (
+            "none" if value is None else "x".join(words)[: limits.TEXT_CHARACTERS + 1] or "scalar"
+        )
 
     name = re.sub(r"\{(\w+)\}", spell, template.text()) if variables else template.text()
     return Field(name, template.where, template.allowance).text()

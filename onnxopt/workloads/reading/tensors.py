@@ -94,10 +94,22 @@ def _listed(field: Field, dtype: str, size: int) -> Fill:
             "cycle", (_element(field.record(("kind", "value"), ["value"])["value"], dtype),)
         )
     values = field.record(("kind", "values"), ["values"])["values"]
-    items = values.items(least=min(size, 1))
-    if kind.value == "values" and len(items) != size:
+    elements = _elements(values, dtype, least=min(size, 1))
+    if kind.value == "values" and len(elements) != size:
         raise values.expected(f'{size} values (the kind "cycle" repeats fewer)')
-    return Fill("cycle", tuple(_element(item, dtype) for item in items))
+    return Fill("cycle", elements)
+
+
+def _elements(field: Field, dtype: str, least: int) -> tuple[float, ...]:
+    """Read a list. Plain numbers within range, of which there may be many, are taken at once."""
+    is_float = dtype.startswith("float")
+    if isinstance(field.value, list) and field.value:
+        kinds = {int, float} if is_float else {int}
+        low, high = (-65504, 65504) if is_float else _range(dtype)
+        if all(type(item) in kinds and low <= item <= high for item in field.value):
+            field.allowance.spend(len(field.value))
+            return tuple(field.value)
+    return tuple(_element(item, dtype) for item in field.items(least=least))
 
 
 def _random(keys: dict[str, Field], dist: str, dtype: str) -> Fill:

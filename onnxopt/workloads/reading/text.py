@@ -22,6 +22,7 @@ _MARKS = (
 # What web pages and editors leave in a text without showing it.
 _INVISIBLE = str.maketrans({"\xa0": " ", "\u202f": " ", "\ufeff": "", "\u200b": "", "\x1a": ""})
 _LINE_NUMBER = re.compile(r"[ \t]*([0-9]{1,7})(?:[ \t]*[:|]|[ \t]|$)")
+_COLOUR_CODE = re.compile(r"\x1b\[[0-9;]{0,20}m")
 _OBJECT_START = re.compile(r'\{\s*"')
 
 
@@ -50,7 +51,7 @@ def decode(data: bytes) -> str:
     if "\0" in text:
         raise InvalidInputError("is not text: expected a JSON spec or a PyTorch operator log")
     text = text.translate(_INVISIBLE).replace("\r\r\n", "\n").replace("\r\n", "\n")
-    text = text.replace("\r", "\n")
+    text = _COLOUR_CODE.sub("", text.replace("\r", "\n"))
     return _without_line_numbers(text) if text.count("\n") <= limits.LOG_LINES else text
 
 

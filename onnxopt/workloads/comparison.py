@@ -1,0 +1,84 @@
+"""Find what got worse between two runs of cases."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from onnxopt.errors import InvalidInputError
+from onnxopt.workloads.columns import duration_text
+from onnxopt.workloads.results import FAILURES, CaseResult, RunReport
+
+# A run measures its noise within seconds, and misses the slower drift of a GPU's clock.
+_LEAST_CHANGE = 0.02
+
+
+@dataclass(frozen=True)
+class Change:
+    """How one case differs."""
+
+    spec: str
+    name: str
+    description: str
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The differences that exceed the noise."""
+
+    compared: int
+    regressions: tuple[Change, ...]
+    improvements: tuple[Change, ...]
+    unmatched: tuple[Change, ...]
+    notes: tuple[str, ...]
+
+
+def compare(old: RunReport, new: RunReport) -> Comparison:
+    """Compare verdicts, and times too where both runs used the same kind of GPU."""
+    before, after = ({(r.spec, r.name): r for r in report.results} for report in (old, new))
+    common = [key for key in after if key in before]
+    if not common:
+        raise InvalidInputError("the two runs have no case in common")
+    notes = []
+    if old.executor != new.executor:
+        notes.append(f"Times are not compared: one run used {old.executor}, one {new.executor}.")
+    elif new.ceilings is None:
+        notes.append("Times are not compared: neither run had a GPU.")
+    changes: dict[bool, list[Change]] = {True: [], False: []}
+    for key in common:
+        change = _verdict_change(before[key], after[key])
+        if change is None and not notes:
+            change = _time_change(before[key], after[key])
+        if change is not None:
+            changes[change[0]].append(Change(*key, change[1]))
+    unmatched = [Change(*key, "only in the old run") for key in before if key not in after]
+    unmatched += [Change(*key, "only in the new run") for key in after if key not in before]
+    return Comparison(
+        len(common), tuple(changes[True]), tuple(changes[False]), tuple(unmatched), tuple(notes)
+    )
+
+
+def _verdict_change(old: CaseResult, new: CaseResult) -> tuple[bool, str] | None:
+    """Return whether the verdict got worse, and how it changed."""
+
+    def rank(result: CaseResult) -> int:
+        return 0 if result.verdict in ("pass", "xpass") else 2 if result.verdict in FAILURES else 1
+
+    if rank(old) == rank(new):
+        return None
+    detail = f": {new.detail}" if new.detail else ""
+    return rank(new) > rank(old), f"{old.verdict} to {new.verdict}{detail}"
+
+
+def _time_change(old: CaseResult, new: CaseResult) -> tuple[bool, str] | None:
+    """Return whether the same work got slower, and by how much."""
+    was, now = old.times.get("ours"), new.times.get("ours")
+    if not was or not now or (old.operations, old.bytes_moved) != (new.operations, new.bytes_moved):
+        return None
+    noise = max(was.noise_ms + now.noise_ms, _LEAST_CHANGE * was.median_ms)
+    difference = now.median_ms - was.median_ms
+    if abs(difference) <= noise or was.median_ms <= 0:
+        return None
+    return difference > 0, (
+        f"{duration_text(was.median_ms)} to {duration_text(now.median_ms)} "
+        f"({difference / was.median_ms:+.0%}, with noise of {noise / was.median_ms:.0%})"
+    )

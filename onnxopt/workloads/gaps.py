@@ -1,0 +1,66 @@
+"""Known gaps: the cases that are skipped or expected to fail, each with its reason."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from onnxopt.workloads.case import Case
+from onnxopt.workloads.messages import located
+from onnxopt.workloads.reading.fields import Allowance, Field
+from onnxopt.workloads.reading.specs import SHIPPED, matches
+from onnxopt.workloads.reading.text import parse_json, read_text
+from onnxopt.workloads.results import CaseResult
+
+KNOWN_GAPS = SHIPPED / "known_gaps.json"
+
+
+@dataclass(frozen=True)
+class Gap:
+    """Cases that match `spec` and `name`. They are skipped, or fail with `message`."""
+
+    spec: str
+    name: str
+    expect: str
+    reason: str
+    message: str = ""
+
+    def judge(self, result: CaseResult) -> CaseResult:
+        """Excuse the expected failure and no other. A case that passes fails the run."""
+        if result.verdict == "pass":
+            detail = f"passed, but is listed as a known gap; remove it: {self.reason}"
+            return replace(result, verdict="xpass", detail=detail)
+        if result.verdict != "refused" and self.message in result.detail:
+            return replace(result, verdict="xfail", detail=self.reason)
+        return result
+
+
+def read_gaps(path: Path, *, on_gpu: bool) -> list[Gap]:
+    """Return the gaps that hold on this kind of machine."""
+    gaps = []
+    with located(str(path)):
+        document = Field(parse_json(read_text(path)), "", Allowance())
+        root = document.record(("version", "gaps"), ["version", "gaps"])
+        if root["version"].value != 1:
+            raise root["version"].expected("1")
+        for entry in root["gaps"].items():
+            required = ("name", "expect", "reason")
+            keys = entry.record((*required, "spec", "message", "only"), required)
+            if keys["expect"].choice(("fail", "skip")) == "fail" and "message" not in keys:
+                raise entry.error("an expected failure needs a part of its 'message'")
+            texts = {"spec": "*"} | {
+                key: field.text() for key, field in keys.items() if key != "only"
+            }
+            if "only" not in keys or on_gpu == (
+                keys["only"].choice(("gpu", "interpreter")) == "gpu"
+            ):
+                gaps.append(Gap(**texts))
+    return gaps
+
+
+def find_gap(gaps: Sequence[Gap], case: Case) -> Gap | None:
+    """Return the first gap that covers `case`."""
+    return next(
+        (g for g in gaps if matches(case.spec, g.spec) and matches(case.name, g.name)), None
+    )

@@ -1,0 +1,49 @@
+"""Run cases one after another, and report after each."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from onnxopt.errors import UnavailableError
+from onnxopt.workloads.case import Case
+from onnxopt.workloads.gaps import find_gap, read_gaps
+from onnxopt.workloads.results import CaseResult, RunReport
+from onnxopt.workloads.running.machine import Machine
+from onnxopt.workloads.running.process import CaseProcess, ProcessEndedError
+from onnxopt.workloads.running.settings import Settings
+
+
+def run_cases(
+    cases: Sequence[Case], left_out: dict[str, int], gaps_file: Path, settings: Settings
+) -> Generator[RunReport]:
+    """Yield the report before the first case, and again after each."""
+    with CaseProcess() as process:
+        machine: Machine = process.call("machine")
+        if settings.tune and not machine.on_gpu:
+            raise UnavailableError("--tune measures kernels, and this machine has no GPU")
+        gaps = read_gaps(gaps_file, on_gpu=machine.on_gpu)
+        report = RunReport(machine.executor, machine.ceilings, len(cases), left_out, ())
+        yield report
+        for case in cases:
+            gap = find_gap(gaps, case)
+            if gap and gap.expect == "skip":
+                result = CaseResult.of(case, "skip", gap.reason)
+            else:
+                result = _run(process, case, machine, settings)
+                result = gap.judge(result) if gap else result
+            report = replace(report, results=(*report.results, result))
+            yield report
+
+
+def _run(process: CaseProcess, case: Case, machine: Machine, settings: Settings) -> CaseResult:
+    try:
+        result: CaseResult = process.call("run", case, machine, settings, timeout=settings.timeout)
+    except TimeoutError:
+        return CaseResult.of(case, "timeout", f"not done after {settings.timeout:g} s")
+    except ProcessEndedError as error:
+        return CaseResult.of(case, "crash", str(error))
+    if machine.on_gpu and result.verdict != "pass":
+        process.close()  # a fault on the GPU would fail every later case of this process
+    return result

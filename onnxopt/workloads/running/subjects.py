@@ -1,0 +1,85 @@
+"""Make the model and the data of a case, once it is known that they fit."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+import onnx
+
+from onnxopt.errors import InvalidInputError
+from onnxopt.external_data import byte_count
+from onnxopt.model_files import Model, load
+from onnxopt.validation.inputs import make_inputs
+from onnxopt.workloads.building.chains import build_chain
+from onnxopt.workloads.building.cutting import MOST_ELEMENTS, cut_down, describe_cut
+from onnxopt.workloads.building.data import Array, generate
+from onnxopt.workloads.building.graph import Graph
+from onnxopt.workloads.case import Call, Case, ModelFile, Tensor
+from onnxopt.workloads.messages import unknown
+from onnxopt.workloads.running import memory
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What is run for a case. A model file has no `calls` and no `graph`."""
+
+    model: Model
+    feeds: dict[str, Array]
+    cut: str
+    calls: tuple[Call, ...] = ()
+    graph: Graph | None = None
+
+
+def make_subject(case: Case, *, cut: bool, device_bytes: int | None) -> Subject:
+    """Return what to run. With `cut`, large shapes are cut down."""
+    if isinstance(case.work, ModelFile):
+        return _from_file(case.work, cut, device_bytes)
+    calls = cut_down(case.work) if cut else case.work
+    graph = build_chain(calls)
+    weights = sum(tensor.nbytes for tensor in graph.constants.values())
+    memory.check_weights(weights)
+    # The stock runtime computes what is neither a source nor the result in float32.
+    made = sum(max(value.nbytes, 4 * value.size) for value in graph.made())
+    memory.check_fits(sum(t.nbytes for t in graph.inputs.values()) + made, weights, device_bytes)
+    description = describe_cut(case.work[0].inputs, calls[0].inputs)
+    return Subject(Model(graph.model()), graph.feeds(), description, calls, graph)
+
+
+def _from_file(file: ModelFile, cut: bool, device_bytes: int | None) -> Subject:
+    model = load(file.path)
+    graph = model.proto.graph
+    declared = {value.name: value.type.tensor_type for value in graph.input}
+    for name in file.inputs:
+        if name not in declared:
+            raise InvalidInputError(f"inputs: {unknown('input', name, declared)}")
+    inputs = _cut_batch(file.inputs, declared) if cut else file.inputs
+    weights = sum(map(byte_count, graph.initializer))
+    memory.check_fits(sum(tensor.nbytes for tensor in inputs.values()), weights, device_bytes)
+    feeds = make_inputs(model, shape={name: tensor.shape for name, tensor in inputs.items()})
+    for name, tensor in inputs.items():
+        if name in feeds and feeds[name].dtype != tensor.dtype:
+            raise InvalidInputError(
+                f"inputs.{name}.dtype: expected {feeds[name].dtype}, as the model has"
+            )
+        if tensor.fill or tensor.seed is not None:
+            feeds[name] = generate(name, tensor)
+    return Subject(model, feeds, describe_cut(file.inputs, inputs))
+
+
+def _cut_batch(
+    inputs: dict[str, Tensor], declared: dict[str, onnx.TypeProto.Tensor]
+) -> dict[str, Tensor]:
+    """Shrink the first axis of the inputs in which the model leaves it open, all alike."""
+    batched = {
+        name: tensor
+        for name, tensor in inputs.items()
+        if tensor.size and any(dim.dim_value <= 0 for dim in declared[name].shape.dim[:1])
+    }
+    sample = max((math.prod(tensor.shape[1:]) for tensor in batched.values()), default=1)
+    most = max(MOST_ELEMENTS // sample, 1)
+    return inputs | {
+        name: replace(tensor, shape=(min(tensor.shape[0], most), *tensor.shape[1:]))
+        for name, tensor in batched.items()
+        if tensor.shape
+    }

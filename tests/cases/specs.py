@@ -1,0 +1,62 @@
+"""Small specs for tests."""
+
+import copy
+import json
+from pathlib import Path
+
+import pytest
+
+from onnxopt.workloads.reading.specs import parse_spec
+
+FIXTURES = Path(__file__).parent / "fixtures"
+WORKLOADS = Path(__file__).parents[3] / "shared" / "workloads"
+needs_workloads = pytest.mark.skipif(not WORKLOADS.is_dir(), reason="../shared is absent")
+
+
+def constant(value, shape=(1,)):
+    return {"shape": list(shape), "data": {"kind": "constant", "value": value}}
+
+
+def conv_case(x=(1, 4, 6, 6), w=(8, 4, 3, 3), y_scale=0.5, **keys):
+    """Return a QLinearConv case that names no operator."""
+    inputs = {
+        "x": {"shape": list(x)},
+        "x_scale": constant(0.02),
+        "x_zero_point": constant(128),
+        "w": {"shape": list(w)},
+        "w_scale": constant(0.015),
+        "w_zero_point": constant(0),
+        "y_scale": constant(y_scale),
+        "y_zero_point": constant(128),
+    }
+    return {"name": "conv", "inputs": inputs, **keys}
+
+
+def relu_case(name="relu", shape=(4, 8), **keys):
+    return {"name": name, "op": "Relu", "inputs": {"X": {"shape": list(shape)}}, **keys}
+
+
+def changed(case, path, value):
+    """Return a copy of `case` with `value` at a dotted path."""
+    result = holder = copy.deepcopy(case)
+    *parents, last = path.split(".")
+    for key in parents:
+        holder = holder.setdefault(key, {})
+    holder[last] = value
+    return result
+
+
+def read(*cases, op=None, **keys):
+    """Return the cases of a spec that holds these entries."""
+    return parse_spec(json.dumps({"cases": cases, **keys}), "test.json", FIXTURES, op).cases
+
+
+def read_row(operator, arguments):
+    """Return the call in one row of a log."""
+    (case,) = parse_spec(f"{operator} | model | {arguments} |", "rows.txt", FIXTURES).cases
+    return case.work[0]
+
+
+def write(path, *cases, **keys):
+    path.write_text(json.dumps({"cases": cases, **keys}))
+    return path
