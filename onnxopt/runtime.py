@@ -68,8 +68,8 @@ def session(
     """Return an InferenceSession that runs every region of an optimized model on the GPU.
 
     It never falls back to the CPU. Nodes outside the regions go to CUDAExecutionProvider where that
-    works. `stream` is the handle of a CUDA stream to run on, such as `torch.cuda.Stream.cuda_stream`.
-    `options` gains the entry that records where nodes are placed.
+    works. `stream` is the handle of a CUDA stream to run on, such as a torch stream's
+    `cuda_stream`. `options` gains the entry that records where nodes are placed.
     """
     chosen = {"device_id": _natural("device_id", device_id)}
     if stream is not None:

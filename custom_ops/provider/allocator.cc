@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "error.h"
+#include "ort_glue.h"
 
 namespace onnxopt {
 
@@ -16,9 +16,7 @@ constexpr size_t kMaxIdleBlocks = 256;
 
 }  // namespace
 
-BlockCache::~BlockCache() {
-  if (!idle_.empty()) clean_up(gpu_, [&] { free_all_idle(); });
-}
+BlockCache::~BlockCache() { keep_nothing(); }
 
 CUdeviceptr BlockCache::allocate(size_t bytes) {
   const std::lock_guard lock(mutex_);
@@ -31,20 +29,17 @@ CUdeviceptr BlockCache::allocate(size_t bytes) {
 
 void BlockCache::release(CUdeviceptr address) {
   const std::lock_guard lock(mutex_);
-  const size_t bytes = sizes_.at(address);
-  idle_.push_back({address, bytes});
-  used_bytes_ -= bytes;
-  idle_bytes_ += bytes;
-  if (!keeps_ || idle_.size() > kMaxIdleBlocks) {
-    const GpuScope scope(gpu_);
-    free_oldest();
-  }
+  const Block block = blocks_.at(address);
+  used_bytes_ -= block.bytes;
+  if (!block.keep) return free_block(block);
+  idle_.push_back(block);
+  idle_bytes_ += block.bytes;
+  if (idle_.size() > kMaxIdleBlocks) free_oldest();
 }
 
 void BlockCache::trim() {
   const std::lock_guard lock(mutex_);
-  const GpuScope scope(gpu_);
-  free_all_idle();
+  keep_nothing();
 }
 
 // Takes the smallest block that fits and is not more than half wasted. Among equals it takes the
@@ -58,7 +53,7 @@ BlockCache::Block BlockCache::take_idle(size_t bytes) {
       best = block;
     }
   }
-  if (best == idle_.end()) return {0, 0};
+  if (best == idle_.end()) return {};
   const Block block = *best;
   idle_.erase(best);
   idle_bytes_ -= block.bytes;
@@ -71,26 +66,25 @@ BlockCache::Block BlockCache::make_block(size_t bytes) {
   const size_t limit = 2 * std::max(peak_bytes_, used_bytes_ + bytes) + kSpareBytes;
   while (!idle_.empty() && used_bytes_ + idle_bytes_ + bytes > limit) free_oldest();
 
-  CUdeviceptr address = 0;
-  if (driver().MemAlloc.unchecked(&address, bytes) != CUDA_SUCCESS) {
-    free_all_idle();
-    driver().MemAlloc(&address, bytes);
-  }
-  sizes_[address] = bytes;
-  return {address, bytes};
+  const CUdeviceptr address = gpu_.allocate(bytes, "a tensor", [&] { keep_nothing(); });
+  return blocks_[address] = {address, bytes, keeps_};
+}
+
+void BlockCache::free_block(const Block& block) {
+  blocks_.erase(block.address);
+  // For memory from cuMemAlloc this waits for the device, so no kernel is left without its block.
+  clean_up(gpu_, [&] { driver().MemFree(block.address); });
 }
 
 void BlockCache::free_oldest() {
-  const Block block = idle_.front();
+  free_block(idle_.front());
+  idle_bytes_ -= idle_.front().bytes;
   idle_.erase(idle_.begin());
-  idle_bytes_ -= block.bytes;
-  sizes_.erase(block.address);
-  // For memory from cuMemAlloc this waits for the device, so no kernel is left without its block.
-  driver().MemFree.unchecked(block.address);
 }
 
-void BlockCache::free_all_idle() {
+void BlockCache::keep_nothing() {
   while (!idle_.empty()) free_oldest();
+  for (auto& [address, block] : blocks_) block.keep = false;
 }
 
 Allocator::Allocator(std::shared_ptr<BlockCache> cache, const ort::OrtMemoryInfo* info)
@@ -102,16 +96,12 @@ Allocator::Allocator(std::shared_ptr<BlockCache> cache, const ort::OrtMemoryInfo
     try {
       return reinterpret_cast<void*>(static_cast<Allocator*>(self)->cache->allocate(bytes));
     } catch (const std::exception&) {
-      return nullptr;  // Tensor reports it
+      allocation_error = std::current_exception();
+      return nullptr;
     }
   };
   Free = [](OrtAllocator* self, void* pointer) noexcept {
-    if (pointer == nullptr) return;
-    try {
-      static_cast<Allocator*>(self)->cache->release(address_of(pointer));
-    } catch (const std::exception&) {
-      // The driver has shut down, and the block is gone.
-    }
+    if (pointer != nullptr) static_cast<Allocator*>(self)->cache->release(address_of(pointer));
   };
 }
 

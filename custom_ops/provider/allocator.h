@@ -26,25 +26,28 @@ class BlockCache {
   cuda::CUdeviceptr allocate(size_t bytes);
   void release(cuda::CUdeviceptr address);
 
-  // Gives every unused block back to the driver.
+  // For when memory has run out: gives every block back to the driver, now or once it is released.
+  // Kept, those of a run that failed would go on to crowd out smaller runs.
   void trim();
 
  private:
   struct Block {
     cuda::CUdeviceptr address;
     size_t bytes;
+    bool keep;
   };
 
   Block take_idle(size_t bytes);
   Block make_block(size_t bytes);
+  void free_block(const Block& block);
   void free_oldest();
-  void free_all_idle();
+  void keep_nothing();
 
   Gpu& gpu_;
   const bool keeps_;
   std::mutex mutex_;
-  std::map<cuda::CUdeviceptr, size_t> sizes_;  // of every block
-  std::vector<Block> idle_;                    // oldest first
+  std::map<cuda::CUdeviceptr, Block> blocks_;
+  std::vector<Block> idle_;  // oldest first
   size_t idle_bytes_ = 0, used_bytes_ = 0, peak_bytes_ = 0;
 };
 

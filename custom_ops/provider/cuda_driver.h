@@ -95,15 +95,14 @@ class Unique {
   // Replaces the handle with the one that `call` creates.
   template <class Create, class... Arguments>
   void create(const Create& call, Arguments... arguments) {
-    reset();
     Handle created{};  // a failed call may leave anything here
     call(&created, arguments...);
-    handle_ = created;
+    reset(created);
   }
 
-  void reset() {
+  void reset(Handle replacement = {}) {
     if (handle_) (driver().*destroy).unchecked(handle_);
-    handle_ = {};
+    handle_ = replacement;
   }
 
  private:

@@ -62,6 +62,23 @@ CUcontext Gpu::context() {
   return context_;
 }
 
+CUdeviceptr Gpu::allocate(size_t bytes, const char* what,
+                          const std::function<void()>& make_room) const {
+  CUdeviceptr address = 0;
+  CUresult result = driver().MemAlloc.unchecked(&address, bytes);
+  if (result == CUDA_ERROR_OUT_OF_MEMORY && make_room) {
+    make_room();
+    result = driver().MemAlloc.unchecked(&address, bytes);
+  }
+  if (result == CUDA_ERROR_OUT_OF_MEMORY) {
+    throw Error(Error::Cause::kOutOfMemory,
+                describe() + " has no memory for " + what + " of " + std::to_string(bytes) +
+                    " bytes; use a smaller batch, or free some device memory");
+  }
+  if (result != CUDA_SUCCESS) throw_error("cuMemAlloc", result);
+  return address;
+}
+
 void Gpu::add_fence(CUevent fence) {
   const std::lock_guard lock(mutex_);
   fences_.push_back(fence);

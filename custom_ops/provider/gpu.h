@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <mutex>
 #include <string>
 #include <vector>
@@ -18,6 +19,10 @@ class Gpu {
   // The primary context, which the CUDA runtime, and so PyTorch and CUDAExecutionProvider, use too.
   // It is created on first use, because each costs device memory.
   cuda::CUcontext context();
+
+  // Returns new memory for `what`. If there is none, it calls `make_room` and tries once more.
+  cuda::CUdeviceptr allocate(size_t bytes, const char* what,
+                             const std::function<void()>& make_room = {}) const;
 
   // A fence is an event that follows the last work that we left running on another's stream.
   void add_fence(cuda::CUevent fence);

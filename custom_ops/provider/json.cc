@@ -63,14 +63,8 @@ class Scanner {
   void string(std::string* decoded) {
     require(take('"'));
     while (!take('"')) {
-      const char letter = next();
-      require(static_cast<unsigned char>(letter) >= ' ');
-      if (letter == '\\') {
-        const uint32_t code = escape();
-        if (decoded) append_utf8(*decoded, code);
-      } else if (decoded) {
-        *decoded += letter;
-      }
+      const uint32_t code = take('\\') ? escape() : character();
+      if (decoded) append_utf8(*decoded, code);
     }
   }
 
@@ -80,6 +74,23 @@ class Scanner {
   }
 
  private:
+  // Strings end up in errors, and Python takes one that is not UTF-8 for a reason to use the CPU.
+  uint32_t character() {
+    const unsigned char lead = next();
+    require(lead >= ' ');
+    if (lead < 0x80) return lead;
+    require(lead >= 0xC2 && lead <= 0xF4);
+    const int trailing = lead < 0xE0 ? 1 : lead < 0xF0 ? 2 : 3;
+    uint32_t code = lead & 0x3F >> trailing;
+    for (int i = 0; i < trailing; ++i) {
+      const unsigned char byte = next();
+      require(byte >> 6 == 2);
+      code = code << 6 | (byte & 0x3F);
+    }
+    require(code <= 0x10FFFF);
+    return code;
+  }
+
   uint32_t escape() {
     const char letter = next();
     if (letter != 'u') {

@@ -1,7 +1,9 @@
 // ONNX Runtime's C conventions in C++ terms: statuses as exceptions, lists as vectors.
 #pragma once
 
+#include <exception>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "error.h"
@@ -64,17 +66,19 @@ ort::Status guarded(const Body& body) noexcept {
   }
 }
 
+// An allocator can only report failure as a null pointer, which ONNX Runtime puts in a tensor and
+// hands back to us. This keeps the reason until then.
+inline thread_local std::exception_ptr allocation_error;
+
 // A view of a tensor, valid as long as the value is.
 struct Tensor {
   explicit Tensor(const ort::OrtValue* value)
       : data(get<const void*>(ort::GetTensorData, value)),
         bytes(get<size_t>(ort::GetTensorSizeInBytes, value)) {
     check(ort::GetTensorElementTypeAndShapeDataReference(value, &dtype, &shape.dims, &shape.rank));
-    // An allocator can only report failure as a null pointer, and ONNX Runtime passes that on.
     if (data == nullptr && bytes > 0) {
-      throw Error(Error::Cause::kOutOfMemory,
-                  "the GPU has no memory for a tensor of " + std::to_string(bytes) +
-                      " bytes; use a smaller batch, or free some device memory");
+      if (allocation_error) std::rethrow_exception(std::exchange(allocation_error, nullptr));
+      refuse("a tensor of " + std::to_string(bytes) + " bytes has a null pointer");
     }
   }
 

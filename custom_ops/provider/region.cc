@@ -8,20 +8,20 @@ using namespace cuda;
 
 namespace {
 
-void upload_constants(Region& region, const RegionNode& node) {
+void upload_constants(Region& region, const RegionNode& node, const Gpu& gpu) {
   const Plan& plan = region.plan;
   std::vector<std::string_view> pieces;
   for (const Plan::Span& span : plan.constants) pieces.push_back(node.read(span));
   const ConstantLayout constants(plan);
   if (constants.layout.bytes() == 0) return;
-  region.constants.create(driver().MemAlloc, constants.layout.bytes());
+  region.constants.reset(gpu.allocate(constants.layout.bytes(), "weights"));
   for (size_t i = 0; i < pieces.size(); ++i) {
     copy_and_wait(region.constants + constants.offsets[i], address_of(pieces[i].data()),
                   pieces[i].size(), kPerThreadStream);
   }
 }
 
-void connect_inputs(Region& region, const RegionNode& node) {
+void connect_inputs(Region& region, const RegionNode& node, const Gpu& gpu) {
   for (const Plan::Port& port : region.plan.inputs) {
     Region::Input& input = region.inputs.emplace_back();
     input.index = node.fused_input(port.position);
@@ -29,7 +29,7 @@ void connect_inputs(Region& region, const RegionNode& node) {
     const Tensor tensor = node.constant(port.position);
     check_type(tensor, port);
     input.shape.assign(tensor.shape.begin(), tensor.shape.end());
-    if (tensor.bytes > 0) input.data.create(driver().MemAlloc, tensor.bytes);
+    if (tensor.bytes > 0) input.data.reset(gpu.allocate(tensor.bytes, "a constant"));
     copy_and_wait(input.data, address_of(tensor.data), tensor.bytes, kPerThreadStream);
   }
 }
@@ -51,8 +51,8 @@ Region::Region(const RegionNode& node, const Gpu& gpu)
     : plan(Plan::read(node.plan_text())),
       program(plan, gpu, [&](const Plan::Span& span) { return node.read(span); }) {
   connect_outputs(*this, node);
-  connect_inputs(*this, node);
-  upload_constants(*this, node);
+  connect_inputs(*this, node, gpu);
+  upload_constants(*this, node, gpu);
 }
 
 void check_type(const Tensor& tensor, const Plan::Port& port) {

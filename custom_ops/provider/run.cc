@@ -86,7 +86,7 @@ class Run {
     for (size_t port = 0; port < port_count(); ++port) {
       offsets.push_back(usable_in_place(port) ? kInPlace : layout.add(schedule_.bytes[port]));
     }
-    const CUdeviceptr scratch = reserve(layout.bytes());
+    const CUdeviceptr scratch = workspace_.reserve(layout.bytes(), [&] { session_.trim(); });
 
     std::vector<CUdeviceptr>& bases = workspace_.bases;
     bases.resize(schedule_.base_count());
@@ -110,20 +110,6 @@ class Run {
       }
     }
     return true;
-  }
-
-  CUdeviceptr reserve(size_t bytes) {
-    for (const bool last_try : {false, true}) {
-      try {
-        return workspace_.reserve(bytes);
-      } catch (const Error& error) {
-        if (error.cause != Error::Cause::kOutOfMemory) throw;
-        if (!last_try) session_.trim();
-      }
-    }
-    throw Error(Error::Cause::kOutOfMemory,
-                session_.gpu.describe() + " has no memory for a workspace of " +
-                    std::to_string(bytes) + " bytes; use a smaller batch, or free some memory");
   }
 
   // A dropped output and an empty tensor have no address, and so nothing to copy.

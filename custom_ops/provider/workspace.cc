@@ -25,10 +25,10 @@ Replay& Workspace::replay(const Plan& plan, const Program& program,
   return replays.front();
 }
 
-CUdeviceptr Workspace::reserve(size_t bytes) {
+CUdeviceptr Workspace::reserve(size_t bytes, const std::function<void()>& make_room) {
   if (bytes > memory_bytes_) {
     free_memory();  // first, so that the old and the new never count together
-    memory_.create(driver().MemAlloc, bytes);
+    memory_.reset(gpu_.allocate(bytes, "a workspace", make_room));
     memory_bytes_ = bytes;
   }
   return memory_;

@@ -25,7 +25,7 @@ class Workspace {
   Replay& replay(const Plan& plan, const Program& program, const std::vector<ShapeView>& shapes);
 
   // Returns the start of at least `bytes` of memory. It moves only when it has to grow.
-  cuda::CUdeviceptr reserve(size_t bytes);
+  cuda::CUdeviceptr reserve(size_t bytes, const std::function<void()>& make_room);
   void free_memory();
 
   // For runs that are given no stream.

@@ -25,6 +25,7 @@ class Region:
 
     def __init__(self, inputs=1, outputs=1, archs=("sm_90",)):
         self.blob = bytearray()
+        self.escaped = True
         lists = ("sizes", "checks", "constants", "scratch", "faults", "buffers", "kernels", "steps")
         self.plan = {"version": 1, "fingerprint": ""} | {name: [] for name in lists}
         self.batch = self.size("dim", 0, 0)
@@ -101,7 +102,7 @@ class Region:
         )
 
     def text(self):
-        return json.dumps(self.plan).encode()
+        return json.dumps(self.plan, ensure_ascii=self.escaped).encode()
 
     def model(self):
         """A model of this region alone, from x0, x1... to y0, y1..."""
@@ -213,3 +214,9 @@ def host_bytes():
     mallinfo.restype = Statistics
     fields = mallinfo().fields
     return fields[4] + fields[7]  # mapped, and in use within the heap
+
+
+def no_wait():
+    options = ort.RunOptions()
+    options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+    return options

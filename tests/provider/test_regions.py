@@ -150,9 +150,11 @@ def test_shared_memory_beyond_48_kib_is_opted_into():
     assert_array_equal(open_session(region.model()).run(None, {"x0": data(1)})[0], data(1) + 6)
 
 
+@pytest.mark.parametrize("escaped", [False, True])
 @standin.child()
-def test_a_fault_flag_fails_that_run_alone():
+def test_a_fault_flag_fails_that_run_alone(escaped):
     region = chain()
+    region.escaped = escaped
     region.flag(region.inputs[0], 254, "first fault")
     region.flag(region.inputs[0], 255, 'index of "größe" \U0001f600 out of range')
     session = open_session(region.model())
