@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from onnxopt import atomic, html_report, records
+from onnxopt.cli.options import check_outputs
 from onnxopt.cli.output import (
     REPORT_VERSION,
     HtmlFile,
@@ -84,7 +85,7 @@ def list_command(
     json: JsonFile = None,
 ) -> None:
     """Check specs, and show their cases without running them."""
-    _check_outputs([json], specs or [])
+    check_outputs([json], specs or [])
     spec = read_specs(specs or shipped_specs(), op=op)
     cases = select(spec.cases, presets=preset or (), tags=tag or (), names=name or ())
     listing = Listing(tuple(map(_listed, cases)), spec.left_out)
@@ -144,7 +145,7 @@ def run_command(
     gaps = known_gaps or KNOWN_GAPS
     spec = read_specs(specs or shipped_specs(), op=op)
     models = [case.work.path for case in spec.cases if isinstance(case.work, ModelFile)]
-    _check_outputs([json, csv, html], [*(specs or []), gaps, *models])
+    check_outputs([json, csv, html], [*(specs or []), gaps, *models])
     presets = preset or ([] if specs or tag or name else ["smoke"])
     cases = select(spec.cases, presets=presets, tags=tag or (), names=name or ())
     reports = run_cases(cases, spec.left_out, gaps, Settings(full_size, tune, seconds, timeout))
@@ -161,15 +162,6 @@ def run_command(
         finally:  # an interrupted run shows what it has
             _print_run(report)
     raise typer.Exit(report.exit_status)
-
-
-def _check_outputs(outputs: list[Path | None], inputs: list[Path]) -> None:
-    taken = {path.resolve(): "an input" for path in inputs}
-    for path in filter(None, outputs):
-        atomic.check_writable(path)
-        if (role := taken.get(path.resolve())) and not path.is_char_device():
-            raise InvalidInputError(f"cannot write {path}: it is {role}")
-        taken[path.resolve()] = "named for two reports"
 
 
 def _write_run(report: RunReport, json: Path | None, csv: Path | None, html: Path | None) -> None:
@@ -193,7 +185,12 @@ def _print_run(report: RunReport) -> None:
         for result in results:
             if result.detail:
                 style = "red" if result.verdict in FAILURES else "yellow"
-                say(f"{result.name}: {result.verdict}: {result.detail}", style)
+                first, *rest = result.detail.strip().split("\n")
+                for line in (
+                    f"{result.name}: {result.verdict}: {first}",
+                    *(f"  {r}" for r in rest),
+                ):
+                    say(line, style)
             for warning in result.warnings:
                 say(f"{result.name}: warning: {warning}", "yellow")
     if report.left_out:
@@ -209,7 +206,7 @@ def compare_command(
     json: JsonFile = None,
 ) -> None:
     """Name the cases that got worse by more than the measured noise, and exit 1 if any did."""
-    _check_outputs([json], [old, new])
+    check_outputs([json], [old, new])
     comparison = compare(_read_run(old), _read_run(new))
     write_json(json, "cases.compare", comparison)
     for title, changes in (

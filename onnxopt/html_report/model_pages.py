@@ -134,5 +134,5 @@ def _kernel_rows(kernel: KernelResult) -> Iterator[Markup]:
     largest = f"{kernel.largest_difference:.3g}"
     yield row([kernel.output, kernel.kind, nodes, rule, *counts, largest], range(4, 8))
     if kernel.mismatches:
-        text = f"{', '.join(kernel.nodes)}: expected {kernel.tolerance}; would pass: {kernel.would_pass}"
-        yield note_row(text, len(_KERNEL_TITLES), "bad")
+        text = f"expected {kernel.tolerance}; would pass: {kernel.would_pass}"
+        yield note_row(f"{', '.join(kernel.nodes)}: {text}", len(_KERNEL_TITLES), "bad")

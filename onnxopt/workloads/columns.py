@@ -79,7 +79,9 @@ def fit(shown: list[Column], report: RunReport, width: int) -> list[list[Column]
     """Split columns into tables that fit a terminal. Each starts with the first, which may fold."""
 
     def needed(column: Column) -> int:
-        return 3 + max(len(column.title), *(len(column.text(r)) for r in report.results))
+        cells = [column.title, *map(column.text, report.results)]
+        unbroken = cells if column.numeric else " ".join(cells).split()
+        return 3 + max(map(len, unbroken), default=0)
 
     tables: list[list[Column]] = []
     room = 0

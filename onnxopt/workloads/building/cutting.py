@@ -49,8 +49,8 @@ def describe_cut(full: Mapping[str, Tensor], cut: Mapping[str, Tensor]) -> str:
 
 
 def _is_large(graph: Graph) -> bool:
-    varying = [*graph.link_results, *graph.inputs.values()]
-    return graph.operations > MOST_OPERATIONS or any(v.size > MOST_ELEMENTS for v in varying)
+    tensors = [*graph.link_results, *(graph.values[name] for name in graph.inputs)]
+    return graph.operations > MOST_OPERATIONS or any(v.size > MOST_ELEMENTS for v in tensors)
 
 
 def _size(call: Call, axis: Axis) -> int:

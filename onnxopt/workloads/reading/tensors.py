@@ -131,8 +131,8 @@ def _random(keys: dict[str, Field], dist: str, dtype: str) -> Fill:
         if deviation < 0:
             raise keys["std"].expected("a number that is not negative")
         return Fill("normal" if dist == "normal" else "edges", (mean, deviation))
-    low, high = (0, 1) if is_float else _range(dtype)
-    low, high = parameter("min", low), parameter("max", high)
+    widest = (0, 1) if is_float else _range(dtype)
+    low, high = parameter("min", widest[0]), parameter("max", widest[1])
     if low > high:
         raise keys["dist"].error(f"min is {low}, expected at most max, which is {high}")
     return Fill("randint" if dist == "randint" else "uniform", (low, high))

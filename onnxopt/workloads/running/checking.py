@@ -64,15 +64,18 @@ def _check(case: Case, subject: Subject, optimized: Model, machine: Machine) -> 
         operations, bytes_moved = _survey_file(case, subject, optimized)
     validation = validate(subject.model, optimized, inputs=subject.feeds)
     failures = list(validation.failures)
+    if not failures and not validation.kernels:
+        failures.append("no kernel ran")
+    mismatches = sum(kernel.mismatches for kernel in validation.kernels)
     wrong = None if failures else _ask_pytorch(subject, optimized, machine)
     if wrong:
         failures.append(f"{wrong:,} elements differ from PyTorch's")
     return replace(
         result,
-        verdict="pass" if validation.passed and not wrong else "fail",
+        verdict="fail" if failures else "pass",
         detail="; ".join(failures),
         elements=sum(kernel.elements for kernel in validation.kernels),
-        mismatches=sum(kernel.mismatches for kernel in validation.kernels),
+        mismatches=mismatches if mismatches or validation.passed else None,
         pytorch_mismatches=wrong,
         warnings=_weaknesses(validation, subject),
         operations=operations,

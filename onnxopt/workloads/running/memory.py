@@ -23,7 +23,8 @@ def check_fits(tensor_bytes: int, weight_bytes: int, device_bytes: int | None) -
     for kind, needed, available in needs:
         if available is not None and needed > available:
             raise UnavailableError(
-                f"needs about {needed / 1e9:,.1f} GB of {kind}, and {available / 1e9:,.1f} GB are free"
+                f"needs about {needed / 1e9:,.1f} GB of {kind}, "
+                f"and {available / 1e9:,.1f} GB are free"
             )
 
 
