@@ -7,12 +7,12 @@ import hashlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO
 
 import numpy as np
 import numpy.typing as npt
 import onnx
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import DecodeError
 
 from onnxopt import atomic
 from onnxopt.errors import InvalidInputError
@@ -25,9 +25,9 @@ from onnxopt.external_data import (
     tensors,
 )
 from onnxopt.model_checks import check_structure
+from onnxopt.protos import copy_without
 
 ModelSource = onnx.ModelProto | str | os.PathLike[str]
-Proto = TypeVar("Proto", bound=Message)
 
 MAX_FILE_BYTES = 2**31 - 1  # protobuf's limit
 _SMALL_TENSOR_BYTES = 1024  # shape inference reads such tensors, and cannot from a side file
@@ -62,6 +62,11 @@ class Model:
                 f"the data of tensor {tensor.name!r} cannot be read with its type and its shape "
                 f"{list(tensor.dims)}: {error}"
             ) from error
+
+    def side_files(self) -> set[Path]:
+        """Return the real paths of the files that hold this model's external data."""
+        paths = {locate(t, self.folder).path for t in tensors(self.proto) if is_external(t)}
+        return {path.resolve() for path in paths}
 
 
 def load(source: ModelSource | Model) -> Model:
@@ -117,7 +122,9 @@ def fits_one_file(model: Model) -> bool:
         # Asking protobuf for the size of raw data would copy it.
         raw = is_external(tensor) or tensor.HasField("raw_data")
         size += (
-            byte_count(tensor) + _copy(tensor, "raw_data").ByteSize() if raw else tensor.ByteSize()
+            byte_count(tensor) + copy_without(tensor, "raw_data").ByteSize()
+            if raw
+            else tensor.ByteSize()
         )
         size += 16  # tags and lengths
     return size <= MAX_FILE_BYTES
@@ -131,10 +138,7 @@ def save(model: Model, path: str | os.PathLike[str]) -> None:
     """
     path = Path(path)
     atomic.check_writable(path)
-    sources = {
-        side.resolve()
-        for side in {locate(t, model.folder).path for t in tensors(model.proto) if is_external(t)}
-    }
+    sources = model.side_files()
     if path.resolve() in sources:
         raise InvalidInputError(f"cannot write {path}: it holds the input model's weights")
     pattern = f"{glob.escape(path.name)}.{'[0-9a-f]' * _DIGEST_DIGITS}.data"
@@ -188,7 +192,7 @@ class _SideFile:
             not (external or tensor.HasField("raw_data"))
             or byte_count(tensor) < _SMALL_TENSOR_BYTES
         ):
-            stored = _copy(tensor)
+            stored = copy_without(tensor)
             if external:
                 _embed_tensor(stored, self.folder)
             return stored
@@ -196,7 +200,7 @@ class _SideFile:
         offset = self.file.tell()
         for chunk in locate(tensor, self.folder).chunks() if external else [tensor.raw_data]:
             self._write(chunk)
-        stored = _copy(tensor, "raw_data", "external_data")
+        stored = copy_without(tensor, "raw_data", "external_data")
         stored.data_location = onnx.TensorProto.EXTERNAL
         stored.external_data.add(key="offset", value=str(offset))
         stored.external_data.add(key="length", value=str(self.file.tell() - offset))
@@ -214,16 +218,6 @@ def _embed_tensor(tensor: onnx.TensorProto, folder: Path | None) -> None:
 
 
 def _without_initializers(proto: onnx.ModelProto) -> onnx.ModelProto:
-    shell = _copy(proto, "graph")
-    shell.graph.CopyFrom(_copy(proto.graph, "initializer"))
+    shell = copy_without(proto, "graph")
+    shell.graph.CopyFrom(copy_without(proto.graph, "initializer"))
     return shell
-
-
-def _copy(message: Proto, *left_out: str) -> Proto:
-    """Copy `message` without ever touching the fields that are left out."""
-    fields = {
-        field.name: getattr(message, field.name)
-        for field in message.DESCRIPTOR.fields
-        if field.name not in left_out and (not field.has_presence or message.HasField(field.name))
-    }
-    return type(message)(**fields)

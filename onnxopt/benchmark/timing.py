@@ -2,11 +2,57 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+import functools
+import gc
+import io
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from onnxopt.benchmark.report import Provider, Timing
-from onnxopt.model_files import Model, ModelSource
+import numpy as np
+import onnxruntime as ort
+
+from onnxopt.benchmark.report import Latency, Provider, Timing
+from onnxopt.custom_ops.cuda_device import CudaDevice
+from onnxopt.custom_ops.plan import DOMAIN
+from onnxopt.errors import InvalidInputError, OnnxOptError, UnavailableError
+from onnxopt.model_files import Model, ModelSource, load
+from onnxopt.runtime import register
 from onnxopt.validation.inputs import Array
+from onnxopt.validation.on_gpu import open_session
+from onnxopt.validation.stock import session_source
+
+_CPU, _CUDA, _TENSORRT = (f"{name}ExecutionProvider" for name in ("CPU", "CUDA", "Tensorrt"))
+_STOCK_PROVIDERS = {"cpu": [_CPU], "cuda": [_CUDA, _CPU], "tensorrt": [_TENSORRT, _CUDA, _CPU]}
+_GRAPH_SETTINGS = {"enable_cuda_graph", "trt_cuda_graph_enable"}
+_PARTS = 5
+
+
+def measure(run: Callable[[], object], seconds: float) -> Latency:
+    """Time `run`, which must wait for its results, for about `seconds` and five times at least."""
+    if not 0 <= seconds < math.inf:
+        raise InvalidInputError(f"the time for each figure is {seconds}, expected 0 s or more")
+    _sample(run, seconds / 5, 1)  # lets clocks rise and caches fill
+    times = 1000 * np.array(_sample(run, seconds, _PARTS))
+    medians = [np.median(part) for part in np.array_split(times, _PARTS)]
+    median, p99 = np.percentile(times, [50, 99])
+    return Latency(float(median), float(p99), float(np.ptp(medians)) / 2, len(times))
+
+
+def _sample(run: Callable[[], object], seconds: float, at_least: int) -> list[float]:
+    times: list[float] = []
+    end = time.perf_counter() + seconds
+    while (start := time.perf_counter()) < end or len(times) < at_least:
+        run()
+        times.append(time.perf_counter() - start)
+    return times
+
+
+def is_installed(provider: Provider) -> bool:
+    """Tell whether this build of ONNX Runtime has a provider, working or not."""
+    return provider == "onnxopt" or _STOCK_PROVIDERS[provider][0] in ort.get_available_providers()
 
 
 def time_model(
@@ -20,4 +66,177 @@ def time_model(
 
     Raises UnavailableError, with the reason, where the provider cannot run it.
     """
-    raise NotImplementedError
+    loaded = load(model)
+    if not is_installed(provider):
+        raise UnavailableError(f"this build of ONNX Runtime has no {_STOCK_PROVIDERS[provider][0]}")
+    trials = _Trials(loaded, provider, feeds, seconds)
+    if provider == "cpu":
+        return trials.on_cpu()
+    if provider == "onnxopt":
+        register()
+    else:
+        _load_cuda_libraries()
+    plain, *others = _settings(loaded, provider)
+    with CudaDevice() as device:
+        best = trials.on_gpu(device, plain)
+        for settings in others:
+            # A CUDA graph, for one, is refused where a node runs on the CPU.
+            with contextlib.suppress(UnavailableError):
+                best = trials.on_gpu(device, settings, best)
+    return best
+
+
+def _settings(model: Model, provider: Provider) -> list[tuple[str, ...]]:
+    """Return the sets of options to try. The first captures no graph."""
+    if provider == "cuda":
+        layouts: list[tuple[str, ...]] = [(), ("prefer_nhwc",)]
+        return [*layouts, *(("enable_cuda_graph", *layout) for layout in layouts)]
+    if provider == "tensorrt":
+        quantized = any(node.op_type == "QuantizeLinear" for node in model.proto.graph.node)
+        types = ("trt_fp16_enable", *["trt_int8_enable"] * quantized)
+        return [types, (*types, "trt_cuda_graph_enable")]
+    return [()]
+
+
+@functools.cache
+def _load_cuda_libraries() -> None:
+    """Let the stock providers find CUDA libraries that came as Python packages."""
+    with contextlib.redirect_stdout(io.StringIO()):
+        ort.preload_dlls()
+
+
+@contextlib.contextmanager
+def _as_unavailable() -> Iterator[None]:
+    try:
+        yield
+    except OnnxOptError:
+        raise
+    except Exception as error:  # the runtime's exceptions share no narrower base
+        raise UnavailableError(" ".join(str(error).split())) from error
+
+
+class _Trials:
+    """Sessions for one model, provider and input, each with other settings."""
+
+    def __init__(
+        self, model: Model, provider: Provider, feeds: Mapping[str, Array], seconds: float
+    ) -> None:
+        self.model, self.provider, self.seconds = model, provider, seconds
+        self.feeds = {name: np.asarray(array, order="C") for name, array in feeds.items()}
+        self.results: list[Array] = []  # of the latest plain run
+
+    def on_cpu(self) -> Timing:
+        with _as_unavailable():
+            session, startup, cpu_nodes = self._open(())
+            (first_run,) = _sample(lambda: session.run(None, self.feeds), 0, 1)
+            latency = measure(lambda: session.run(None, self.feeds), self.seconds)
+        return Timing("cpu", (), latency, latency, startup, 1000 * first_run, None, cpu_nodes)
+
+    def on_gpu(
+        self, device: CudaDevice, settings: tuple[str, ...], best: Timing | None = None
+    ) -> Timing:
+        """Return the timing with `settings`, or `best` if that is faster."""
+        gc.collect()  # an earlier session must have given its memory back
+        free = device.free_memory()
+        with _as_unavailable(), contextlib.ExitStack() as cleanup:
+            session, startup, cpu_nodes = self._open(settings)
+
+            def plain_run() -> None:
+                self.results = session.run(None, self.feeds)
+
+            def bind() -> _Binding:
+                return _Binding(session, device, self.feeds, self.results, cleanup)
+
+            # A captured graph holds its addresses, so it can only be fed through bound memory.
+            binding = bind() if _GRAPH_SETTINGS.intersection(settings) else None
+            with_transfers = binding.run_with_transfers if binding else plain_run
+            (first_run,) = _sample(with_transfers, 0, 1)
+            used = max(free - device.free_memory(), 0)
+            binding = binding or bind()
+            resident = measure(binding.run, self.seconds)
+            if best and best.resident.median_ms <= resident.median_ms:
+                return best
+            if all(node.domain == DOMAIN for node in self.model.proto.graph.node):
+                binding.check()
+            total = measure(with_transfers, self.seconds)
+        return Timing(
+            self.provider, settings, resident, total, startup, 1000 * first_run, used, cpu_nodes
+        )
+
+    def _open(self, settings: Sequence[str]) -> tuple[ort.InferenceSession, float, int]:
+        """Return a session, the milliseconds that it took, and its nodes on the CPU."""
+        start = time.perf_counter()
+        ours = self.provider == "onnxopt"
+        session = open_session(self.model) if ours else self._open_stock(settings)
+        startup = 1000 * (time.perf_counter() - start)
+        placed = Counter(
+            part.ep_name
+            for part in session.get_provider_graph_assignment_info()
+            for node in part.get_nodes()
+            if not node.op_type.startswith("Memcpy")
+        )
+        if self.provider in ("cuda", "tensorrt"):
+            name = _STOCK_PROVIDERS[self.provider][0]
+            if name not in session.get_providers():
+                raise UnavailableError(f"{name} does not load: a library that it needs is missing")
+            if not placed[name]:
+                raise UnavailableError(f"{name} takes no node of this model")
+        return session, startup, placed[_CPU]
+
+    def _open_stock(self, settings: Sequence[str]) -> ort.InferenceSession:
+        options = ort.SessionOptions()
+        options.log_severity_level = 4
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        first, *rest = _STOCK_PROVIDERS[self.provider]
+        chosen = dict.fromkeys(settings, "True" if first == _TENSORRT else "1")
+        with session_source(self.model) as source:
+            providers = [(first, chosen), *rest]
+            return ort.InferenceSession(source, options, providers, enable_fallback=False)
+
+
+class _Binding:
+    """A session whose inputs and outputs are in device memory."""
+
+    def __init__(
+        self,
+        session: ort.InferenceSession,
+        device: CudaDevice,
+        feeds: Mapping[str, Array],
+        results: Sequence[Array],
+        cleanup: contextlib.ExitStack,
+    ) -> None:
+        binding = session.io_binding()
+
+        def place(bind: Callable[..., None], name: str, array: Array) -> tuple[int, Array]:
+            address = device.allocate(array.nbytes)
+            cleanup.callback(device.free, address)
+            bind(name, "cuda", device.gpu.index, array.dtype.type, list(array.shape), address)
+            return address, array.reshape(-1).view(np.uint8)
+
+        self._device = device
+        self._inputs = [place(binding.bind_input, name, array) for name, array in feeds.items()]
+        self._outputs = [
+            place(binding.bind_output, output.name, array)
+            for output, array in zip(session.get_outputs(), results, strict=True)
+        ]
+        # Every provider waits for its stream before a run returns.
+        self.run = functools.partial(session.run_with_iobinding, binding)
+        self._upload()
+
+    def run_with_transfers(self) -> None:
+        self._upload()
+        self.run()
+        self._download()
+
+    def check(self) -> None:
+        """Raise unless the runs that were timed gave the results of a plain run."""
+        for found, (_, expected) in zip(self._download(), self._outputs, strict=True):
+            if not np.array_equal(found, expected):
+                raise OnnxOptError("a run on device memory gave other results than a plain run")
+
+    def _upload(self) -> None:
+        for address, data in self._inputs:
+            self._device.write(address, data)
+
+    def _download(self) -> list[Array]:
+        return [self._device.read(address, data.size) for address, data in self._outputs]

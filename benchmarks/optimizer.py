@@ -1,0 +1,113 @@
+"""Time the optimizer itself. It needs no GPU.
+
+    python benchmarks/optimizer.py [MODEL.onnx] [--arch sm_90] [--nodes 20000]
+
+The whole command is timed on MODEL, by default the demo network, with an empty compiler cache and
+again with a warm one. Then everything but compiling is timed on ever longer chains of layers.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from onnxopt.analysis import analyze
+from onnxopt.cli.output import print_table
+from onnxopt.demo import demo_model
+from onnxopt.model_files import load
+from onnxopt.optimizer import optimize_model
+
+_CHANNELS = 8
+_BLOCK_NODES = 8
+
+
+def chain(nodes: int) -> onnx.ModelProto:
+    """Return a QDQ network of residual blocks, each with its own weights."""
+    random = np.random.default_rng(0)
+    constants = {"scale": np.float32(0.05), "zero": np.uint8(128), "w_scale": np.float32(0.003)}
+    initializers = [numpy_helper.from_array(np.asarray(v), k) for k, v in constants.items()]
+    graph_nodes: list[onnx.NodeProto] = []
+
+    def add(op_type: str, *inputs: str) -> str:
+        graph_nodes.append(helper.make_node(op_type, inputs, [f"t{len(graph_nodes)}"]))
+        return graph_nodes[-1].output[0]
+
+    def rounded(x: str) -> str:
+        return add("DequantizeLinear", add("QuantizeLinear", x, "scale", "zero"), "scale", "zero")
+
+    x = rounded("x")
+    for block in range(max(nodes // _BLOCK_NODES, 1)):
+        weights = random.integers(-127, 128, (_CHANNELS, _CHANNELS, 1, 1), np.int8)
+        initializers.append(numpy_helper.from_array(weights, f"w{block}"))
+        branch = add("Relu", add("Conv", x, add("DequantizeLinear", f"w{block}", "w_scale")))
+        x = rounded(add("Add", x, rounded(branch)))
+    first, last = (
+        helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["batch", _CHANNELS, 8, 8])
+        for name in ("x", x)
+    )
+    graph = helper.make_graph(graph_nodes, "chain", [first], [last], initializers)
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=9)
+
+
+def command_times(model: Path, arch: str, folder: Path) -> Iterator[tuple[str, str]]:
+    """Yield the seconds of the whole command, first with an empty cache and then again."""
+    command = [sys.executable, "-m", "onnxopt", "optimize", str(model), "--arch", arch]
+    environment = {**os.environ, "TRITON_CACHE_DIR": str(folder / "cache")}
+    for cache in ("cold", "warm"):
+        start = time.perf_counter()
+        done = subprocess.run(
+            [*command, "-o", str(folder / "out.onnx")], env=environment, stdout=subprocess.DEVNULL
+        )
+        if done.returncode:
+            sys.exit(done.returncode)
+        yield cache, f"{time.perf_counter() - start:.1f}"
+
+
+def growth(most_nodes: int) -> Iterator[tuple[str, ...]]:
+    """Yield, for each size of graph, the seconds of each stage and the time for a node."""
+    optimize_model(load(chain(_BLOCK_NODES)), arch=())  # what is done once is not counted
+    for divisor in (16, 8, 4, 2, 1):
+        proto = chain(most_nodes // divisor)
+        marks = [time.perf_counter()]
+        model = load(proto)
+        marks.append(time.perf_counter())
+        analyze(model, freeze_initializers=False)
+        marks.append(time.perf_counter())
+        optimize_model(model, arch=())
+        marks.append(time.perf_counter())
+        nodes, (loading, passes, whole) = len(proto.graph.node), np.diff(marks)
+        seconds = (f"{value:.2f}" for value in (loading, passes, whole))
+        yield f"{nodes:,}", *seconds, f"{1e6 * whole / nodes:,.0f}"
+
+
+def main() -> None:
+    """Read the command line and print both tables."""
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("model", nargs="?", type=Path)
+    parser.add_argument("--arch", default="sm_90")
+    parser.add_argument("--nodes", type=int, default=20_000, help="in the longest chain")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        model = options.model or Path(folder, "demo.onnx")
+        if options.model is None:
+            onnx.save(demo_model(), model)
+        title = f"{model.name} for {options.arch}, on {len(os.sched_getaffinity(0))} cores"
+        print_table(title, ("cache", ">seconds"), command_times(model, options.arch, Path(folder)))
+    headers = (">nodes", ">load s", ">passes s", ">passes to package s", ">µs for a node")
+    print_table("Without compiling", headers, growth(options.nodes))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,76 @@
+"""The entry points `onnxopt` and `optimize-model`. `docs/cli.md` is their manual."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import sys
+from typing import Annotated, Any
+
+import onnxruntime as ort
+import typer
+
+from onnxopt.cli import cases, commands
+from onnxopt.cli.output import error_console, plain, say
+from onnxopt.errors import OnnxOptError, UnavailableError
+
+_SETTINGS: dict[str, Any] = {
+    "add_completion": False,
+    "pretty_exceptions_enable": False,
+    "context_settings": {"help_option_names": ["-h", "--help"]},
+}
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        say(f"onnxopt {importlib.metadata.version('onnxopt')}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Run int8 ONNX models on NVIDIA GPUs inside ONNX Runtime, exactly and fast.
+
+    Exit status: 0 success, 1 a check failed, 2 bad input, 3 this machine cannot do it.
+    """
+
+
+def main() -> None:
+    """Run `onnxopt`."""
+    app = typer.Typer(callback=_root, no_args_is_help=True, **_SETTINGS)
+    app.command("optimize")(commands.optimize_command)
+    app.command("inspect")(commands.inspect_command)
+    app.command("validate")(commands.validate_command)
+    app.command("bench")(commands.bench_command)
+    app.command("doctor")(commands.doctor_command)
+    app.command("demo")(commands.demo_command)
+    app.add_typer(cases.app, name="cases")
+    _run(app, "onnxopt")
+
+
+def optimize_model() -> None:
+    """Run `optimize-model`, which is `onnxopt optimize`."""
+    app = typer.Typer(**_SETTINGS)
+    app.command(no_args_is_help=True)(commands.optimize_command)
+    _run(app, "optimize-model")
+
+
+def _run(app: typer.Typer, name: str) -> None:
+    ort.set_default_logger_severity(4)  # what it would log reaches the user in our own message
+    try:
+        app(prog_name=name)
+    except MemoryError:
+        _fail(UnavailableError("this machine ran out of memory"))
+    except OnnxOptError as error:
+        _fail(error)
+
+
+def _fail(error: OnnxOptError) -> None:
+    first, *rest = str(error).split("\n")
+    error_console.print(plain("error: ", "bold red") + plain(first), soft_wrap=True)
+    for line in rest:
+        error_console.print(plain(f"  {line}"), soft_wrap=True)
+    sys.exit(error.exit_status)

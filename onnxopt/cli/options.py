@@ -1,0 +1,80 @@
+"""Arguments and options that several commands share, and their checks."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from onnxopt import atomic
+from onnxopt.errors import InvalidInputError
+from onnxopt.model_files import Model
+
+Original = Annotated[Path, typer.Argument(metavar="IN.onnx", help="The original model.")]
+Optimized = Annotated[Path, typer.Argument(metavar="OUT.onnx", help="The optimized model.")]
+Archs = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--arch",
+        metavar="sm_XY",
+        help="A GPU to compile for; repeatable. By default those present, or else sm_80 and sm_90.",
+    ),
+]
+InputShapes = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--shape", metavar="NAME=AxBxC", help="The shape of an input; one for each input."
+    ),
+]
+Freeze = Annotated[
+    bool,
+    typer.Option(
+        "--freeze-initializers", help="Treat initializers that are also inputs as constants."
+    ),
+]
+RequireFullGpu = Annotated[
+    bool, typer.Option("--require-full-gpu", help="Exit 1 if a node stays on the stock runtime.")
+]
+
+
+def shape_sets(texts: Sequence[str] | None) -> list[dict[str, tuple[int, ...]]]:
+    """Read `--shape` flags. Set n has the n-th shape of each input, or else its last."""
+    shapes: dict[str, list[tuple[int, ...]]] = {}
+    for text in texts or ():
+        match = re.fullmatch(r"(.+)=([0-9]{1,18}(?:x[0-9]{1,18})*)?", text, re.DOTALL)
+        if match is None:
+            raise InvalidInputError(f"--shape is {text!r}, expected the form input=8x3x224x224")
+        dims = tuple(map(int, match[2].split("x"))) if match[2] else ()
+        shapes.setdefault(match[1], []).append(dims)
+    return [
+        {name: given[min(number, len(given) - 1)] for name, given in shapes.items()}
+        for number in range(max(map(len, shapes.values()), default=0))
+    ]
+
+
+def one_shape_set(texts: Sequence[str] | None) -> dict[str, tuple[int, ...]] | None:
+    """Read `--shape` flags that name each input at most once."""
+    sets = shape_sets(texts)
+    if len(sets) > 1:
+        raise InvalidInputError(
+            "--shape names an input twice; this command takes one shape of each"
+        )
+    return sets[0] if sets else None
+
+
+def check_outputs(
+    outputs: Iterable[Path | None], inputs: Iterable[Path | None], models: Iterable[Model] = ()
+) -> None:
+    """Refuse, before any work, a file that cannot be written or would replace another in use."""
+    taken = {path.resolve(): "an input" for path in filter(None, inputs)}
+    taken.update(
+        (side, "an input's external data") for model in models for side in model.side_files()
+    )
+    for path in filter(None, outputs):
+        atomic.check_writable(path)
+        if (role := taken.get(path.resolve())) and not path.is_char_device():
+            raise InvalidInputError(f"cannot write {path}: it is {role}")
+        taken[path.resolve()] = "named for two outputs"

@@ -1,0 +1,73 @@
+"""Measure how close two results are."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from onnxopt.graph_index import GraphIndex
+from onnxopt.validation import tracing
+from onnxopt.validation.report import Agreement, OutputResult
+from onnxopt.validation.tracing import Array, Quantization
+
+
+def differs(a: Array, b: Array) -> Array:
+    """Return where two tensors differ. NaN equals NaN."""
+    different = np.asarray(a != b)
+    return (
+        np.asarray(different & ~(np.isnan(a) & np.isnan(b))) if a.dtype.kind == "f" else different
+    )
+
+
+def distance(a: Array, b: Array) -> Array:
+    """Return the absolute differences, in float64."""
+    with np.errstate(invalid="ignore"):
+        return np.asarray(np.abs(a.astype(np.float64) - b.astype(np.float64)))
+
+
+def largest(values: Array) -> float:
+    """Return the largest finite value, or zero."""
+    return float(np.max(values, initial=0, where=np.isfinite(values)))
+
+
+def judge_output(
+    index: GraphIndex, name: str, ours: Array, stock: Array, unoptimized: Array | None
+) -> OutputResult:
+    """Compare one output of the model, and say whether its data could show a fault."""
+    grid = _quantization(index, name, stock)
+    saturated = None
+    if grid and stock.size:
+        margin = grid.step / 2
+        ends = (stock < grid.lowest + margin) | (stock > grid.highest - margin)
+        saturated = float(np.mean(ends))
+    spread = None
+    if unoptimized is not None and unoptimized.shape == stock.shape:
+        spread = _agreement(unoptimized, stock, grid)
+    return OutputResult(
+        name=name,
+        ours=_agreement(ours, stock, grid),
+        stock_spread=spread,
+        constant=stock.size > 1 and not differs(stock, stock.reshape(-1)[:1]).any(),
+        saturated_share=saturated,
+    )
+
+
+def _quantization(index: GraphIndex, name: str, value: Array) -> Quantization | None:
+    if value.dtype.kind in "iu" and value.itemsize <= 2:
+        limits = np.iinfo(value.dtype)
+        return Quantization(1.0, limits.min, limits.max)
+    node = tracing.producer(index, tracing.source(index, name, tracing.MOVEMENT | {"Cast"}))
+    if node is not None and node.op_type == "DequantizeLinear":
+        return tracing.quantization(index, node)
+    return None
+
+
+def _agreement(a: Array, b: Array, grid: Quantization | None) -> Agreement:
+    samples = len(b) if b.ndim > 1 else 1
+    different = differs(a, b)
+    changed = different.any(axis=tuple(range(1, b.ndim)) if b.ndim > 1 else None)
+    gap = largest(distance(a[different], b[different]))
+    top1 = None
+    if b.ndim > 1 and b.shape[1] > 1 and b.size == samples * b.shape[1]:
+        top1 = int(np.sum(a.argmax(axis=1) == b.argmax(axis=1)))
+    steps = round(gap / grid.step, 2) if grid else None
+    return Agreement(samples, samples - int(np.sum(changed)), gap, steps, top1)

@@ -1,0 +1,83 @@
+"""How far two correct implementations of one float operator may lie apart."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import onnx
+
+from onnxopt.validation.tracing import Array, attribute
+
+RunNode = Callable[[onnx.NodeProto, Sequence[Array | None]], Array]
+
+TRANSCENDENTAL_BOUND = "2^-20 of each transcendental's magnitude"
+SUM_BOUND = "(4 + 4 sqrt(n)) 2^-24 of the summed magnitudes of n terms"
+HALF_SUM_BOUND = "2^-10 of them for float16 terms"
+
+_TRANSCENDENTAL = 2.0**-20
+_PLAIN = frozenset({
+    "Celu", "Cos", "Elu", "Erf", "Log", "Pow", "Selu", "Sigmoid", "Sin", "Softplus", "Tanh",
+})  # fmt: skip
+# These multiply their input by a transcendental, whose error grows by the same factor.
+_GATED = frozenset({"BiasGelu", "FastGelu", "Gelu", "Mish", "QuickGelu", "Swish"})
+_PRODUCTS = frozenset({"Conv", "ConvTranspose", "FusedMatMul", "Gemm", "MatMul"})
+_REDUCTIONS = frozenset({"AveragePool", "GlobalAveragePool", "ReduceMean", "ReduceSum", "Resize"})
+
+TRANSCENDENTALS = _PLAIN | _GATED | {"Exp", "Softmax"}
+SUMS = _PRODUCTS | _REDUCTIONS | {"BatchNormalization", "Softmax"}
+
+
+def slack(
+    node: onnx.NodeProto, operands: Sequence[Array | None], y: Array, half: bool, run: RunNode
+) -> Array:
+    """Return the bound on each element of `y`, the result of a transcendental or a sum.
+
+    With `half`, the reference rounds terms to float16 where a kernel need not.
+    """
+    x, size = np.abs(np.asarray(operands[0], np.float64)), np.abs(y.astype(np.float64))
+    if node.op_type in _PLAIN:
+        return np.asarray(_TRANSCENDENTAL * np.maximum(size, 1))
+    if node.op_type in _GATED:
+        return np.asarray(_TRANSCENDENTAL * np.maximum(np.maximum(size, x), 1))
+    if node.op_type == "Exp":  # GPUs compute 2^(x log2 e), and the product is rounded
+        return np.asarray(_TRANSCENDENTAL * np.maximum(size * np.maximum(x / 8, 1), 2.0**-100))
+    relative = (4 + 4 * math.sqrt(_terms(node, operands, y))) * 2.0**-24 + half * 2.0**-10
+    if node.op_type == "Softmax":
+        return np.asarray((relative + _TRANSCENDENTAL) * size + 2.0**-24)
+    return np.asarray(relative * _summed_magnitudes(node, operands, run).astype(np.float64))
+
+
+def _terms(node: onnx.NodeProto, operands: Sequence[Array | None], y: Array) -> float:
+    x, *others = (np.shape(operand) for operand in operands if operand is not None)
+    match node.op_type:
+        case "Conv":
+            return math.prod(others[0][1:])
+        case "ConvTranspose":
+            return others[0][0] * math.prod(others[0][2:])
+        case "Gemm" | "MatMul" | "FusedMatMul":
+            return x[-2 if attribute(node, "transA") else -1]
+        case "AveragePool":
+            return float(math.prod(attribute(node, "kernel_shape")))
+        case "Softmax":  # before opset 13 it sums over every axis from `axis` on
+            return math.prod(x[attribute(node, "axis", min(1, len(x) - 1)) :])
+        case "Resize" | "BatchNormalization":
+            return 4
+    return math.prod(x) / max(y.size, 1)
+
+
+def _summed_magnitudes(
+    node: onnx.NodeProto, operands: Sequence[Array | None], run: RunNode
+) -> Array:
+    """Run `node` so that no term cancels another."""
+    positive = onnx.NodeProto()
+    positive.CopyFrom(node)
+    for factor in positive.attribute:
+        if factor.name in ("alpha", "beta"):
+            factor.f = abs(factor.f)
+    terms = 1 if node.op_type in _REDUCTIONS else len(operands)
+    changed = [x if x is None or i >= terms else np.abs(x) for i, x in enumerate(operands)]
+    if node.op_type == "BatchNormalization" and changed[3] is not None:
+        changed[3] = -changed[3]  # the mean is subtracted
+    return np.asarray(np.abs(run(positive, changed)))

@@ -1,0 +1,55 @@
+"""Run through the provider, and hold it to the plan that was checked step by step."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import onnx
+import onnxruntime as ort
+
+from onnxopt.custom_ops.device import Device
+from onnxopt.custom_ops.execution import PlanRun
+from onnxopt.graph_index import GraphIndex, label
+from onnxopt.model_files import Model, fits_one_file
+from onnxopt.regions import PackagedRegion
+from onnxopt.runtime import session
+from onnxopt.validation.stepwise import RunFailure
+from onnxopt.validation.stock import session_source, tensor_type
+from onnxopt.validation.tracing import Array
+
+
+def open_session(model: Model) -> ort.InferenceSession:
+    """Return a session on the GPU for a model of any size."""
+    if fits_one_file(model):
+        return session(model)
+    with session_source(model) as path:
+        return session(str(path))
+
+
+def run_provider(model: Model, feeds: Mapping[str, Array]) -> list[Array]:
+    """Return the outputs of `model` on the GPU."""
+    opened = open_session(model)
+    try:
+        return list(opened.run(None, feeds))
+    except Exception as error:  # the runtime's exceptions share no narrower base
+        raise RunFailure(f"the provider failed: {error}") from error
+
+
+def check_provider(
+    optimized: GraphIndex, region: PackagedRegion, inputs: Mapping[str, Array], device: Device
+) -> None:
+    """Raise unless the provider gives the bits that the region's plan gives on `device`."""
+    plan, node = region.plan, region.node
+    with PlanRun(plan, region.blobs, device, [inputs[port.name] for port in plan.inputs]) as run:
+        planned = run.run()
+    feeds = {node.input[port.position]: inputs[port.name] for port in plan.inputs}
+    names = [node.output[port.position] for port in plan.outputs]
+    alone = optimized.extract({name: tensor_type(x) for name, x in feeds.items()}, names)
+    for output, array in zip(alone.graph.output, planned, strict=True):
+        output.CopyFrom(onnx.helper.make_value_info(output.name, tensor_type(array)))
+    for name, a, b in zip(names, run_provider(Model(alone), feeds), planned, strict=True):
+        if a.shape != b.shape or a.tobytes() != b.tobytes():
+            raise RunFailure(
+                f"the provider's {name!r} differs from what the plan of region {label(node)!r} "
+                "gives when it is launched step by step"
+            )

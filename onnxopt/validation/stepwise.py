@@ -1,0 +1,89 @@
+"""Run each plan one step at a time, on the stock runtime's own intermediate tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from onnxopt.custom_ops.device import Device
+from onnxopt.custom_ops.execution import PlanRun
+from onnxopt.custom_ops.plan import Step
+from onnxopt.errors import OnnxOptError, UnavailableError
+from onnxopt.graph_index import GraphIndex, label
+from onnxopt.regions import PackagedRegion
+from onnxopt.validation.report import KernelResult
+from onnxopt.validation.stock import Reference, StockError
+from onnxopt.validation.tolerance import Tolerance, compare_exactly
+from onnxopt.validation.tracing import Array
+
+
+class RunFailure(OnnxOptError):
+    """A plan failed on inputs that the stock runtime accepts."""
+
+
+class StepChecker:
+    """Checks regions, which it must be given in graph order."""
+
+    def __init__(self, original: GraphIndex, feeds: Mapping[str, Array]) -> None:
+        self._original, self._feeds = original, feeds
+        self._values = dict(feeds)
+
+    def region_inputs(self, region: PackagedRegion) -> dict[str, Array]:
+        """Return what the stock runtime gives a region."""
+        return self._stock_values([port.name for port in region.plan.inputs])
+
+    def check(
+        self, region: PackagedRegion, device: Device, after_step: Callable[[], None]
+    ) -> Iterator[KernelResult]:
+        """Yield a result for each step that makes a tensor of the original model."""
+        plan, name = region.plan, label(region.node)
+        given = self.region_inputs(region)
+        place = "before its first step"
+        try:
+            inputs = [given[port.name] for port in plan.inputs]
+            with PlanRun(plan, region.blobs, device, inputs) as run:
+                for step in plan.steps:
+                    place = f"in the {step.kind} step of {', '.join(map(repr, step.nodes[:3]))}"
+                    run.step(step)
+                    if step.output:
+                        yield self._check_step(name, step, run)
+                    after_step()
+                place = "after its last step"
+                outputs = run.outputs()
+        except (StockError, UnavailableError):
+            raise
+        except OnnxOptError as error:
+            raise RunFailure(f"region {name!r} failed {place}: {error}") from error
+
+        # What remains to go wrong is the way from a checked tensor to the output's buffer.
+        for port, ours in zip(plan.outputs, outputs, strict=True):
+            expected = self._stock_values([port.name])[port.name]
+            if (comparison := compare_exactly(ours, expected)).mismatches:
+                yield KernelResult(
+                    name,
+                    "output",
+                    (),
+                    port.name,
+                    "exact",
+                    "no mismatch",
+                    expected.size,
+                    *comparison,
+                )
+
+    def _check_step(self, region: str, step: Step, run: PlanRun) -> KernelResult:
+        given = {**self._feeds, **self._stock_values(step.inputs)}
+        reference = Reference(self._original, given, [step.output], keep_intermediates=True)
+        tolerance = Tolerance(reference, step.output)
+        ours, expected = run.read(step.placement), reference.values[step.output]
+        comparison = tolerance.compare(ours)
+        if (ours.dtype, ours.shape) != (expected.dtype, expected.shape):
+            raise OnnxOptError(comparison.would_pass.removeprefix("none: "))
+        if comparison.different:
+            run.write(step.placement, expected)
+        self._values[step.output] = expected
+        source = (region, step.kind, step.nodes, step.output)
+        return KernelResult(*source, tolerance.rule, str(tolerance), expected.size, *comparison)
+
+    def _stock_values(self, names: Sequence[str]) -> dict[str, Array]:
+        if missing := [name for name in names if name not in self._values]:
+            self._values = Reference(self._original, self._values, missing).values
+        return {name: self._values[name] for name in names}

@@ -1,0 +1,106 @@
+"""Rewrite integer convolutions and matrix products so that both operands are uint8.
+
+Adding 128 to an int8 tensor and to its zero point changes no result. ONNX Runtime's uint8 x uint8
+kernels are exact on every CPU, whereas its uint8 x int8 kernels saturate on x86 without VNNI, and
+some mixes of types have no kernel at all.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from onnxopt.graph_index import GraphIndex
+from onnxopt.model_files import Model
+from onnxopt.validation.tracing import byte_type
+
+# The positions of each operand and its zero point, then that of the output's zero point.
+_PRODUCTS: dict[str, tuple[tuple[tuple[int, int], ...], int | None]] = {
+    "QLinearConv": (((0, 2), (3, 5)), 7),
+    "QLinearMatMul": (((0, 2), (3, 5)), 7),
+    "QGemm": (((0, 2), (3, 5)), 8),
+    "ConvInteger": (((0, 2), (1, 3)), None),
+    "MatMulInteger": (((0, 2), (1, 3)), None),
+    "MatMulIntegerToFloat": (((0, 4), (1, 5)), None),
+    "DynamicQuantizeMatMul": (((1, 3),), None),
+}
+
+
+def unsigned(model: Model) -> Model:
+    """Return an equivalent model. No initializer of `model` may be overridable."""
+    index = GraphIndex(model)
+    rewriter = _Rewriter(index)
+    for node in index.nodes:
+        rewriter.add(node)
+    if not rewriter.initializers:
+        return model
+    proto = onnx.ModelProto()
+    proto.CopyFrom(model.proto)
+    proto.graph.ClearField("node")
+    proto.graph.node.extend(rewriter.nodes)
+    proto.graph.initializer.extend(rewriter.initializers)
+    return Model(proto, model.folder)
+
+
+class _Rewriter:
+    def __init__(self, index: GraphIndex) -> None:
+        self.index = index
+        self.nodes: list[onnx.NodeProto] = []
+        self.initializers: list[TensorProto] = []
+        self.taken = {*index.producers, *index.initializers}
+        self.taken.update(value.name for value in index.model.proto.graph.input)
+
+    def add(self, source: onnx.NodeProto) -> None:
+        if source.op_type not in _PRODUCTS or source.domain not in ("", "ai.onnx", "com.microsoft"):
+            self.nodes.append(source)
+            return
+        node = onnx.NodeProto()
+        node.CopyFrom(source)
+        operands, result_zero = _PRODUCTS[node.op_type]
+        for operand, zero in operands:
+            if byte_type(self.index, _input(node, zero) or node.input[operand]) == TensorProto.INT8:
+                node.input.extend([""] * (zero + 1 - len(node.input)))
+                node.input[operand] = self._raised(node.input[operand])
+                node.input[zero] = self._raised(node.input[zero])
+        signed_result = False
+        if result_zero and byte_type(self.index, _input(node, result_zero)) == TensorProto.INT8:
+            signed_result = True
+            node.input[result_zero] = self._raised(node.input[result_zero])
+            node.output[0] = self._name()
+        self.nodes.append(node)
+        if signed_result:
+            self._shift(node.output[0], -128, TensorProto.INT8, source.output[0])
+
+    def _raised(self, name: str) -> str:
+        """Return the uint8 twin of an int8 tensor. An omitted one is a zero point of 0."""
+        if not name:
+            return self._constant(np.array(128, np.uint8))
+        if name in self.index.initializers:
+            data = self.index.model.array(self.index.initializers[name])
+            return self._constant(np.asarray(data.view(np.uint8) ^ np.uint8(0x80)))
+        return self._shift(name, 128, TensorProto.UINT8, self._name())
+
+    def _shift(self, name: str, amount: int, to: int, result: str) -> str:
+        wide, moved = self._name(), self._name()
+        self.nodes += [
+            helper.make_node("Cast", [name], [wide], to=TensorProto.INT32),
+            helper.make_node("Add", [wide, self._constant(np.array(amount, np.int32))], [moved]),
+            helper.make_node("Cast", [moved], [result], to=to),
+        ]
+        return result
+
+    def _constant(self, data: np.ndarray) -> str:
+        self.initializers.append(numpy_helper.from_array(data, self._name()))
+        return self.initializers[-1].name
+
+    def _name(self) -> str:
+        number = len(self.taken)
+        while (name := f"unsigned.{number}") in self.taken:
+            number += 1
+        self.taken.add(name)
+        return name
+
+
+def _input(node: onnx.NodeProto, position: int) -> str:
+    return node.input[position] if position < len(node.input) else ""

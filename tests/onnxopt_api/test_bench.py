@@ -1,0 +1,142 @@
+"""`bench` and the GPU side of `validate`. The stand-in's times say nothing about speed."""
+
+import time
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+import pytest
+
+import onnxopt
+from onnxopt.benchmark import timing
+from onnxopt.benchmark.comparison import rival, verdict
+from onnxopt.benchmark.report import Contender, Latency, Timing
+from onnxopt.custom_ops.cuda_device import gpus
+from onnxopt.errors import OnnxOptError, UnavailableError
+from onnxopt.validation import on_gpu
+from tests.builders import GraphBuilder
+from tests.provider import standin
+
+
+def network(seed=0):
+    b = GraphBuilder(seed=seed)
+    x = b.input(np.uint8, (1, 16, 1, 1), declared=["n", 16, 1, 1])
+    return b.model(b.qlinear_conv(x, 16, 16))
+
+
+def float_network():
+    b = GraphBuilder()
+    x = b.input(np.float32, (1, 16, 1, 1), declared=["n", 16, 1, 1])
+    return b.model(b.Conv(x, b.random(np.float32, (16, 16, 1, 1))))
+
+
+@pytest.fixture(scope="module")
+def fast():
+    return onnxopt.optimize(network(), arch="sm_90")
+
+
+def test_measure_reports_the_median_the_tail_and_the_noise(monkeypatch):
+    durations = iter([9, 1, 2, 3, 4, 100])  # the first warms up
+    now = [0.0]
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+    latency = timing.measure(lambda: now.__setitem__(0, now[0] + next(durations) / 1000), 0)
+    assert (latency.median_ms, latency.runs) == (pytest.approx(3), 5)
+    assert 90 < latency.p99_ms <= 100
+    assert latency.noise_ms == pytest.approx(49.5)
+
+
+def timed(provider, resident, with_transfers):
+    latencies = (Latency(ms, ms, 0.05, 100) for ms in (resident, with_transfers))
+    return Timing(provider, (), *latencies, 1, 1, None, 0)
+
+
+def test_the_verdict_names_the_fastest_rival_and_admits_a_loss():
+    ours = timed("onnxopt", 1, 4)
+    cpu = rival("original", timed("cpu", 10, 10), ours)
+    half = rival("half", timed("cuda", 2, 2), ours)
+    assert (half.speedup, half.speedup_with_transfers) == (2, 0.5)
+    assert verdict(ours, [cpu, half]) == (
+        "With data in place, onnxopt is 2.00x as fast as the fastest rival (half on cuda). "
+        "With transfers, onnxopt loses: it takes 2.00x as long as the fastest rival (half on cuda)."
+    )
+    assert "draws" in verdict(ours, [rival("half", timed("cuda", 1.05, 4), ours)])
+    assert verdict(ours, [cpu, Contender("half", "cuda", None, "no")]).endswith("ran on the GPU.")
+
+
+@pytest.mark.skipif(bool(gpus()), reason="needs a machine with no GPU")
+def test_with_no_gpu_only_the_cpu_is_timed(fast):
+    feeds = {"x0": np.zeros((1, 16, 1, 1), np.uint8)}
+    assert timing.time_model(network(), "cpu", feeds, seconds=0).cpu_nodes > 0
+    for provider in ("cuda", "tensorrt", "onnxopt"):
+        with pytest.raises(UnavailableError):
+            timing.time_model(fast, provider, feeds)
+    with pytest.raises(UnavailableError, match="driver"):
+        onnxopt.bench(network(), fast)
+
+
+@standin.child()
+def test_bench_validates_on_the_gpu_and_times_our_kernels(fast):
+    report = onnxopt.bench(
+        network(), fast, baseline=float_network(), shape={"x0": (3, 16, 1, 1)}, seconds=0
+    )
+    assert report.validation.on_gpu
+    assert report.validation.executor == report.gpu == gpus()[0].name
+    assert report.shapes == report.validation.shapes == {"x0": (3, 16, 1, 1)}
+    ours = report.ours.timing
+    assert standin.count("cuGraphLaunch") > ours.resident.runs + ours.with_transfers.runs
+    assert (ours.cpu_nodes, ours.device_bytes > 0) == (0, True)
+
+    # ONNX Runtime's own GPU providers cannot run on the stand-in, and the CPU must not stand in.
+    cpu, *others = report.rivals
+    assert cpu.speedup == cpu.timing.resident.median_ms / ours.resident.median_ms
+    assert {("original", "cuda"), ("baseline 1", "cuda")} <= {(r.model, r.provider) for r in others}
+    assert all(r.timing is None and r.reason for r in others)
+
+    with pytest.raises(OnnxOptError, match=r"nothing was timed.*other weights"):
+        onnxopt.bench(network(seed=1), fast)
+
+
+@standin.child()
+def test_a_provider_that_departs_from_the_plan_fails_validation(fast):
+    run = on_gpu.run_provider
+    on_gpu.run_provider = lambda *arguments: [y ^ 1 for y in run(*arguments)]
+    report = onnxopt.validate(network(), fast)
+    assert report.first_divergence is None
+    assert "the provider's 'qlinearconv0' differs" in report.failures[0]
+
+
+@standin.child()
+def test_the_fastest_settings_win_and_a_refused_one_is_passed_over(fast):
+    """Our provider plays CUDA here, since the stand-in cannot run that one."""
+    tried = []
+
+    def open_stock(trials, settings):
+        tried.append(settings)
+        if len(settings) == 2:
+            raise RuntimeError("cannot capture")
+        return onnxopt.session(fast)
+
+    def measure(run, seconds):
+        run()
+        milliseconds = {(): 3, ("prefer_nhwc",): 4, ("enable_cuda_graph",): 2}[tried[-1]]
+        return Latency(milliseconds, milliseconds, 0, 1)
+
+    timing._STOCK_PROVIDERS["cuda"] = [onnxopt.runtime.PROVIDER]
+    timing._Trials._open_stock, timing.measure = open_stock, measure
+    timing.is_installed = lambda provider: True
+    best = timing.time_model(
+        fast, "cuda", {"x0": np.arange(16, dtype=np.uint8).reshape(1, 16, 1, 1)}
+    )
+    assert len(set(tried)) == 4
+    assert (best.settings, best.with_transfers.median_ms) == (("enable_cuda_graph",), 2)
+
+
+@pytest.mark.gpu
+def test_on_a_real_gpu(tmp_path):
+    onnx.save(float_network(), tmp_path / "float.onnx")
+    fast = onnxopt.optimize(network())
+    report = onnxopt.bench(network(), fast, baseline=tmp_path / "float.onnx", seconds=0.05)
+    assert report.ours.timing.resident.median_ms < report.ours.timing.with_transfers.median_ms
+    baseline = next(r for r in report.rivals if (r.model, r.provider) == ("float.onnx", "cuda"))
+    assert baseline.timing or baseline.reason
+    assert "CUDAExecutionProvider" in ort.get_available_providers() or not baseline.timing

@@ -1,0 +1,198 @@
+"""The commands as a user types them."""
+
+import importlib.metadata
+import json
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+import pytest
+
+import onnxopt
+from onnxopt import cli, records
+from onnxopt.cli.options import shape_sets
+from onnxopt.custom_ops.cuda_device import gpus
+from onnxopt.demo import demo_model
+from onnxopt.validation.report import ValidationReport
+from tests.builders import GraphBuilder
+from tests.provider import standin
+
+no_gpu = pytest.mark.skipif(bool(gpus()), reason="needs a machine with no GPU")
+ODD_NAME = "[red]x[/] :smile: \x1b[2J\u202e"
+
+
+class Done(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def run(monkeypatch, capsys, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(cli.output.console, "width", 200)
+    onnx.save(network(), "in.onnx")
+
+    def run(command):
+        program, *_ = arguments = command.split()
+        monkeypatch.setattr(sys, "argv", arguments)
+        with pytest.raises(SystemExit) as stop:
+            importlib.metadata.entry_points(group="console_scripts")[program].load()()
+        return Done(stop.value.code, *capsys.readouterr())
+
+    return run
+
+
+def network(seed=0, tail=None):
+    b = GraphBuilder(seed=seed)
+    y = b.qlinear_conv(b.input(np.uint8, (1, 16, 1, 1), declared=["n", 16, 1, 1]), 16, 16)
+    return b.model(b.node(tail, b.dq(y), size=3) if tail else y)
+
+
+def report(name):
+    return json.loads(Path(name).read_text())
+
+
+def test_optimize_inspect_and_validate(run):
+    done = run("optimize-model in.onnx -o out.onnx --arch sm_90 --require-full-gpu --json o.json")
+    assert done.status == 0
+    assert "100.0% of the arithmetic runs on the GPU, in 1 region and 1 launch." in done.out
+    assert report("o.json")["inspection"]["regions"][0]["archs"] == ["sm_90", "compute_80"]
+    assert run("onnxopt optimize out.onnx -o again.onnx --arch sm_90").status == 0
+    assert Path("again.onnx").read_bytes() == Path("out.onnx").read_bytes()
+
+    done = run("onnxopt inspect out.onnx --json i.json")
+    assert (done.status, report("i.json")["optimized"]) == (0, True)
+    assert "qlinearconv0" in done.out
+
+    done = run("onnxopt validate in.onnx out.onnx --shape x0=3x16x1x1 --json v.json --html v.html")
+    assert (done.status, done.err) == (0, "")
+    assert "PASSED" in done.out
+    assert (report("v.json")["schema"], report("v.json")["version"]) == ("onnxopt.validate", 1)
+    assert records.from_json(ValidationReport, report("v.json"), "").shapes == {"x0": (3, 16, 1, 1)}
+    assert "qlinearconv0" in Path("v.html").read_text()
+
+    onnx.save(network(seed=1), "other.onnx")
+    done = run("onnxopt validate other.onnx out.onnx --json v.json")
+    assert (done.status, report("v.json")["passed"]) == (1, False)
+    assert "other weights" in done.out
+
+
+def test_require_full_gpu_fails_and_writes_nothing(run):
+    onnx.save(network(tail="LRN"), "in.onnx")
+    for command in ("optimize-model in.onnx -o out.onnx", "onnxopt inspect in.onnx"):
+        done = run(f"{command} --require-full-gpu")
+        assert done.status == 1
+        assert "LRN" in done.out
+        assert "left on the stock runtime" in done.err
+    assert not Path("out.onnx").exists()
+
+
+def test_overridable_weights_are_used_only_once_frozen(run):
+    model = network()
+    weights = model.graph.initializer[2]
+    model.graph.input.append(onnx.helper.make_tensor_value_info(weights.name, 3, weights.dims))
+    onnx.save(model, "in.onnx")
+    done = run("optimize-model in.onnx -o out.onnx")
+    assert "--freeze-initializers" in done.out
+    assert Path("out.onnx").read_bytes() == Path("in.onnx").read_bytes()
+    run("optimize-model in.onnx -o out.onnx --arch sm_90 --freeze-initializers")
+    assert "PASSED: 1 step" in run("onnxopt validate in.onnx out.onnx").out
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("optimize-model bad.onnx -o out.onnx", "bad.onnx: not an ONNX model"),
+        ("optimize-model none.onnx -o out.onnx", "No such file"),
+        ("optimize-model in.onnx -o out.onnx --arch h100", "unknown architecture 'h100'"),
+        ("optimize-model in.onnx -o out.onnx --shape 1x3", "expected the form"),
+        ("optimize-model in.onnx -o none/out.onnx", "no folder"),
+        ("optimize-model in.onnx -o out.onnx --json in.onnx", "cannot write in.onnx"),
+        ("onnxopt inspect bad.onnx", "not an ONNX model"),
+        ("onnxopt validate in.onnx in.onnx --html in.onnx", "it is an input"),
+        ("onnxopt validate in.onnx in.onnx --inputs bad.onnx", "not an .npz file"),
+        ("onnxopt validate in.onnx in.onnx --shape x0=1 --shape x0=2", "twice"),
+        ("onnxopt bench in.onnx in.onnx --baseline bad.onnx", "not an ONNX model"),
+    ],
+)
+def test_bad_input_gets_one_line_and_changes_no_file(run, command, message):
+    Path("bad.onnx").write_text("<html>")
+    Path("out.onnx").write_text("earlier")
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    done = run(command)
+    assert (done.status, done.out, done.err.count("\n")) == (2, "", 1)
+    assert message in done.err
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def test_shapes_form_sets():
+    assert shape_sets(["a=1x3", "b=c=", "a=8x3"]) == [
+        {"a": (1, 3), "b=c": ()},
+        {"a": (8, 3), "b=c": ()},
+    ]
+
+
+def test_names_from_a_model_stay_text(run):
+    model = network(tail="LRN")
+    for node in model.graph.node:
+        node.name = f"{node.op_type} {ODD_NAME}"
+    onnx.save(model, "in.onnx")
+    out = run("onnxopt inspect in.onnx").out
+    assert out.count(r"[red]x[/] :smile: \x1b[2J\u202e") >= 2
+    assert out.replace("\n", "").isprintable()
+
+
+@no_gpu
+def test_what_needs_a_gpu_exits_3(run):
+    done = run("onnxopt bench in.onnx in.onnx")
+    assert done.status == 3
+    assert "driver" in done.err
+    assert run("onnxopt doctor --json d.json").status == 3
+    statuses = {finding["subject"]: finding["status"] for finding in report("d.json")["findings"]}
+    assert [statuses[name] for name in ("GPU", "Provider", "Triton")] == ["problem", "ok", "ok"]
+
+
+def test_doctor_notices_both_wheels(monkeypatch):
+    monkeypatch.setattr(importlib.metadata, "version", lambda name: "3.6.0")
+    finding = next(f for f in onnxopt.doctor().findings if f.subject == "ONNX Runtime")
+    assert finding.status == "warning"
+    assert "overwrite each other" in finding.detail
+
+
+def test_doctor_and_bench_with_a_gpu(run):
+    assert run("optimize-model in.onnx -o out.onnx --arch sm_90").status == 0
+    assert standin.command("onnxopt", "doctor", gpus=["sm_90", "sm_75"]).returncode == 0
+    assert standin.command("onnxopt", "doctor", gpus=["sm_75"]).returncode == 3
+    flags = ["--seconds", "0", "--json", "b.json", "--html", "b.html"]
+    done = standin.command("onnxopt", "bench", "in.onnx", "out.onnx", *flags)
+    assert done.returncode == 0, done.stderr
+    assert report("b.json")["verdict"] in done.stdout
+    assert "original on cuda did not run" in done.stdout
+    assert "onnxopt" in Path("b.html").read_text()
+
+
+def test_the_module_runs_and_lists_every_command():
+    out = subprocess.check_output([sys.executable, "-m", "onnxopt", "--help"], text=True)
+    assert {"optimize", "inspect", "validate", "bench", "cases", "doctor", "demo"} <= {*out.split()}
+
+
+def test_the_demo_network_is_one_region_with_lively_results():
+    model = demo_model()
+    onnx.checker.check_model(model, full_check=True)
+    inspection = onnxopt.inspect(model)
+    assert (inspection.full_gpu, len(inspection.regions)) == (True, 1)
+    validation = onnxopt.validate(model, onnxopt.optimize(model, arch=()))
+    assert validation.failures == ()
+    assert (validation.outputs[0].constant, validation.outputs[0].saturated_share) == (False, 0)
+
+
+@pytest.mark.slow
+def test_demo(run):
+    done = run("onnxopt demo --arch sm_90 --keep . --json demo.json")
+    assert (done.status, report("demo.json")["validation"]["passed"]) == (0, True)
+    assert (report("demo.json")["bench"] is not None) == bool(gpus())
+    assert onnxopt.inspect("demo.fast.onnx").optimized

@@ -1,0 +1,81 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from onnxopt.custom_ops.cuda_device import CudaDevice, best_target, driver_version, gpus
+from onnxopt.custom_ops.device import Call
+from onnxopt.custom_ops.plan import Binary, Kernel
+from onnxopt.errors import OnnxOptError, UnavailableError
+from tests.provider import standin
+
+
+@pytest.mark.parametrize(
+    ("gpu", "archs", "best"),
+    [
+        ("sm_90", ["compute_80", "sm_80", "sm_90"], "sm_90"),
+        ("sm_89", ["sm_80", "sm_86", "sm_90", "compute_80"], "sm_86"),
+        ("sm_90", ["sm_80", "compute_80"], "compute_80"),
+        ("sm_103", ["sm_100", "compute_80", "compute_90"], "compute_90"),
+        ("sm_80", ["sm_86", "sm_90"], None),
+        ("sm_75", ["sm_80", "compute_80"], None),
+    ],
+)
+def test_targets_are_chosen_as_the_plan_format_says(gpu, archs, best):
+    assert best_target(gpu, archs) == best
+
+
+@standin.child(gpus=["sm_90", "sm_86"], memory=1 << 30, driver_version=12080)
+def test_gpus_are_described():
+    found = [(gpu.index, gpu.arch, gpu.memory) for gpu in gpus()]
+    assert found == [(0, "sm_90", 1 << 30), (1, "sm_86", 1 << 30)]
+    assert driver_version() == "12.8"
+    with pytest.raises(UnavailableError, match="no GPU 2"):
+        CudaDevice(2)
+    with CudaDevice(1) as device, pytest.raises(UnavailableError, match="--arch sm_86"):
+        device.choose_target(["sm_90"])
+
+
+@standin.child(gpus=[])
+def test_a_driver_with_no_gpu_is_no_error_until_one_is_needed():
+    assert gpus() == []
+    with pytest.raises(UnavailableError, match="shows no GPU"):
+        CudaDevice()
+
+
+def add(x, y, count, k):
+    """A call of the stand-in's own kernel y = x + k."""
+    binary = Binary(None, "add", 128, 0, 2)
+    return Call(Kernel("", (), (), (), 4, 1), 1, (x, y, count, k), 0, (binary, b"native sm_90"))
+
+
+@standin.child(memory=1 << 20)
+def test_memory_launches_and_timing_leave_nothing_behind():
+    data = np.arange(50, 66, dtype=np.uint8)
+    with CudaDevice() as device:
+        x, y = device.allocate(16), device.allocate(16)
+        device.write(x, data)
+        device.launch(add(x, y, 16, -3))
+        assert_array_equal(device.read(y, 16), data - 3)
+
+        one, three = (device.time([add(x, y, 16, 1)] * n, samples=4) for n in (1, 3))
+        assert len(one) == 4
+        assert 0 < max(one) < min(three)
+        assert_array_equal(device.read(y, 16), data + 1)
+        assert device.copy_bandwidth() > 0
+        with pytest.raises(UnavailableError, match="cuMemAlloc"):
+            device.allocate(2 << 20)
+        standin.fail("cuLaunchKernel", standin.LAUNCH_OUT_OF_RESOURCES, skip=1)
+        with pytest.raises(OnnxOptError, match="cuLaunchKernel failed with CUDA error 701"):
+            device.time([add(x, y, 16, 1)])
+    assert standin.live_objects() == {}
+    assert standin.cuda("cuCtxGetCurrent", returns=True) == 0
+
+
+@pytest.mark.gpu
+def test_a_real_gpu_keeps_data_and_copies_at_a_plausible_rate():
+    data = np.random.default_rng(0).integers(0, 256, 1 << 20, np.uint8)
+    with CudaDevice() as device:
+        address = device.allocate(data.size)
+        device.write(address, data)
+        assert_array_equal(device.read(address, data.size), data)
+        assert 5e10 < device.copy_bandwidth() < 2e13

@@ -1,0 +1,170 @@
+"""The reference is exact on every CPU, and the tolerance follows from its graph."""
+
+import itertools
+
+import numpy as np
+import onnxruntime as ort
+import pytest
+from numpy.testing import assert_array_equal
+
+from onnxopt.graph_index import GraphIndex
+from onnxopt.model_files import Model
+from onnxopt.validation import stock
+from onnxopt.validation.tolerance import Tolerance
+from tests.builders import GraphBuilder
+
+BYTES = (np.uint8, np.int8)
+
+
+def reference(b, output):
+    index = GraphIndex(Model(b.model(output)))
+    found = stock.Reference(index, b.feeds, [output], keep_intermediates=True)
+    return found.values[output], Tolerance(found, output)
+
+
+def requantized(sums, multiplier, zero):
+    limits = np.iinfo(zero.dtype)
+    return np.clip(np.rint(sums.astype(np.float32) * multiplier) + zero, limits.min, limits.max)
+
+
+@pytest.mark.parametrize(("x_type", "w_type", "y_type"), list(itertools.product(BYTES, repeat=3)))
+@pytest.mark.parametrize("op_type", ["QLinearConv", "QLinearMatMul"])
+def test_every_mix_of_types_gives_the_plain_integer_result(op_type, x_type, w_type, y_type):
+    b = GraphBuilder()
+    spatial = (1, 1) if op_type == "QLinearConv" else ()
+    x, w = b.input(x_type, (16, 64, *spatial)), b.random(w_type, (64, 64))
+    weights = w.T.reshape(64, 64, 1, 1) if spatial else w
+    y = b.node(op_type, x, 0.5, x_type(3), weights, 0.25, w_type(5), 512.0, y_type(9))
+    found, tolerance = reference(b, y)
+    sums = (b.feeds[x].reshape(16, 64).astype(int) - 3) @ (w.astype(int) - 5)
+    assert found.dtype == y_type
+    assert_array_equal(found.reshape(16, 64), requantized(sums, 2.0**-12, y_type(9)))
+    assert tolerance.rule == "exact"
+
+
+def test_omitted_zero_points_and_run_time_weights_are_shifted_too():
+    b = GraphBuilder()
+    x, w = b.input(np.uint8, (8, 64)), b.input(np.int8, (64, 8))
+    index = GraphIndex(Model(b.model(y := b.MatMulInteger(x, w))))
+    found = stock.Reference(index, b.feeds, [y]).values[y]
+    assert_array_equal(found, b.feeds[x].astype(int) @ b.feeds[w].astype(int))
+
+
+def test_the_probe_tells_whether_plain_sessions_are_wrong():
+    b = GraphBuilder()
+    y = b.qlinear_conv(b.input(np.uint8, (1, 64, 8, 8)), 64, 64)
+    session = ort.InferenceSession(b.model(y).SerializeToString(), None, ["CPUExecutionProvider"])
+    plain = session.run(None, b.feeds)[0]
+    assert stock.cpu_saturates() == (plain != reference(b, y)[0]).any()
+
+
+def image(b, dtype=np.uint8):
+    return b.input(dtype, (2, 8, 6, 6))
+
+
+def signed_conv(b):
+    x = b.dq(image(b, np.int8), 0.05, np.int8(-3))
+    return b.q(b.Conv(x, b.weights((8, 8, 3, 3))), 0.05, np.int8(1))
+
+
+def float_bias_conv(b):
+    return b.q(b.Conv(b.dq(image(b)), b.weights((8, 8, 3, 3)), b.random(np.float32, [8])))
+
+
+def mean_then_table(b):
+    rounded = b.q(b.ReduceMean(b.dq(image(b)), [3]))
+    return b.QLinearAdd(
+        rounded, 0.15, np.uint8(120), np.uint8(0), 1.0, np.uint8(0), 0.05, np.uint8(120)
+    )
+
+
+GRAPHS = {
+    "exact": [
+        signed_conv,
+        lambda b: b.q(b.Conv(b.dq(image(b)), b.weights((8, 8, 3, 3)))),
+        lambda b: b.q(b.Add(b.dq(image(b)), b.dq(image(b), 0.03))),
+        lambda b: b.q(image(b, np.float32)),
+        lambda b: b.q(b.Relu(b.dq(image(b))), 0.02),
+        lambda b: b.dq(b.Transpose(image(b))),
+        lambda b: b.q(b.Resize(b.dq(image(b)), None, [1.0, 1.0, 2.0, 2.0])),
+    ],
+    "one step": [
+        float_bias_conv,
+        lambda b: b.q(b.ReduceMean(b.dq(image(b)), [3])),
+        lambda b: b.q(b.HardSigmoid(b.dq(image(b))), 1 / 200, np.uint8(9)),
+    ],
+}
+
+
+@pytest.mark.parametrize(("rule", "make"), [(r, make) for r in GRAPHS for make in GRAPHS[r]])
+def test_the_rule_follows_from_the_graph(rule, make):
+    b = GraphBuilder()
+    expected, tolerance = reference(b, make(b))
+    assert tolerance.rule == rule
+    assert tolerance.compare(expected).different == 0
+
+    def mismatches(steps):
+        ours = expected.copy()
+        ours.flat[5] = int(ours.flat[5]) + (steps if ours.flat[5] < 100 else -steps)
+        return tolerance.compare(ours).mismatches
+
+    assert mismatches(1) == (rule == "exact")
+    assert mismatches(2) == 1
+
+
+def test_after_a_rounding_only_the_neighbouring_results_pass():
+    b = GraphBuilder()
+    expected, tolerance = reference(b, mean_then_table(b))  # one step in makes three steps out
+    assert str(tolerance) == "one step at a quantization within the kernel"
+    place = np.flatnonzero((expected > 20) & (expected < 230))[0]
+    verdicts = {}
+    for steps in (-6, -3, -1, 1, 2, 3, 6):
+        ours = expected.copy()
+        ours.flat[place] = int(ours.flat[place]) + steps
+        verdicts[steps] = tolerance.compare(ours)
+    assert [steps for steps, verdict in verdicts.items() if not verdict.mismatches] == [-3, 3]
+    assert verdicts[6].would_pass == "6 steps"
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_arithmetic_gets_one_unit_in_the_last_place(dtype):
+    b = GraphBuilder()
+    x = b.input(dtype, [5], data=[1.3, -7, 0, np.inf, np.nan])
+    expected, tolerance = reference(b, b.Div(x, b.input(dtype, [5], data=[3, 3, 0, 2, 2])))
+    once = np.where(np.isfinite(expected), np.nextafter(expected, dtype(0)), expected)
+    assert tolerance.rule == "float"
+    assert tolerance.compare(once)[:2] == (2, 0)
+    twice = np.where(np.isfinite(expected), np.nextafter(once, dtype(0)), expected)
+    assert tolerance.compare(twice).mismatches == 2
+    assert "2 units in the last place" in tolerance.compare(twice).would_pass
+    assert tolerance.compare(np.nan_to_num(expected)).mismatches == 3
+    assert tolerance.compare(expected[:4]).would_pass.startswith("none: the result is")
+
+
+def softmax(x):
+    terms = np.exp(x - x.max(-1, keepdims=True))
+    return terms / terms.sum(-1, keepdims=True)
+
+
+MATRIX = np.random.default_rng(1).normal(0, 0.1, (256, 32)).astype(np.float32)
+FLOAT_CHAINS = {
+    "silu": (lambda b, x: b.Mul(x, b.Sigmoid(x)), lambda x: x / (1 + np.exp(-x))),
+    "scaled tanh": (lambda b, x: b.Mul(b.Tanh(x), 100.0), lambda x: 100 * np.tanh(x)),
+    "exp": (lambda b, x: b.Exp(x), np.exp),
+    "mean": (lambda b, x: b.ReduceMean(x, [1]), lambda x: x.mean(1, keepdims=True)),
+    "product": (lambda b, x: b.Relu(b.MatMul(x, MATRIX)), lambda x: np.maximum(x @ MATRIX, 0)),
+    "softmax": (lambda b, x: b.Softmax(x), softmax),
+}
+
+
+@pytest.mark.parametrize("name", FLOAT_CHAINS)
+def test_float_bounds_admit_the_true_result_and_little_more(name):
+    make, true = FLOAT_CHAINS[name]
+    b = GraphBuilder()
+    x = b.input(np.float32, (64, 256))
+    _, tolerance = reference(b, make(b, x))
+    exact = true(b.feeds[x].astype(np.float64))
+    comparison = tolerance.compare(exact.astype(np.float32))
+    assert comparison.different > 0
+    assert comparison.mismatches == 0
+    assert tolerance.compare((exact * (1 + 1e-4)).astype(np.float32)).mismatches > 0

@@ -1,0 +1,192 @@
+"""`validate` passes what is right, and names what is not."""
+
+import dataclasses
+import functools
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+
+import onnxopt
+from onnxopt.custom_ops.cuda_device import gpus
+from onnxopt.custom_ops.execution import PlanRun
+from onnxopt.errors import InvalidInputError, OnnxOptError
+from onnxopt.model_files import Model
+from onnxopt.regions import PackagedRegion, read_regions
+from tests.builders import GraphBuilder
+
+
+def network():
+    """Two convolutions, a node for the stock runtime, and a third convolution."""
+    b = GraphBuilder()
+    x = b.q(b.input(np.float32, (2, 8, 4, 4), declared=["n", 8, 4, 4]))
+    x = b.dq(b.qlinear_conv(b.qlinear_conv(x, 8, 16), 16, 8))
+    x = b.q(b.LRN(x, size=3, alpha=0.01))
+    return b.model(b.dq(b.qlinear_conv(x, 8, 5, kernel=(4, 4))))
+
+
+@functools.cache
+def _optimized():
+    return onnxopt.optimize(network(), arch=()).SerializeToString()
+
+
+def optimized():
+    return onnx.load_from_string(_optimized())
+
+
+def change(model, name, edit):
+    tensor = next(tensor for tensor in model.graph.initializer if tensor.name == name)
+    array = numpy_helper.to_array(tensor).copy()
+    edit(array.reshape(-1))
+    tensor.CopyFrom(numpy_helper.from_array(array, name))
+
+
+def test_a_right_model_passes_with_every_kernel_exact():
+    stages = set()
+    report = onnxopt.validate(network(), optimized(), progress=lambda *call: stages.add(call))
+    assert (report.passed, report.failures, report.first_divergence) == (True, (), None)
+    assert (report.executor, report.on_gpu) == ("Triton's interpreter", False)
+    assert len({kernel.region for kernel in report.kernels}) == 2
+    assert sum(kernel.kind == "conv" for kernel in report.kernels) == 3
+    assert {(kernel.rule, kernel.different) for kernel in report.kernels} == {("exact", 0)}
+    (output,) = report.outputs
+    assert dataclasses.astuple(output.ours) == (2, 2, 0, 0, 2)
+    assert output.stock_spread.samples == 2
+    assert not output.constant
+    assert any(stage == "Checking kernels" and done == total for stage, done, total in stages)
+
+
+def test_one_wrong_packed_weight_is_traced_to_its_kernel(monkeypatch):
+    fast = optimized()
+    region = read_regions(Model(fast))[0]
+    step = next(step for step in region.plan.steps if step.output == "qlinearconv2")
+    launch = step.launches[0]
+    parameters = [p.name for p in region.plan.kernels[launch.kernel].parameters]
+    buffer = region.plan.buffers[launch.arguments[parameters.index("weights")].buffer]
+    span = region.plan.constants[buffer.index]
+
+    def flip(blob):
+        blob[span.offset] ^= 0x40
+
+    change(fast, region.node.input[span.position], flip)
+    assert "edited after" in onnxopt.validate(network(), fast).failures[0]
+
+    # As if the optimizer itself had packed it so.
+    monkeypatch.setattr(PackagedRegion, "intact", True)
+    report = onnxopt.validate(network(), fast)
+    assert not report.passed
+    assert [kernel.output for kernel in report.kernels if kernel.mismatches] == ["qlinearconv2"]
+    assert "'qlinearconv2'" in report.failures[0]
+
+
+def after_step(monkeypatch, output, action):
+    step = PlanRun.step
+
+    def faulty(run, current):
+        step(run, current)
+        if current.output == output:
+            action(run, current)
+
+    monkeypatch.setattr(PlanRun, "step", faulty)
+
+
+def test_one_element_one_step_off_fails_and_does_not_spread(monkeypatch):
+    def nudge(run, step):
+        result = run.read(step.placement)
+        result.flat[7] ^= 1
+        run.write(step.placement, result)
+
+    after_step(monkeypatch, "qlinearconv1", nudge)
+    report = onnxopt.validate(network(), optimized())
+    first = report.first_divergence
+    assert not report.passed
+    assert (first.output, first.mismatches, first.would_pass) == ("qlinearconv1", 1, "1 step")
+    assert sum(kernel.different for kernel in report.kernels) == 1
+
+
+def test_a_kernel_that_crashes_is_a_failure_with_its_place(monkeypatch):
+    def crash(run, step):
+        raise OnnxOptError("a store is out of bounds")
+
+    after_step(monkeypatch, "qlinearconv2", crash)
+    report = onnxopt.validate(network(), optimized())
+    assert "conv step of 'qlinearconv2'" in report.failures[0]
+    assert "out of bounds" in report.failures[0]
+    assert report.kernels[-1].output == "qlinearconv1"
+
+
+def test_other_weights_fail_even_where_no_data_shows_it():
+    def one_unit(scale):
+        scale[0] = np.nextafter(scale[0], np.float32(1))
+
+    other = network()
+    change(other, other.graph.node[1].input[4], one_unit)
+    report = onnxopt.validate(other, optimized())
+    assert not any(kernel.different for kernel in report.kernels)
+    assert not report.passed
+    assert "other weights" in report.failures[0]
+
+
+def lrn(model):
+    return next(node for node in model.graph.node if node.op_type == "LRN")
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda m: setattr(lrn(m).attribute[0], "f", 0.010001), "node 'lrn4' differs"),
+        (lambda m: setattr(m.opset_import[0], "version", 20), "has version 20"),
+        (lambda m: m.graph.output.append(m.graph.input[0]), "the outputs differ"),
+        (lambda m: m.functions[0].node[1].attribute.add(name="group", type=2, i=1), "was edited"),
+        (lambda m: m.graph.node[0].input.insert(0, m.graph.node[0].input.pop(1)), "was edited"),
+    ],
+    ids=["stock node", "opset", "output", "body", "wiring"],
+)
+def test_another_graph_fails(edit, message):
+    fast = optimized()
+    edit(fast)
+    report = onnxopt.validate(network(), fast)
+    assert not report.passed
+    assert message in report.failures[0]
+
+
+def test_an_unchanged_model_passes_and_says_that_no_kernel_ran():
+    b = GraphBuilder()
+    model = b.model(b.node("Mine", b.input(np.float32, [2]), domain="example"))
+    report = onnxopt.validate(model, model)
+    assert (report.passed, report.executor, report.kernels) == (True, "none", ())
+    assert "No kernel ran" in report.notes[0]
+
+
+def test_given_inputs_are_used_and_weak_data_is_pointed_out(tmp_path):
+    b = GraphBuilder()
+    model = b.model(b.q(b.Mul(b.input(np.float32, (3, 4), declared=["n", 4]), 2.0)))
+    np.savez(tmp_path / "x.npz", x0=np.full((3, 4), 1e3, np.float32))
+    report = onnxopt.validate(model, onnxopt.optimize(model, arch=()), inputs=tmp_path / "x.npz")
+    assert (report.passed, report.seed, report.shapes) == (True, None, {"x0": (3, 4)})
+    assert (report.outputs[0].constant, report.outputs[0].saturated_share) == (True, 1)
+    assert "proves little" in report.notes[-1]
+
+
+def test_open_sizes_grow_until_the_model_runs():
+    b = GraphBuilder()
+    x = b.input(np.uint8, (1, 2, 100), declared=["n", 2, "length"])
+    model = b.model(b.qlinear_conv(x, 2, 2, kernel=(2,), dilations=[99]))
+    fast = onnxopt.optimize(model, arch=())
+    assert onnxopt.validate(model, fast).shapes == {"x0": (1, 2, 224)}
+    with pytest.raises(InvalidInputError, match=r"cannot run the original on .*\[1, 2, 5\]"):
+        onnxopt.validate(model, fast, shape={"x0": (1, 2, 5)})
+
+
+def test_mistaken_calls_are_refused():
+    with pytest.raises(InvalidInputError, match="give the original first"):
+        onnxopt.validate(optimized(), network())
+    with pytest.raises(InvalidInputError, match="not both"):
+        onnxopt.validate(network(), optimized(), inputs={}, shape={"x0": (1, 8, 4, 4)})
+
+
+@pytest.mark.gpu
+def test_on_a_real_gpu():
+    report = onnxopt.validate(network(), onnxopt.optimize(network()))
+    assert (report.failures, report.executor) == ((), gpus()[0].name)
