@@ -178,13 +178,8 @@ class Plan:
             )
         return records.from_json(Plan, data, "plan")
 
-    def evaluate(self, shapes: Sequence[Sequence[int]]) -> list[int]:
-        """Return the value of every size for inputs of these shapes, which it checks."""
-        for port, shape in zip(self.inputs, shapes, strict=True):
-            if len(shape) != len(port.shape):
-                raise InvalidInputError(
-                    f"input {port.name!r} has rank {len(shape)}, expected {len(port.shape)}"
-                )
+    def values(self, shapes: Sequence[Sequence[int]]) -> list[int]:
+        """Return the value of every size for inputs of these shapes."""
         values: list[int] = []
         for operator, a, b in self.sizes:
             if operator == "const":
@@ -193,6 +188,16 @@ class Plan:
                 values.append(shapes[a][b])
             else:
                 values.append(apply_size_operator(operator, values[a], values[b]))
+        return values
+
+    def evaluate(self, shapes: Sequence[Sequence[int]]) -> list[int]:
+        """Like `values`, once the shapes have passed the plan's checks."""
+        for port, shape in zip(self.inputs, shapes, strict=True):
+            if len(shape) != len(port.shape):
+                raise InvalidInputError(
+                    f"input {port.name!r} has rank {len(shape)}, expected {len(port.shape)}"
+                )
+        values = self.values(shapes)
         for port, shape in zip(self.inputs, shapes, strict=True):
             expected = [values[size] for size in port.shape]
             if list(shape) != expected:

@@ -1,1 +1,53 @@
 """Run int8 ONNX models on NVIDIA GPUs inside ONNX Runtime, exactly and fast."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from onnxopt.errors import InvalidInputError, OnnxOptError, UnavailableError
+
+if TYPE_CHECKING:
+    from onnxopt.benchmark.comparison import bench
+    from onnxopt.diagnosis import doctor
+    from onnxopt.inspection import inspect
+    from onnxopt.interpretation import interpret
+    from onnxopt.optimizer import optimize
+    from onnxopt.runtime import library_path, register, session
+    from onnxopt.validation.validator import validate
+
+__all__ = [
+    "InvalidInputError",
+    "OnnxOptError",
+    "UnavailableError",
+    "bench",
+    "doctor",
+    "inspect",
+    "interpret",
+    "library_path",
+    "optimize",
+    "register",
+    "session",
+    "validate",
+]
+
+# Loaded on first use, so that a process which only serves never pays for the optimizer.
+_HOMES = {
+    "bench": "benchmark.comparison",
+    "doctor": "diagnosis",
+    "inspect": "inspection",
+    "interpret": "interpretation",
+    "library_path": "runtime",
+    "optimize": "optimizer",
+    "register": "runtime",
+    "session": "runtime",
+    "validate": "validation.validator",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'onnxopt' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"onnxopt.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

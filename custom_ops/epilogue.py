@@ -1,0 +1,193 @@
+"""Elementwise expressions: what a kernel computes from its producer's result before it stores.
+
+A value is a float32, an integer or a condition. Bytes load as int32 and float16 as float32, and
+each narrows only when stored. Arithmetic happens exactly as written: nothing is reassociated, and
+only `fma` is fused.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from onnxopt.custom_ops.sizes import Dim, Formula
+from onnxopt.custom_ops.tensor import FLOAT32, INT32, Array, DType, Tensor
+
+
+class Expr:
+    """An expression. Python's operators build larger ones."""
+
+    __array_ufunc__ = None  # so that `array * expr` comes here, not to NumPy
+
+    @property
+    def operands(self) -> Sequence[Expr]:
+        """The expressions directly under this one."""
+        return ()
+
+    def walk(self) -> Iterator[Expr]:
+        """Yield every expression under this one, and itself, once each."""
+        seen, stack = {self}, [self]
+        while stack:
+            yield (expr := stack.pop())
+            fresh = [operand for operand in dict.fromkeys(expr.operands) if operand not in seen]
+            seen.update(fresh)
+            stack += fresh
+
+    def __add__(self, other: Operand) -> Expr:
+        return apply("add", self, other)
+
+    def __sub__(self, other: Operand) -> Expr:
+        return apply("sub", self, other)
+
+    def __rsub__(self, other: Operand) -> Expr:
+        return apply("sub", other, self)
+
+    def __mul__(self, other: Operand) -> Expr:
+        return apply("mul", self, other)
+
+    def __truediv__(self, other: Operand) -> Expr:
+        return apply("div", self, other)
+
+    def __rtruediv__(self, other: Operand) -> Expr:
+        return apply("div", other, self)
+
+    def __lt__(self, other: Operand) -> Expr:
+        return apply("less", self, other)
+
+    def __le__(self, other: Operand) -> Expr:
+        return apply("less_equal", self, other)
+
+    def __gt__(self, other: Operand) -> Expr:
+        return apply("less", other, self)
+
+    def __ge__(self, other: Operand) -> Expr:
+        return apply("less_equal", other, self)
+
+    def __and__(self, other: Operand) -> Expr:
+        return apply("and", self, other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+
+Operand: TypeAlias = Expr | Tensor | Array | np.generic | Formula | float
+
+
+@dataclass(frozen=True, eq=False)
+class Result(Expr):
+    """What the producer computed for this element."""
+
+
+@dataclass(frozen=True, eq=False)
+class Scalar(Expr):
+    """A float32 or an integer. It is a kernel argument, so layers that differ in it share code."""
+
+    value: float | Dim
+
+
+@dataclass(frozen=True, eq=False)
+class Coordinate(Expr):
+    """This element's index along an axis of the output."""
+
+    axis: int
+
+
+@dataclass(frozen=True, eq=False)
+class Load(Expr):
+    """An element of a tensor.
+
+    With no `indices` the tensor is broadcast to the output. Otherwise each of its axes follows
+    the output's axis of that number, or is indexed by an expression, which must be in range.
+    """
+
+    tensor: Tensor
+    indices: tuple[int | Expr, ...] | None = None
+
+    @property
+    def operands(self) -> Sequence[Expr]:
+        return [index for index in self.indices or () if isinstance(index, Expr)]
+
+
+@dataclass(frozen=True, eq=False)
+class Apply(Expr):
+    """One of the instructions of `instructions.TEMPLATES`."""
+
+    instruction: str
+    arguments: tuple[Expr, ...]
+
+    @property
+    def operands(self) -> Sequence[Expr]:
+        return self.arguments
+
+
+@dataclass(frozen=True, eq=False)
+class Lookup(Expr):
+    """An entry of a table of 256 bytes."""
+
+    table: Array
+    index: Expr
+
+    @property
+    def operands(self) -> Sequence[Expr]:
+        return (self.index,)
+
+
+@dataclass(frozen=True, eq=False)
+class Guard(Expr):
+    """`value`, and a failure of the run with `message` wherever `holds` does not."""
+
+    value: Expr
+    holds: Expr
+    message: str
+
+    @property
+    def operands(self) -> Sequence[Expr]:
+        return (self.value, self.holds)
+
+
+def as_expr(operand: Operand) -> Expr:
+    """Return the expression for a number, an array or a tensor."""
+    if isinstance(operand, Expr):
+        return operand
+    if isinstance(operand, Formula):
+        return Scalar(operand)
+    if isinstance(operand, Tensor) and operand.data is None:
+        return Load(operand)
+    data = np.asarray(operand.data if isinstance(operand, Tensor) else operand)
+    if data.size != 1:
+        return Load(operand if isinstance(operand, Tensor) else Tensor.of(data))
+    if data.dtype.kind == "b":
+        return apply("to_bool", int(data.item()))
+    return Scalar(float(data.astype(FLOAT32).item()) if data.dtype.kind == "f" else data.item())
+
+
+def apply(instruction: str, *operands: Operand) -> Expr:
+    """Apply an instruction. Its operands must be all floats or all integers."""
+    return Apply(instruction, tuple(map(as_expr, operands)))
+
+
+def where(condition: Expr, if_true: Operand, if_false: Operand) -> Expr:
+    """Choose between two values."""
+    return apply("where", condition, if_true, if_false)
+
+
+def clip(x: Operand, low: Operand | None, high: Operand | None) -> Expr:
+    """Limit `x`, letting NaN through. The upper bound wins where the two cross."""
+    x = as_expr(x) if low is None else apply("max", x, low)
+    return x if high is None else apply("min", x, high)
+
+
+def round_to_byte(x: Expr, dtype: DType, zero_point: Array | int = 0) -> Expr:
+    """Return `rint(x) + zero_point`, saturated. NaN gives the lowest value, as it does on x86."""
+    limits: Any = np.iinfo(dtype)
+    zero = np.asarray(zero_point, INT32)
+    low, high = ((limit - zero).astype(FLOAT32) for limit in (limits.min, limits.max))
+    return apply("round_small", apply("saturate", x, low, high)) + zero
+
+
+def byte_to_float(x: Operand, zero_point: Array | int = 0) -> Expr:
+    """Return `x - zero_point` as a float."""
+    return apply("small_to_float", x, np.asarray(zero_point, FLOAT32))

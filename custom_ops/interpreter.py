@@ -1,0 +1,67 @@
+"""Triton's interpreter as a device, for machines with no GPU."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Self, cast
+
+from onnxopt.custom_ops.device import Bytes, Call
+from onnxopt.custom_ops.worker import Worker
+
+_LARGEST_TILE = 1 << 19
+
+
+class Interpreter:
+    """Runs kernels in a worker process, which checks the bounds of every load and store.
+
+    With `large_tiles` a kernel takes as many rows at once as it can. Results are the same, and
+    whole networks run many times faster.
+    """
+
+    name = "Triton's interpreter"
+
+    def __init__(self, *, large_tiles: bool = False) -> None:
+        self._large_tiles = large_tiles
+        self._worker = Worker("onnxopt.custom_ops.interpreter_worker", {"TRITON_INTERPRET": "1"})
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def choose_target(self, archs: list[str]) -> str | None:
+        return None
+
+    def allocate(self, length: int) -> int:
+        return cast(int, self._worker.call("allocate", length))
+
+    def free(self, address: int) -> None:
+        self._worker.call("free", address)
+
+    def write(self, address: int, data: Bytes) -> None:
+        self._worker.call("write", address, data)
+
+    def read(self, address: int, length: int) -> Bytes:
+        return cast(Bytes, self._worker.call("read", address, length))
+
+    def launch(self, call: Call) -> None:
+        if self._large_tiles and call.rows:
+            call = _with_large_tiles(call)
+        self._worker.call("launch", call.kernel, call.blocks, call.arguments)
+
+    def close(self) -> None:
+        self._worker.close()
+
+
+def _with_large_tiles(call: Call) -> Call:
+    constants = dict(call.kernel.constants)
+    rows, columns, depth = (
+        cast(int, constants.get(f"BLOCK_{name}", 4)) for name in ("ROWS", "COLUMNS", "DEPTH")
+    )
+    width = columns * depth if call.kernel.producer == "reduce" else max(columns, depth)
+    larger = max(rows, min(1 << (call.rows - 1).bit_length(), _LARGEST_TILE // width))
+    column_tiles = call.blocks // -(-call.rows // rows)
+    constants["BLOCK_ROWS"] = larger
+    kernel = dataclasses.replace(call.kernel, constants=tuple(constants.items()))
+    return Call(kernel, column_tiles * -(-call.rows // larger), call.arguments)

@@ -1,0 +1,24 @@
+"""The kernel with no producer: its epilogue loads, computes and stores."""
+
+import triton
+import triton.language as tl
+
+from onnxopt.custom_ops.kernels.tiling import tile_position
+
+
+@triton.jit
+def elementwise(
+    row_count,
+    column_count,
+    arguments,
+    EPILOGUE: tl.constexpr,
+    LONG_COLUMNS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+):
+    row_tile, column_tile = tile_position(column_count, BLOCK_COLUMNS)
+    if LONG_COLUMNS:
+        column_tile = column_tile.to(tl.int64)
+    rows = row_tile * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+    columns = column_tile * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)[None, :]
+    EPILOGUE(0, rows, columns, rows < row_count, arguments)

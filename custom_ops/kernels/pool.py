@@ -1,0 +1,66 @@
+"""Max and average pooling. Rows are output pixels and columns are channels."""
+
+import triton
+import triton.language as tl
+
+from onnxopt.custom_ops.kernels.intrinsics import small_to_float
+from onnxopt.custom_ops.kernels.tiling import tap_position, tile_position, window_origin
+
+
+@triton.jit
+def pool(
+    x,
+    scale,
+    zero_point,  # a float, of the values as they are stored
+    unscaled,
+    row_count,
+    column_count,
+    input_size,
+    output_size,
+    strides,
+    pads,
+    arguments,
+    EPILOGUE: tl.constexpr,
+    MAXIMUM: tl.constexpr,
+    LOWEST: tl.constexpr,  # the lowest value that a byte is stored as
+    SHIFT: tl.constexpr,  # what a stored byte lacks of its value
+    KERNEL: tl.constexpr,
+    STRIDES: tl.constexpr,
+    DILATIONS: tl.constexpr,
+    GAPS: tl.constexpr,
+    PADDED: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+):
+    BYTES: tl.constexpr = x.dtype.element_ty.is_int()
+    TAPS: tl.constexpr = KERNEL[0] * KERNEL[1] * KERNEL[2]
+    UNROLL: tl.constexpr = TAPS if TAPS <= 9 else 1
+    row_tile, column_tile = tile_position(column_count, BLOCK_COLUMNS)
+    rows = row_tile * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+    columns = column_tile * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)[None, :]
+    image, origin = window_origin(tl.minimum(rows, row_count - 1), output_size, pads, STRIDES)
+    x += image.to(tl.int64) * strides[0] + columns * strides[4]
+    scale = tl.where(unscaled == 1, 1.0, scale)
+
+    if not MAXIMUM:
+        total = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32)
+    elif BYTES:
+        total = tl.full((BLOCK_ROWS, BLOCK_COLUMNS), LOWEST, tl.int32)
+    else:
+        total = tl.full((BLOCK_ROWS, BLOCK_COLUMNS), float("-inf"), tl.float32)
+    for tap in tl.range(TAPS, loop_unroll_factor=UNROLL):
+        offset, inside = tap_position(
+            origin, tap, input_size, strides, KERNEL, DILATIONS, GAPS, PADDED
+        )
+        mask = inside & (columns < column_count)
+        if MAXIMUM:
+            lowest = LOWEST if BYTES else float("-inf")
+            total = tl.maximum(total, tl.load(x + offset, mask=mask, other=lowest).to(total.dtype))
+        elif BYTES:
+            stored = tl.load(x + offset, mask=mask, other=0).to(tl.int32)
+            total += tl.where(inside, small_to_float(stored, zero_point) * scale, 0.0)
+        else:
+            total += tl.load(x + offset, mask=mask, other=0).to(tl.float32)
+    if MAXIMUM and BYTES:
+        total += SHIFT
+    EPILOGUE(total, rows, columns, rows < row_count, arguments)

@@ -1,0 +1,59 @@
+"""Softmax along the columns, in three passes: the maximum, the sum and the quotients."""
+
+import triton
+import triton.language as tl
+
+from onnxopt.custom_ops.kernels.intrinsics import divide
+
+
+@triton.jit
+def _terms(pointers, mask, largest, exponentials):
+    if exponentials is None:
+        terms = tl.exp(tl.load(pointers, mask=mask, other=0).to(tl.float32) - largest)
+    else:
+        below = largest.to(tl.int32) - tl.load(pointers, mask=mask, other=0).to(tl.int32)
+        terms = tl.load(exponentials + below, mask=mask, other=0)
+    return tl.where(mask, terms, 0.0)
+
+
+@triton.jit
+def softmax(
+    x,
+    exponentials,  # None for floats
+    gain,
+    row_count,
+    column_count,
+    strides,
+    arguments,
+    EPILOGUE: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+):
+    rows = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+    local_columns = tl.arange(0, BLOCK_COLUMNS)[None, :]
+    x += tl.minimum(rows, row_count - 1).to(tl.int64) * strides[0]
+
+    largest = tl.full((BLOCK_ROWS, 1), float("-inf"), tl.float32)
+    for start in range(0, column_count, BLOCK_COLUMNS):
+        # Columns past the end repeat the last, which changes no maximum.
+        columns = tl.minimum(start + local_columns, column_count - 1)
+        values = tl.load(x + columns.to(tl.int64) * strides[1]).to(tl.float32)
+        largest = tl.maximum(largest, tl.max(values, axis=1, keep_dims=True))
+
+    total = tl.zeros((BLOCK_ROWS, 1), tl.float32)
+    if exponentials is None:
+        for start in range(0, column_count, BLOCK_COLUMNS):
+            columns = (start + local_columns).to(tl.int64)
+            terms = _terms(x + columns * strides[1], columns < column_count, largest, None)
+            total += tl.sum(terms, axis=1, keep_dims=True)
+    else:
+        # The stock kernel sums in order, and any other order rounds differently.
+        for column in tl.range(column_count, loop_unroll_factor=8):
+            value = tl.load(x + tl.cast(column, tl.int64) * strides[1])
+            total += tl.load(exponentials + (largest.to(tl.int32) - value.to(tl.int32)))
+
+    for start in range(0, column_count, BLOCK_COLUMNS):
+        columns = start + local_columns
+        pointers = x + columns.to(tl.int64) * strides[1]
+        terms = _terms(pointers, columns < column_count, largest, exponentials)
+        EPILOGUE(divide(terms * gain, total), rows, columns, rows < row_count, arguments)

@@ -1,0 +1,1 @@
+"""From a region of fused operators to a plan: layouts, packed weights, kernels, tiles, memory."""

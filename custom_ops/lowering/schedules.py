@@ -1,0 +1,132 @@
+"""Which kernel runs a convolution, and with which tiles: the rules, and what a tuner may try."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from onnxopt.custom_ops.sizes import round_up
+
+# What sm_86 and sm_89 allow a block. They run the sm_80 code, and every target shares its kernels.
+SHARED_BYTES = 99 * 1024
+# A launch with fewer blocks leaves much of a large GPU idle.
+ENOUGH_BLOCKS = {"conv": 96, "depthwise": 512, "direct": 512}
+
+
+@dataclass(frozen=True, order=True)
+class Schedule:
+    """A kernel and its tile.
+
+    The tile is pixels, output channels and input channels. For "depthwise" it is threads, the
+    output pixels of each, and 1.
+    """
+
+    producer: str
+    rows: int
+    columns: int
+    depth: int
+    warps: int = 4
+    stages: int = 1
+
+
+@dataclass(frozen=True)
+class Task:
+    """One layer at one size. Layers with equal keys do the same work."""
+
+    key: str
+    default: Schedule
+    candidates: tuple[Schedule, ...]
+
+
+Chooser = Callable[[Task], Schedule]
+
+
+def by_rule(task: Task) -> Schedule:
+    """Choose without measuring."""
+    return task.default
+
+
+@dataclass(frozen=True)
+class Gemm:
+    """A convolution as the tensor cores see it. `channels` and `columns` are one group's."""
+
+    rows: int
+    columns: int
+    channels: int
+    taps: int
+    groups: int
+
+    @property
+    def depth(self) -> int:
+        return self.channels * self.taps
+
+    def default(self) -> Schedule:
+        """Large tiles where there are enough to fill the GPU, and else narrow ones."""
+        # A narrow tile wastes fewer columns, but the input is read again for each.
+        widest = min(self._widths(), key=lambda n: round_up(self.columns, n) * (1 + 24 / n))
+        if self.depth <= 64:  # bound by stores, so many small blocks hide the epilogue best
+            widest = 64 if widest == 128 and self.columns % 64 == 0 else widest
+        rows = 64 if self.depth <= 64 and widest >= 64 else 128
+        if self._blocks(rows, widest) >= ENOUGH_BLOCKS["conv"]:
+            deep = widest == 128 and self.depth >= 1024
+            return self._schedule(rows, widest, 128 if deep else 64, 3 if widest == 128 else 4)
+        narrower = [n for n in self._widths() if n <= min(widest, 64)]
+        columns = next((n for n in narrower if self._blocks(64, n) >= ENOUGH_BLOCKS["conv"]), 16)
+        # Few blocks wait on memory at every turn of the loop, so they take long strides.
+        depth = 256 if columns == 16 else 128 if columns == 32 else 64
+        return self._schedule(16 if self.rows <= 16 else 64, columns, depth, 4)
+
+    def candidates(self) -> Iterable[Schedule]:
+        """Tiles worth measuring."""
+        tiles = itertools.product((64, 128, 256), self._widths(), (64, 128, 256), (3, 6))
+        for rows, columns, depth, stages in tiles:
+            schedule = self._schedule(rows, columns, depth, stages)
+            blocks = self._blocks(rows, columns)
+            fits = (rows + columns) * schedule.depth * schedule.stages <= SHARED_BYTES
+            too_few = blocks < ENOUGH_BLOCKS["conv"] // 2 and (rows, columns) > (64, 32)
+            too_narrow = blocks > 2048 and columns < min(64, self.columns)
+            if fits and columns < 2 * self.columns and not too_few and not too_narrow:
+                yield schedule
+
+    def _widths(self) -> list[int]:
+        return [n for n in (128, 64, 32, 16) if self.groups == 1 or self.columns % n == 0]
+
+    def _blocks(self, rows: int, columns: int) -> int:
+        return -(-self.rows // rows) * -(-self.columns // columns) * self.groups
+
+    def _schedule(self, rows: int, columns: int, depth: int, stages: int) -> Schedule:
+        def suits(step: int) -> bool:
+            straddles = self.taps > 1 and self.channels % 32 == 0 and self.channels % step != 0
+            return round_up(self.depth, step) <= 1.2 * round_up(self.depth, 32) and not straddles
+
+        while depth > 32 and not suits(depth):
+            depth //= 2
+        stages = max(2, min(stages, -(-self.depth // depth)))
+        return Schedule("conv", rows, columns, depth, 8 if rows * columns > 16384 else 4, stages)
+
+
+def depthwise_default(threads: int, height: int, taps: int, stride: int) -> Schedule:
+    """Long strips reuse the most input rows, where `threads` (one for each word) are plenty."""
+    strip = 7 if height % 7 == 0 and taps <= 9 and stride == 1 else 4
+    if threads < strip * 128 * ENOUGH_BLOCKS["depthwise"] or height < 3:
+        strip = 1
+    return Schedule("depthwise", 128, strip, 1)
+
+
+def depthwise_candidates(height: int) -> Iterable[Schedule]:
+    """Strips and block sizes worth measuring."""
+    for strip, warps in itertools.product((1, 2, 4, 7, 8), (4, 8)):
+        if round_up(height, strip) <= 1.3 * height:
+            yield Schedule("depthwise", 32 * warps, strip, 1, warps)
+
+
+def direct(pixels: int, columns: int, depth: int) -> Schedule:
+    """Return the direct kernel's schedule for a tile, with four sums to a thread or more."""
+    return Schedule("direct", pixels, columns, depth, max(1, min(4, pixels * columns // 128)))
+
+
+def direct_candidates(columns: int) -> Iterable[Schedule]:
+    """Tiles worth measuring; the first is the default."""
+    width = min(16, max(4, 1 << (columns - 1).bit_length()))
+    return [direct(pixels, width, 16) for pixels in (64, 32, 128)]

@@ -1,0 +1,151 @@
+"""Where a tensor lies in memory, and the rearrangements that need no copy."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from onnxopt.custom_ops.sizes import (
+    Dim,
+    Shape,
+    is_multiple,
+    is_positive,
+    product,
+    round_up,
+    symbols,
+)
+from onnxopt.custom_ops.tensor import UINT8, DType
+
+VECTOR_BYTES = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Storage:
+    """A buffer. Scratch buffers get their index once their lifetimes are known."""
+
+    kind: Literal["input", "output", "constant", "scratch", "fault"]
+    length: Dim
+    index: int = 0
+
+
+@dataclass(frozen=True)
+class View:
+    """A tensor in a buffer. The offset and the strides count elements.
+
+    Past the end of the axis `lane`, kernels may read and write some spare elements, so that they
+    move whole vectors. What those hold never reaches a result.
+    """
+
+    storage: Storage
+    dtype: DType
+    shape: Shape
+    strides: Shape
+    offset: Dim = 0
+    flipped: bool = False  # uint8 kept as int8, because tensor cores multiply like with like
+    lane: int | None = None
+    readable: int = 0
+    writable: int = 0
+
+    @staticmethod
+    def dense(storage: Storage, dtype: DType, shape: Shape) -> View:
+        """Return the row-major view."""
+        strides = tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
+        return View(storage, dtype, shape, strides)
+
+    @staticmethod
+    def allocate(dtype: DType, shape: Shape, lane: int | None) -> View:
+        """Return new scratch memory, in which the axis `lane` is innermost and padded."""
+        order = sorted(range(len(shape)), key=lambda axis: axis == lane)
+        extents = [shape[axis] for axis in order]
+        spare = 0
+        if lane is not None and isinstance(extent := shape[lane], int):
+            spare = padded_extent(extent) - extent
+            extents[-1] += spare
+        storage = Storage("scratch", product(extents) * dtype.itemsize)
+        strides = tuple(product(extents[order.index(axis) + 1 :]) for axis in range(len(shape)))
+        return View(storage, dtype, shape, strides, 0, dtype == UINT8, lane, spare, spare)
+
+    def transposed(self, permutation: Sequence[int]) -> View:
+        """Return the view whose axis `i` is this one's axis `permutation[i]`."""
+        return replace(
+            self,
+            shape=tuple(self.shape[axis] for axis in permutation),
+            strides=tuple(self.strides[axis] for axis in permutation),
+            lane=None if self.lane is None else list(permutation).index(self.lane),
+        )
+
+    def sliced(self, starts: Shape, steps: Sequence[int], shape: Shape) -> View:
+        """Return a part of this view."""
+        offset = self.offset + sum(a * b for a, b in zip(starts, self.strides, strict=True))
+        strides = tuple(a * b for a, b in zip(self.strides, steps, strict=True))
+        part = replace(self, shape=shape, strides=strides, offset=offset)
+        if self.lane is not None and steps[self.lane] == 1:
+            after = self.shape[self.lane] - starts[self.lane] - shape[self.lane]
+            if isinstance(after, int):
+                writable = 0 if after else self.writable
+                return replace(part, readable=self.readable + after, writable=writable)
+        return replace(part, lane=None, readable=0, writable=0)
+
+    def expanded(self, shape: Shape) -> View:
+        """Return this view broadcast to `shape`."""
+        added = len(shape) - len(self.shape)
+        strides = tuple(
+            stride if extent == wanted else stride * is_positive(extent - 1)
+            for extent, stride, wanted in zip(self.shape, self.strides, shape[added:], strict=True)
+        )
+        whole = replace(self, shape=shape, strides=(0,) * added + strides)
+        if self.lane is not None and self.shape[self.lane] == shape[self.lane + added]:
+            return replace(whole, lane=self.lane + added)
+        return replace(whole, lane=None, readable=0, writable=0)
+
+    def reshaped(self, shape: Shape) -> View | None:
+        """Return the same elements in another shape, or None if that takes a copy."""
+        runs = merge_axes(self.shape, self.strides)
+        strides: list[Dim] = []
+        covered: Dim = 1
+        for extent in reversed(shape):
+            strides.insert(0, runs[-1][1] * covered if runs and extent != 1 else 0)
+            covered = covered * extent
+            # The outermost run takes what is left, even where the sizes are not provably equal.
+            if len(runs) > 1 and covered == runs[-1][0]:
+                runs, covered = runs[:-1], 1
+        if len(runs) > 1 or (not runs and symbols(*shape)):
+            return None
+        whole = replace(self, shape=shape, strides=tuple(strides))
+        if self.lane is not None:
+            wanted = self.shape[self.lane], product(self.shape[: self.lane])
+            for axis in range(len(shape)):
+                if (shape[axis], product(shape[:axis])) == wanted:
+                    return replace(whole, lane=axis)
+        return replace(whole, lane=None, readable=0, writable=0)
+
+    def has_vectors(self, axis: int, extent: int) -> bool:
+        """Tell whether `extent` bytes along `axis` can be loaded as aligned vectors of int8."""
+        spare = self.readable if self.lane == axis else 0
+        others = [s for i, s in enumerate(self.strides) if i != axis and self.shape[i] != 1]
+        return (
+            (self.dtype != UINT8 or self.flipped)
+            and (self.strides[axis] == 1 or self.shape[axis] == 1)
+            and isinstance(channels := self.shape[axis], int)
+            and channels + spare >= extent
+            and is_multiple(self.offset, VECTOR_BYTES)
+            and all(is_multiple(stride, min(extent, VECTOR_BYTES)) for stride in others)
+        )
+
+
+def padded_extent(extent: int) -> int:
+    """Return the room that an innermost axis gets: 4 or 8 elements, or a multiple of 16."""
+    return round_up(extent, 4 if extent <= 8 else VECTOR_BYTES)
+
+
+def merge_axes(shape: Sequence[Dim], strides: Sequence[Dim]) -> list[tuple[Dim, Dim]]:
+    """Return the extent and stride of each run of axes that one index can walk, outermost first."""
+    runs: list[tuple[Dim, Dim]] = []
+    for extent, stride in zip(shape, strides, strict=True):
+        if extent == 1:
+            continue
+        if runs and runs[-1][1] == extent * stride:
+            extent = runs.pop()[0] * extent
+        runs.append((extent, stride))
+    return runs

@@ -1,0 +1,73 @@
+"""The arguments that tell a kernel how its window slides. Kernels always see three spatial axes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TypeVar
+
+from onnxopt.custom_ops.lowering.views import View
+from onnxopt.custom_ops.ops import Requirement, Window
+from onnxopt.custom_ops.sizes import Dim, Shape, is_nonnegative, product
+
+Item = TypeVar("Item", bound=Dim)
+
+
+def widened(values: tuple[Item, ...], filler: Item, rank: int = 3) -> tuple[Item, ...]:
+    """Add leading axes up to `rank`."""
+    return (filler,) * (rank - len(values)) + values
+
+
+@dataclass(frozen=True)
+class Sliding:
+    """A window over `x`, whose axes are the batch, the channels and then space."""
+
+    x: View
+    output_size: Shape
+    window: Window
+    gaps: tuple[int, ...]
+
+    @property
+    def pixels(self) -> Dim:
+        """The number of output pixels in the batch."""
+        return self.x.shape[0] * product(self.output_size)
+
+    @property
+    def padded(self) -> tuple[int, ...]:
+        """For each axis, 1 unless every tap is sure to fall inside the image."""
+        w = self.window
+        flags = []
+        for axis, size in enumerate(self.x.shape[2:]):
+            span = (w.kernel[axis] - 1) * w.dilations[axis]
+            last = (self.output_size[axis] - 1) * w.strides[axis] + span
+            # Only a pool that rounds its size up can pass the end with no padding there.
+            fits = is_nonnegative((size - 1) * self.gaps[axis] - last) or w.pads_after[axis] == 0
+            flags.append(int(w.pads_before[axis] != 0 or not fits))
+        return tuple(flags)
+
+    @property
+    def requirement(self) -> Requirement:
+        """Offsets within one image are int32."""
+        extents = zip(self.x.shape[1:], self.x.strides[1:], strict=True)
+        reach = sum((extent - 1) * stride for extent, stride in extents)
+        return Requirement(2**31 - 2**20 - reach, "one image of the batch is larger than 2 GB")
+
+    def arguments(self, unit: int, rank: int = 3) -> dict[str, Dim | Shape]:
+        """Return the sizes and pads, and the strides of the batch and of space in `unit`s."""
+        x = self.x
+        strides = tuple(0 if n == 1 else s // unit for n, s in zip(x.shape, x.strides, strict=True))
+        return {
+            "input_size": widened(x.shape[2:], 1, rank),
+            "output_size": widened(self.output_size, 1, rank),
+            "strides": (strides[0], *widened(strides[2:], 0, rank)),
+            "pads": widened(self.window.pads_before, 0, rank),
+        }
+
+    def constants(self) -> dict[str, tuple[int, ...]]:
+        """Return what `tiling.tap_position` needs."""
+        return {
+            "KERNEL": widened(self.window.kernel, 1),
+            "STRIDES": widened(self.window.strides, 1),
+            "DILATIONS": widened(self.window.dilations, 1),
+            "GAPS": widened(self.gaps, 1),
+            "PADDED": widened(self.padded, 0),
+        }

@@ -1,0 +1,73 @@
+"""Helper processes, which keep Triton out of the caller's process.
+
+The interpreter's patches would break the compiler, and compiling holds the interpreter lock.
+A worker is started with `python -m`, since `multiprocessing` would rerun the user's script.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import traceback
+from collections.abc import Mapping
+from typing import Any
+
+from onnxopt.errors import OnnxOptError
+
+
+class Worker:
+    """Calls the methods of the object that `module` passes to `serve`."""
+
+    def __init__(self, module: str, environment: Mapping[str, str]) -> None:
+        self._process = subprocess.Popen(
+            # -P: a file in the caller's folder must not stand in for one of the worker's imports.
+            [sys.executable, "-P", "-m", module],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env={**os.environ, "OPENBLAS_NUM_THREADS": "1", **environment},
+        )
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        """Return the method's result, or raise its error."""
+        assert self._process.stdin and self._process.stdout
+        try:
+            pickle.dump((method, arguments), self._process.stdin, pickle.HIGHEST_PROTOCOL)
+            self._process.stdin.flush()
+            error, result = pickle.load(self._process.stdout)
+        except (EOFError, BrokenPipeError, pickle.UnpicklingError):
+            status = self._process.wait()
+            raise OnnxOptError(f"Triton's process ended with status {status}") from None
+        if error:
+            raise error
+        return result
+
+    def close(self) -> None:
+        """End the process."""
+        self._process.kill()
+        with contextlib.suppress(BrokenPipeError):
+            self._process.__exit__(None, None, None)
+
+
+def serve(service: object) -> None:
+    """Answer a `Worker`'s calls until it goes away."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # whatever a library prints must not land among the replies
+    while True:
+        try:
+            method, arguments = pickle.load(sys.stdin.buffer)
+        except EOFError:
+            return
+        reply: tuple[OnnxOptError | None, Any]
+        try:
+            reply = None, getattr(service, method)(*arguments)
+        except OnnxOptError as error:
+            reply = error, None
+        except Exception:
+            reply = OnnxOptError(f"Triton failed:\n{traceback.format_exc()}"), None
+        pickle.dump(reply, replies, pickle.HIGHEST_PROTOCOL)
+        replies.flush()

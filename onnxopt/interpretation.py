@@ -1,0 +1,59 @@
+"""Run an optimized model with no GPU: its plans on Triton's interpreter, the rest on the CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import onnx
+import onnxruntime as ort
+
+from onnxopt.custom_ops.execution import PlanRun
+from onnxopt.custom_ops.interpreter import Interpreter
+from onnxopt.custom_ops.tensor import Array
+from onnxopt.errors import InvalidInputError
+from onnxopt.graph_index import GraphIndex
+from onnxopt.model_files import Model, ModelSource, load
+from onnxopt.regions import read_regions
+
+
+def interpret(model: ModelSource | Model, feeds: Mapping[str, Array]) -> list[Array]:
+    """Return what `session(model).run(None, feeds)` would. It is exact, and slow."""
+    loaded = load(model)
+    regions = read_regions(loaded)
+    if not regions:
+        raise InvalidInputError("the model has no region of onnxopt's; `inspect` says why")
+    with Interpreter(large_tiles=True) as device:
+        known = _checked(loaded, feeds)
+        index = GraphIndex(loaded)
+        for region in regions:
+            inputs = _compute(index, known, [port.name for port in region.plan.inputs])
+            with PlanRun(region.plan, region.blobs, device, inputs) as run:
+                known.update(zip(region.node.output, run.run(), strict=True))
+    return _compute(index, known, [value.name for value in loaded.proto.graph.output])
+
+
+def _checked(model: Model, feeds: Mapping[str, Array]) -> dict[str, Any]:
+    names = [value.name for value in model.proto.graph.input]
+    optional = {tensor.name for tensor in model.proto.graph.initializer}
+    if unknown := [name for name in feeds if name not in names]:
+        raise InvalidInputError(f"the model has no input {unknown[0]!r}; its inputs are {names}")
+    if missing := [name for name in names if name not in feeds and name not in optional]:
+        raise InvalidInputError(f"no data is given for the input {missing[0]!r}")
+    return dict(feeds)
+
+
+def _compute(index: GraphIndex, known: dict[str, Any], names: Sequence[str]) -> list[Array]:
+    """Return tensors, running the stock nodes that make those not yet known."""
+    if wanted := [name for name in dict.fromkeys(names) if name not in known]:
+        types = {value.name: value.type for value in index.model.proto.graph.input}
+        for name in known.keys() - types.keys():
+            kind = onnx.helper.np_dtype_to_tensor_dtype(known[name].dtype)
+            types[name] = onnx.helper.make_tensor_type_proto(kind, known[name].shape)
+        part = index.extract({name: types[name] for name in known}, wanted)
+        options = ort.SessionOptions()
+        options.log_severity_level = 3
+        session = ort.InferenceSession(part.SerializeToString(), options, ["CPUExecutionProvider"])
+        results = session.run(None, {value.name: known[value.name] for value in part.graph.input})
+        known.update(zip(wanted, results, strict=True))
+    return [known[name] for name in names]

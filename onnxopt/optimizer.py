@@ -1,0 +1,83 @@
+"""The way of a model: analyze, lower, compile, package."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import onnx
+
+from onnxopt.analysis import analyze
+from onnxopt.custom_ops import compiler
+from onnxopt.custom_ops.cuda_device import gpus
+from onnxopt.custom_ops.lowering.region import lower
+from onnxopt.errors import InvalidInputError
+from onnxopt.model_files import Model, ModelSource, embed, load
+from onnxopt.packaging import package
+from onnxopt.progress import Progress, silent
+from onnxopt.regions import restore
+from onnxopt.shape_hints import Shapes, symbol_values
+
+_DEFAULT_ARCHS = ("sm_80", "sm_90")
+
+
+def optimize(
+    model: ModelSource,
+    *,
+    arch: str | Sequence[str] | None = None,
+    shape: Shapes | Sequence[Shapes] | None = None,
+    tune: bool = False,
+    freeze_initializers: bool = False,
+) -> onnx.ModelProto:
+    """Return a new model whose int8 parts run on the GPU. `model` is not changed.
+
+    Args:
+        model: A ModelProto or a path. One with nothing to speed up comes back as it is.
+        arch: The GPUs to compile for, such as "sm_90". By default those present, or with none
+            sm_80 and sm_90. An empty sequence compiles nothing, for `interpret` alone.
+        shape: Input shapes by name, or several such mappings, for which to choose kernels. The
+            result still accepts every shape that `model` does.
+        tune: Choose kernels by measuring them on the GPU.
+        freeze_initializers: Treat initializers that are also inputs as constants. They are then
+            inputs no longer.
+    """
+    return embed(
+        optimize_model(
+            load(model), arch=arch, shape=shape, tune=tune, freeze_initializers=freeze_initializers
+        )
+    )
+
+
+def optimize_model(
+    model: Model,
+    *,
+    arch: str | Sequence[str] | None = None,
+    shape: Shapes | Sequence[Shapes] | None = None,
+    tune: bool = False,
+    freeze_initializers: bool = False,
+    progress: Progress = silent,
+) -> Model:
+    """Like `optimize`, but external tensors stay on disk."""
+    archs = _targets(arch)
+    original = restore(model)
+    analysis = analyze(original, freeze_initializers=freeze_initializers)
+    hints = symbol_values(analysis, shape)
+    if not analysis.regions:
+        return original
+    lowered = [lower(region, hints) for region in analysis.regions]
+    jobs = [(kernel, name) for part in lowered for name in archs for kernel in part.plan.kernels]
+    compiled = iter(compiler.compile_kernels(jobs, progress))
+    code = [
+        {name: [next(compiled) for _ in part.plan.kernels] for name in archs} for part in lowered
+    ]
+    return package(analysis, lowered, code)
+
+
+def _targets(arch: str | Sequence[str] | None) -> list[str]:
+    if arch is None:
+        arch = [gpu.arch for gpu in gpus() if gpu.arch in compiler.ARCHS] or _DEFAULT_ARCHS
+    names = {arch} if isinstance(arch, str) else set(arch)
+    for name in names:
+        if name not in compiler.ARCHS:
+            known = ", ".join(compiler.ARCHS)
+            raise InvalidInputError(f"unknown architecture {name!r}; expected one of {known}")
+    return [*sorted(names, key=compiler.capability), compiler.PORTABLE] if names else []

@@ -1,0 +1,64 @@
+"""Tell which tensors are constant, however a producer spelled them, and compute them on demand."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from onnxopt.custom_ops.tensor import Array
+from onnxopt.graph_index import GraphIndex, subgraphs
+from onnxopt.passes import stock
+from onnxopt.passes.refusal import Refusal
+
+_PURE_DOMAINS = ("", "ai.onnx", "com.microsoft")
+_RANDOM_PREFIXES = ("Random", "Bernoulli", "Multinomial", "Dropout")
+
+
+class Constants:
+    """The constants of a graph. An initializer that a caller may override is not one."""
+
+    def __init__(
+        self, index: GraphIndex, order: Sequence[int], overridable: Collection[str]
+    ) -> None:
+        self._index = index
+        self._values: dict[str, Array] = {}
+        # Each tensor that follows from initializers alone, and an overridable one among those.
+        self._blockers = {name: name if name in overridable else "" for name in index.initializers}
+        for position in order:
+            node, reads = index.nodes[position], index.reads[position]
+            is_pure = node.domain in _PURE_DOMAINS and not node.op_type.startswith(_RANDOM_PREFIXES)
+            if is_pure and not any(subgraphs(node)) and all(n in self._blockers for n in reads):
+                blocker = max((self._blockers[name] for name in reads), default="")
+                self._blockers.update((name, blocker) for name in node.output if name)
+
+    def __contains__(self, name: str) -> bool:
+        return self._blockers.get(name) == ""
+
+    def value(self, name: str, what: str) -> Array:
+        """Return a constant, or refuse the node that needs its `what` to be one."""
+        if blocker := self._blockers.get(name):
+            raise Refusal(
+                f"its {what} depends on {blocker!r}, an initializer that a caller may override; "
+                "pass --freeze-initializers if none does",
+                advice="Pass --freeze-initializers, if no caller overrides an initializer.",
+            )
+        if name not in self:
+            raise Refusal(
+                f"its {what} is computed at run time",
+                advice="Store weights, scales and other parameters as initializers.",
+            )
+        if name not in self._values:
+            self._values[name] = self._compute(name)
+        return self._values[name]
+
+    def _compute(self, name: str) -> Array:
+        index = self._index
+        while name in index.producers:
+            node = index.nodes[index.producers[name]]
+            if node.op_type == "Constant" and node.attribute[0].name == "value":
+                return index.model.array(node.attribute[0].t)
+            if node.op_type != "Identity":
+                return np.asarray(stock.evaluate(index, {}, name, fused=False))
+            name = node.input[0]
+        return index.model.array(index.initializers[name])

@@ -1,0 +1,200 @@
+"""Decide which operators run on the GPU, and group them into regions.
+
+Regions meet the stock runtime only at tensors of the original. A tensor's level counts the times
+that its inputs have come back from the stock runtime, and the operators of one level form a
+region, which therefore has no cycle through a node outside it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+from onnxopt.custom_ops import ops
+from onnxopt.custom_ops.epilogue import Scalar
+from onnxopt.custom_ops.ops import FusedOp, Region
+from onnxopt.custom_ops.sizes import symbol_name, symbols
+from onnxopt.custom_ops.tensor import Tensor
+from onnxopt.passes.refusal import Refusal
+from onnxopt.passes.translation.translator import Translation
+
+Item = TypeVar("Item")
+
+_NOT_WORTH = Refusal("it would save less time on the GPU than its copies there and back cost")
+_AT_THE_EDGE = Refusal("it converts for a node on the stock runtime, and bytes are cheaper to copy")
+_SIBLING = Refusal("another output of the same node is needed on the stock runtime")
+
+
+@dataclass(frozen=True)
+class Partition:
+    """The regions, in order, and the original's nodes that stay, by position, with reasons."""
+
+    regions: list[Region]
+    stock: dict[int, Refusal]
+
+
+def partition(translation: Translation) -> Partition:
+    """Partition a translated graph."""
+    return _Partitioner(translation).run()
+
+
+def _post_order(roots: Iterable[Item], sources: Callable[[Item], Iterable[Item]]) -> list[Item]:
+    """Return all that `roots` depend on, and them, each after its sources."""
+    order: list[Item] = []
+    seen: set[Item] = set()
+    stack: list[tuple[list[Item], Iterator[Item]]] = [([], iter(roots))]
+    while stack:
+        for item in stack[-1][1]:
+            if item not in seen:
+                seen.add(item)
+                stack.append(([item], iter(sources(item))))
+                break
+        else:
+            order += stack.pop()[0]
+    return order
+
+
+class _Partitioner:
+    def __init__(self, translation: Translation) -> None:
+        self.values, self.graph = translation.values, translation.values.graph
+        self.index = self.graph.index
+        self.refusals = dict(translation.refusals)
+        self.position = {op: position for position, op in enumerate(translation.ops)}
+        self.makers = {op.output: op for op in translation.ops}
+        self.ours = {op.output.name: op for op in translation.ops if op.output.name}
+        outputs = set(self.graph.outputs)
+        # Each region dequantizes for itself, and so does the stock runtime.
+        self.copied = {
+            op.output
+            for op in translation.ops
+            if not op.output.name or (op.role == "dequantize" and all(x.name for x in op.reads))
+        }
+        for name, op in list(self.ours.items()):
+            if op.output in self.copied and name not in outputs:
+                self._give_up(name, _AT_THE_EDGE)
+            elif op.role == "quantize" and any(map(self._is_from_stock_node, op.reads)):
+                self._give_up(name, _AT_THE_EDGE)
+        self.parts = {name: self._part(op) for name, op in self.ours.items()}
+
+    def run(self) -> Partition:
+        while True:
+            live = _post_order(self.graph.outputs, self._sources)
+            levels = self._levels(live)
+            stock = [self.index.producers[n] for n in live if self._is_stock(n)]
+            siblings = [n for i in stock for n in self.index.nodes[i].output if n in self.ours]
+            idle = self._not_worth_it(live, levels) if any(map(self._does_work, stock)) else []
+            if not siblings and not idle:
+                return Partition(self._regions(live, levels), self._reasons(stock))
+            for name in dict.fromkeys(siblings or idle):
+                self._give_up(name, _SIBLING if siblings else _NOT_WORTH)
+
+    def _give_up(self, name: str, refusal: Refusal) -> None:
+        del self.ours[name]
+        self.refusals[name] = refusal
+
+    def _is_from_stock_node(self, tensor: Tensor) -> bool:
+        return tensor not in self.makers and tensor.name in self.index.producers
+
+    def _is_stock(self, name: str) -> bool:
+        return name not in self.ours and name in self.index.producers
+
+    def _does_work(self, position: int) -> bool:
+        return not all(name in self.graph.constants for name in self.index.nodes[position].output)
+
+    def _part(self, op: FusedOp) -> tuple[list[FusedOp], list[Tensor]]:
+        """Return the operators that must run where `op` does, and the tensors that they read."""
+
+        def sources(tensor: Tensor) -> list[Tensor]:
+            if tensor is not op.output and tensor not in self.copied:
+                return []
+            return [*self.makers[tensor].reads, *self.makers[tensor].shape_sources]
+
+        *before, _ = _post_order([op.output], sources)
+        inner = [self.makers[tensor] for tensor in before if tensor in self.copied]
+        return [*inner, op], [x for x in before if x not in self.copied and x.data is None]
+
+    def _sources(self, name: str) -> list[str]:
+        if name in self.ours:
+            return [tensor.name for tensor in self.parts[name][1]]
+        return self.index.reads[self.index.producers[name]] if self._is_stock(name) else []
+
+    def _levels(self, live: list[str]) -> dict[str, int]:
+        """Our tensors get even levels, and the stock runtime's odd ones."""
+        levels: dict[str, int] = {}
+        for name in live:
+            latest = max((levels[source] for source in self._sources(name)), default=-1)
+            levels[name] = latest + (latest % 2 == (name in self.ours))
+        return levels
+
+    def _not_worth_it(self, live: list[str], levels: dict[str, int]) -> list[str]:
+        """Return our tensors that no path within a region joins to a convolution or product."""
+        neighbours: dict[str, list[str]] = {name: [] for name in live if name in self.ours}
+        for name in neighbours:
+            for source in self._sources(name):
+                if levels[source] == levels[name]:
+                    neighbours[name].append(source)
+                    neighbours[source].append(name)
+        heavy = (ops.Convolution, ops.MatrixProduct)
+        anchors = [
+            name
+            for name in neighbours
+            if any(isinstance(op.producer, heavy) for op in self.parts[name][0])
+        ]
+        worthy = set(_post_order(anchors, neighbours.__getitem__))
+        return [name for name in neighbours if name not in worthy]
+
+    def _regions(self, live: list[str], levels: dict[str, int]) -> list[Region]:
+        members: dict[int, list[str]] = {}
+        exposed = set(self.graph.outputs)
+        for name in live:
+            exposed.update(s for s in self._sources(name) if levels[s] != levels[name])
+            if name in self.ours:
+                members.setdefault(levels[name], []).append(name)
+        return [self._region(members[level], exposed) for level in sorted(members)]
+
+    def _region(self, names: list[str], exposed: set[str]) -> Region:
+        members = sorted(
+            {op for n in names for op in self.parts[n][0]}, key=self.position.__getitem__
+        )
+        made = {op.output for op in members}
+        inputs = dict.fromkeys(x for n in names for x in self.parts[n][1] if x not in made)
+        requirements = tuple(dict.fromkeys(r for op in members for r in op.requirements))
+        # The plan reads each symbol off an input, so one that no input shows brings its origin.
+        stages = [stage for op in members for stage in op.stages]
+        scalars = [e.value for s in stages for e in s.expression.walk() if isinstance(e, Scalar)]
+        used = symbols(
+            *(size for tensor in (*inputs, *made) for size in tensor.shape),
+            *(size for size in scalars if not isinstance(size, float)),
+            *(requirement.slack for requirement in requirements),
+            *(
+                n
+                for op in members
+                if isinstance(op.producer, ops.Slice)
+                for n in op.producer.starts
+            ),
+        )
+        shown = {symbol_name(size) for tensor in inputs for size in tensor.shape}
+        while missing := sorted(name for name in used if name not in shown):
+            origin = self.values.origins[missing[0]][0]
+            inputs[origin] = None
+            used |= symbols(*origin.shape)
+            shown.update(map(symbol_name, origin.shape))
+        outputs = tuple(self.ours[name].output for name in names if name in exposed)
+        return Region(tuple(inputs), outputs, tuple(members), requirements)
+
+    def _reasons(self, stock: list[int]) -> dict[int, Refusal]:
+        """A node inside a group, or one that computes a shape, stays for its reader's reason."""
+        reasons: dict[int, Refusal] = {}
+        inherited: dict[str, Refusal] = {}
+        for position in reversed(dict.fromkeys(stock)):
+            outputs = [name for name in self.index.nodes[position].output if name]
+            known = [r[name] for r in (self.refusals, inherited) for name in outputs if name in r]
+            reason = (
+                known[0] if known else Refusal("it computes a shape that is needed as a tensor")
+            )
+            for name in self.index.reads[position]:
+                inherited.setdefault(name, reason)
+            if self._does_work(position) or reason.malformed:
+                reasons[position] = reason
+        return dict(sorted(reasons.items()))

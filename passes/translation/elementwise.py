@@ -1,0 +1,219 @@
+"""Elementwise operators. To add an activation, add a line to `FLOAT_FUNCTIONS`."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from onnxopt.custom_ops.epilogue import Expr, Operand, apply, as_expr, clip, where
+from onnxopt.custom_ops.tensor import (
+    BOOL,
+    BYTES,
+    DTYPES,
+    FLOAT16,
+    FLOAT32,
+    FLOATS,
+    INDICES,
+    INT8,
+    INT64,
+    DType,
+    Tensor,
+)
+from onnxopt.passes.normal_form import dtype_of
+from onnxopt.passes.refusal import Refusal
+from onnxopt.passes.translation.site import Site, Translator
+
+
+def _exp(x: Expr) -> Expr:
+    return apply("exp", x)
+
+
+def _sigmoid(x: Expr) -> Expr:
+    return 1.0 / (_exp(x * -1.0) + 1.0)
+
+
+def _hard_sigmoid(x: Expr, alpha: float = 0.2, beta: float = 0.5) -> Expr:
+    return clip(x * alpha + beta, 0.0, 1.0)
+
+
+def _tanh(x: Expr) -> Expr:
+    square = x * x  # near zero the quotient cancels, and the series is exact to float32
+    series = x + x * square * (square * (square * (-17 / 315) + 2 / 15) - 1 / 3)
+    return where(square < 0.02, series, 1.0 - 2.0 / (_exp(x + x) + 1.0))
+
+
+def _softplus(x: Expr) -> Expr:
+    return clip(x, 0.0, None) + apply("log", _exp(apply("abs", x) * -1.0) + 1.0)
+
+
+def _gelu(x: Expr, approximate: str = "none") -> Expr:
+    if approximate == "tanh":
+        return x * 0.5 * (_tanh((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)) + 1.0)
+    return x * 0.5 * (apply("erf", x * math.sqrt(0.5)) + 1.0)
+
+
+def _elu(x: Expr, alpha: float = 1.0) -> Expr:
+    return where(x >= 0.0, x, (_exp(x) - 1.0) * alpha)
+
+
+def _instruction(name: str) -> Callable[..., Expr]:
+    return lambda *operands: apply(name, *operands)
+
+
+def _folded(name: str) -> Callable[..., Expr]:
+    return lambda *operands: functools.reduce(_instruction(name), operands)
+
+
+# A function takes the node's inputs, then its attributes by name.
+FLOAT_FUNCTIONS: dict[str, Callable[..., Expr]] = {
+    "Add": _instruction("add"),
+    "Sub": _instruction("sub"),
+    "Mul": _instruction("mul"),
+    "Div": _instruction("div"),
+    "Sum": _folded("add"),
+    "Neg": lambda x: x * -1.0,
+    "Abs": _instruction("abs"),
+    "Reciprocal": lambda x: 1.0 / x,
+    "Sqrt": _instruction("sqrt"),
+    "Floor": _instruction("floor"),
+    "Ceil": _instruction("ceil"),
+    "Exp": _exp,
+    "Log": _instruction("log"),
+    "Erf": _instruction("erf"),
+    "LeakyRelu": lambda x, alpha=0.01: where(x >= 0.0, x, x * alpha),
+    "PRelu": lambda x, slope: where(x > 0.0, x, x * slope),
+    "ThresholdedRelu": lambda x, alpha=1.0: where(x > alpha, x, 0.0),
+    "HardSigmoid": _hard_sigmoid,
+    "HardSwish": lambda x: x * _hard_sigmoid(x, 1 / 6),
+    "Sigmoid": _sigmoid,
+    "Swish": lambda x, alpha=1.0: x * _sigmoid(x * alpha),
+    "QuickGelu": lambda x, alpha=1.702: x * _sigmoid(x * alpha),
+    "Tanh": _tanh,
+    "Gelu": _gelu,
+    "Softplus": _softplus,
+    "Softsign": lambda x: x / (apply("abs", x) + 1.0),
+    "Mish": lambda x: x * _tanh(_softplus(x)),
+    "Elu": _elu,
+    "Selu": lambda x, alpha=1.6732632, gamma=1.050701: _elu(x, alpha) * gamma,
+}
+_ORDER_FUNCTIONS: dict[str, Callable[..., Expr]] = {"Max": _folded("max"), "Min": _folded("min")}
+_COMPARISONS: dict[str, Callable[..., Expr]] = {
+    "Less": lambda a, b: a < b,
+    "LessOrEqual": lambda a, b: a <= b,
+    "Greater": lambda a, b: a > b,
+    "GreaterOrEqual": lambda a, b: a >= b,
+    "Equal": _instruction("equal"),
+}
+_LOGIC = {name: _instruction(name.lower()) for name in ("And", "Or", "Xor", "Not")}
+_NUMBERS = (*BYTES, *INDICES, *FLOATS)
+
+
+def _function(
+    function: Callable[..., Expr], dtypes: tuple[DType, ...], result: DType | None = None
+) -> Translator:
+    def translate(site: Site) -> Tensor:
+        inputs = site.inputs(dtypes)
+        if len({x.dtype for x in inputs}) > 1:
+            raise Refusal("its inputs differ in type", malformed=True)
+        attributes = {name: site.attribute(name) for name in site.node.attributes}
+        try:
+            expression = function(*map(as_expr, inputs), **attributes)
+        except TypeError:
+            raise Refusal("it has inputs or attributes that onnxopt does not know") from None
+        shape = site.broadcast(*(x.shape for x in inputs))
+        return site.emit(expression, result or inputs[0].dtype, shape)
+
+    return translate
+
+
+def _clip(site: Site) -> Tensor:
+    x = site.input(0, _NUMBERS)
+    zero = 0.0 if x.dtype in FLOATS else 0
+    bounds: list[Operand | None] = [site.attribute("min"), site.attribute("max")]
+    if site.node.op_type == "Relu":
+        bounds[0] = zero
+    elif x.dtype in FLOATS:  # an omitted bound is the type's limit, which infinity passes
+        largest = float(np.finfo(x.dtype).max)
+        bounds = [b if b is not None else s * largest for b, s in zip(bounds, (-1, 1), strict=True)]
+    for position in (1, 2):
+        if site.has_input(position):
+            bound = bounds[position - 1] = site.input(position, [x.dtype])
+            site.require(-len(set(bound.shape) - {1}), "a bound is not one number")
+            site.require(x.rank - bound.rank if bound.data is None else 0, "a bound has axes")
+    return site.emit(clip(x, *bounds), x.dtype, x.shape)
+
+
+def _where(site: Site) -> Tensor:
+    condition, a = site.input(0, [BOOL]), site.input(1, DTYPES)
+    b = site.input(2, [a.dtype])
+    shape = site.broadcast(condition.shape, a.shape, b.shape)
+    return site.emit(where(as_expr(condition), a, b), a.dtype, shape)
+
+
+def _pow(site: Site) -> Tensor:
+    x, exponent = site.input(0, FLOATS), site.constant(1, "exponent")
+    if exponent is None or exponent.size != 1 or exponent.item() not in (2, 3):
+        raise Refusal("its exponent is not 2 or 3")
+    power = _folded("mul")(*[as_expr(x)] * int(exponent.item()))
+    return site.emit(power, x.dtype, site.broadcast(x.shape, exponent.shape))
+
+
+def _batch_normalization(site: Site) -> Tensor:
+    x = site.input(0, FLOATS)
+    if site.attribute("training_mode", 0) or not site.attribute("spatial", 1) or x.rank < 2:
+        raise Refusal("it is not a plain inference-time normalization")
+    parameters = [site.constant(position, "parameter") for position in range(1, 5)]
+    scale, bias, mean, variance = (
+        np.asarray(p, FLOAT32).reshape(-1, *[1] * (x.rank - 2)) for p in parameters
+    )
+    site.require_equal(x.shape[1], len(scale), "its parameters do not match the channels")
+    gain = 1 / np.sqrt(variance + np.float32(site.attribute("epsilon", 1e-5))) * scale
+    return site.emit(as_expr(x) * gain + (bias - mean * gain), x.dtype, x.shape)
+
+
+def rounded(x: Expr, dtype: DType) -> Expr:
+    """Return `x` as a tensor of the float type `dtype` would hold it."""
+    return apply("to_float", apply("to_half", x)) if dtype == FLOAT16 else x
+
+
+def _identity(site: Site) -> Tensor:
+    x = site.input(0, DTYPES)
+    if site.node.op_type == "Dropout" and (training := site.constant(2, "mode")) and training.any():
+        raise Refusal("it is in training mode")
+    return site.emit(as_expr(x), x.dtype, x.shape, role="copy")
+
+
+def _cast(site: Site) -> Tensor:
+    x, target = site.input(0, DTYPES), dtype_of(site.attribute("to"))
+    value = as_expr(x)
+    if target == x.dtype:
+        return _identity(site)
+    if target == BOOL:
+        value = apply("to_bool", value)
+    elif target in FLOATS:
+        value = rounded(rounded(apply("to_float", value), x.dtype), target)
+    else:
+        value = apply("to_long" if target == INT64 else "to_int", rounded(value, x.dtype))
+        if target in BYTES:
+            shift = 128 * (target == INT8)
+            value = ((value + shift) & 255) - shift
+    return site.emit(value, target, x.shape)
+
+
+TRANSLATORS: dict[str, Translator] = {
+    **{name: _function(f, FLOATS) for name, f in FLOAT_FUNCTIONS.items()},
+    **{name: _function(f, _NUMBERS) for name, f in _ORDER_FUNCTIONS.items()},
+    **{name: _function(f, _NUMBERS, BOOL) for name, f in _COMPARISONS.items()},
+    **{name: _function(f, (BOOL,)) for name, f in _LOGIC.items()},
+    "Relu": _clip,
+    "Clip": _clip,
+    "Where": _where,
+    "Pow": _pow,
+    "BatchNormalization": _batch_normalization,
+    "Cast": _cast,
+    "Identity": _identity,
+    "Dropout": _identity,
+}

@@ -1,0 +1,183 @@
+"""Operators that rearrange a tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from onnxopt.custom_ops import ops
+from onnxopt.custom_ops.sizes import Dim, Shape, ceil_div, is_nonnegative, maximum, minimum, product
+from onnxopt.custom_ops.tensor import Tensor
+from onnxopt.passes.refusal import Refusal
+from onnxopt.passes.translation.site import Site, Translator, checked_axis
+
+_ENDLESS = 2**31 - 1  # exporters write "to the end" as this or more
+
+
+def reshaped(site: Site, shape: Shape) -> list[Dim]:
+    """Return the output shape of a Reshape, Flatten, Squeeze or Unsqueeze."""
+    rank = len(shape)
+    if site.node.op_type == "Flatten":
+        axis = site.attribute("axis", 1)
+        axis = axis if axis == rank else checked_axis(axis, rank)
+        return [product(shape[:axis]), product(shape[axis:])]
+    if site.node.op_type == "Reshape":
+        return _reshape_target(site, shape)
+    axes = site.integers(1, "axes")
+    if site.node.op_type == "Unsqueeze":
+        rank += len(axes or ())
+        added, rest = {checked_axis(axis, rank) for axis in axes or ()}, iter(shape)
+        site.require_equal(len(added), len(axes or ()), "it repeats an axis")
+        return [1 if axis in added else next(rest) for axis in range(rank)]
+    if not axes and not all(isinstance(extent, int) for extent in shape):
+        raise Refusal("the rank of its output depends on the input's shape")
+    dropped = {checked_axis(a, rank) for a in axes or [a for a in range(rank) if shape[a] == 1]}
+    for axis in dropped:
+        site.require_equal(shape[axis], 1, "an axis that it drops is not of size 1")
+    return [extent for axis, extent in enumerate(shape) if axis not in dropped]
+
+
+def _reshape_target(site: Site, shape: Shape) -> list[Dim]:
+    target = site.sizes(1, "shape") or []
+    message = "its input does not have as many elements as its shape asks for"
+    for axis, extent in enumerate(target):
+        if extent == 0 and not site.attribute("allowzero", 0):
+            target[axis] = shape[checked_axis(axis, len(shape))]
+        elif extent != -1:
+            site.require(extent, "its shape has a negative size")
+    site.require(1 - target.count(-1), "its shape has more than one -1")
+    if -1 in target:
+        others = product(extent for extent in target if extent != -1)
+        site.require(others - 1 if isinstance(others, int) else 0, message)
+        target[target.index(-1)] = product(shape) // others
+    site.require_equal(product(target), product(shape), message)
+    return target
+
+
+def _reshape(site: Site) -> Tensor:
+    x = site.input(0)
+    return site.reshape(x, reshaped(site, x.shape))
+
+
+def _transpose(site: Site) -> Tensor:
+    given = site.attribute("perm")
+    x = site.input(0, None, None if given is None else len(given))
+    order = list(range(x.rank)[::-1] if given is None else given)
+    if sorted(order) != list(range(x.rank)):
+        raise Refusal(f"its perm {order} does not fit an input of rank {x.rank}", malformed=True)
+    return site.transpose(x, order)
+
+
+def _slice_bound(site: Site, bound: Dim, extent: Dim, low: int, high: Dim) -> Dim:
+    if not isinstance(bound, int):
+        site.require(bound, "a bound that follows from the input's shape is negative")
+    elif abs(bound) >= _ENDLESS:
+        return high if bound > 0 else low
+    elif bound < 0:
+        return maximum(bound + extent, low)
+    return minimum(bound, high)
+
+
+def sliced(site: Site, shape: Shape) -> tuple[ops.Slice, list[Dim]]:
+    """Return what a Slice node takes from a tensor, and the shape of that."""
+    starts, ends = site.sizes(1, "starts") or [], site.sizes(2, "ends") or []
+    axes = site.integers(3, "axes") or range(len(starts))
+    steps = site.integers(4, "steps") or [1] * len(starts)
+    if len({len(starts), len(ends), len(axes), len(steps)}) > 1 or 0 in steps:
+        raise Refusal("its starts, ends, axes and steps do not agree", malformed=True)
+    firsts: list[Dim] = [0] * len(shape)
+    strides, counts = [1] * len(shape), list(shape)
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        axis = checked_axis(axis, len(shape))
+        extent, back = shape[axis], int(step < 0)
+        first = _slice_bound(site, start, extent, 0, extent - back)
+        length = (_slice_bound(site, end, extent, -back, extent - back) - first) * (1 - 2 * back)
+        length = length if is_nonnegative(length) else maximum(length, 0)
+        step = max(-_ENDLESS, min(step, _ENDLESS))
+        counts[axis] = ceil_div(length, abs(step))
+        # An empty slice may start past the end, and one element needs no step.
+        firsts[axis] = 0 if counts[axis] == 0 else maximum(first, 0)
+        strides[axis] = 1 if counts[axis] in (0, 1) else step
+    return ops.Slice(tuple(firsts), tuple(strides)), counts
+
+
+def _slice(site: Site) -> Tensor:
+    x = site.input(0)
+    movement, shape = sliced(site, x.shape)
+    return site.move(movement, [x], shape)
+
+
+def part_of(site: Site, x: Tensor, axis: int, start: Dim, count: Dim) -> Tensor:
+    """Add a slice along one axis."""
+    movement = ops.Slice(tuple(start if i == axis else 0 for i in range(x.rank)), (1,) * x.rank)
+    return site.move(movement, [x], (*x.shape[:axis], count, *x.shape[axis + 1 :]))
+
+
+def _split(site: Site) -> Sequence[Tensor]:
+    x, parts = site.input(0), len(site.node.outputs)
+    axis = checked_axis(site.attribute("axis", 0), x.rank)
+    extent, counts = x.shape[axis], site.sizes(1, "split")
+    if not counts:
+        each = ceil_div(extent, parts) if site.attribute("num_outputs") else extent // parts
+        counts = [each] * parts
+        if site.attribute("num_outputs"):
+            counts[-1] = extent - each * (parts - 1)
+    site.require_equal(len(counts), parts, "it does not give a size for each output")
+    site.require_equal(sum(counts), extent, "its sizes do not add up to its axis")
+    for count in counts:
+        site.require(count, "one of its sizes is negative")
+    return [part_of(site, x, axis, sum(counts[:i]), count) for i, count in enumerate(counts)]
+
+
+def _concat(site: Site) -> Tensor:
+    first, *others = inputs = site.inputs([site.input(0).dtype])
+    axis = checked_axis(site.attribute("axis"), first.rank)
+    shape = list(first.shape)
+    for x in others:
+        site.require_equal(x.rank, first.rank, "its inputs differ in rank")
+        for i, extent in enumerate(x.shape):
+            if i != axis:
+                site.require_equal(extent, shape[i], "its inputs differ in shape")
+                shape[i] = extent if isinstance(extent, int) else shape[i]
+    parts = []
+    for x in inputs:  # sizes that are equal in every run must also be spelled alike
+        wanted = (*shape[:axis], x.shape[axis], *shape[axis + 1 :])
+        whole = ops.Slice((0,) * x.rank, (1,) * x.rank)
+        parts.append(x if x.shape == wanted else site.move(whole, [x], wanted))
+    shape[axis] = sum(x.shape[axis] for x in inputs)
+    return site.move(ops.Concat(axis), parts, shape)
+
+
+def _expand(site: Site) -> Tensor:
+    x = site.input(0)
+    return site.move(
+        ops.Expand(), [x], site.broadcast(x.shape, tuple(site.sizes(1, "shape") or ()))
+    )
+
+
+def _shuffle_blocks(site: Site) -> Tensor:
+    x, block = site.input(0, None, 4), site.attribute("blocksize", 0)
+    site.require(min(block - 1, -abs(x.rank - 4)), "it needs four axes and a block size")
+    n, c, h, w = x.shape
+    by_channel = site.attribute("mode", "DCR") == "CRD"
+    if site.node.op_type == "SpaceToDepth":
+        split = [n, c, h // block, block, w // block, block]
+        order = [0, 1, 3, 5, 2, 4] if by_channel else [0, 3, 5, 1, 2, 4]
+        shape = [n, c * block**2, h // block, w // block]
+    else:
+        depth = c // block**2
+        split = [n, depth, block, block, h, w] if by_channel else [n, block, block, depth, h, w]
+        order = [0, 1, 4, 2, 5, 3] if by_channel else [0, 3, 4, 1, 5, 2]
+        shape = [n, depth, h * block, w * block]
+    site.require_equal(product(shape), product(x.shape), "its block size does not divide its input")
+    return site.reshape(site.transpose(site.reshape(x, split), order), shape)
+
+
+TRANSLATORS: dict[str, Translator] = {
+    **dict.fromkeys(["Reshape", "Flatten", "Squeeze", "Unsqueeze"], _reshape),
+    **dict.fromkeys(["DepthToSpace", "SpaceToDepth"], _shuffle_blocks),
+    "Transpose": _transpose,
+    "Slice": _slice,
+    "Split": _split,
+    "Concat": _concat,
+    "Expand": _expand,
+}

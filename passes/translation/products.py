@@ -1,0 +1,228 @@
+"""Convolutions, transposed convolutions and matrix products of bytes with constant weights."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from onnxopt.custom_ops import ops
+from onnxopt.custom_ops.epilogue import Expr, Result, apply, round_to_byte
+from onnxopt.custom_ops.sizes import Dim, Shape, maximum
+from onnxopt.custom_ops.tensor import BYTES, FLOAT32, INT8, INT32, Array, Tensor
+from onnxopt.passes.normal_form import Group, QuantizedConstant
+from onnxopt.passes.refusal import Refusal
+from onnxopt.passes.translation.quantized import byte_type
+from onnxopt.passes.translation.site import Site, Translator
+from onnxopt.passes.translation.windows import auto_pad, per_axis, read_window, split_padding
+
+
+@dataclass(frozen=True)
+class _Filters:
+    """Weights with the output channels first, and a scale and a zero point for each of those."""
+
+    values: Array
+    scale: Array
+    zero_point: Array
+
+
+def _group(site: Site) -> tuple[Group, QuantizedConstant]:
+    assert site.group and site.group.weights
+    return site.group, site.group.weights
+
+
+def _filters(weights: QuantizedConstant, output_axis: int) -> _Filters:
+    values, quantization = weights.values, weights.quantization
+    if values.dtype.name in ("int4", "uint4", "int2", "uint2"):
+        values = values.astype(INT8)
+    if values.dtype not in BYTES:
+        raise Refusal(f"its weights are {values.dtype}", advice="Quantize weights to 8 bits.")
+    if not values.size:
+        raise Refusal("it has no weights")
+    count = values.shape[output_axis]
+    if not quantization.is_per_tensor:
+        if quantization.axis not in (output_axis, output_axis - values.ndim):
+            raise Refusal(
+                "its weights have a scale for each input channel, not each output channel"
+            )
+        if (given := max(quantization.scale.size, quantization.zero_point.size)) != count:
+            raise Refusal(f"it has {given} weight scales for {count} channels", malformed=True)
+    scale, zero = (np.broadcast_to(p, count) for p in (quantization.scale, quantization.zero_point))
+    return _Filters(np.moveaxis(values, output_axis, 0), scale, zero)
+
+
+def _with_channels(site: Site, x: Tensor, axis: int, channels: int) -> Tensor:
+    """Return `x` with a known number of channels, which kernels need."""
+    message = f"its input does not have the {channels} channels that its weights are for"
+    site.require_equal(x.shape[axis], channels, message)
+    if x.shape[axis] == channels:
+        return x
+    return site.reshape(x, [channels if i == axis else n for i, n in enumerate(x.shape)])
+
+
+def _split_bias(site: Site, scale: Array) -> tuple[Array, Array | None]:
+    """Return the bias as integers in units of `scale`, and what must be added as floats.
+
+    Where the output is quantized this does what ORT's fusion does: it takes a bias whose scale is
+    near the product as it is, and rounds a float bias to integers.
+    """
+    group, zeros = _group(site)[0], np.zeros(scale.size, INT32)
+    bias, beta = group.bias, np.float32(site.attribute("beta", 1.0))
+    if bias is None:
+        return zeros, None
+    real = (bias.dequantized() if isinstance(bias, QuantizedConstant) else bias).astype(FLOAT32)
+    is_vector = real.size == scale.size and real.shape[-1:] in ((), scale.shape)
+    if not is_vector and site.node.op_type != "Gemm":
+        raise Refusal(f"it has {real.size} biases for {scale.size} channels", malformed=True)
+    if not (is_vector or real.size == 1) or beta != 1:
+        return zeros, real * beta
+    if isinstance(bias, QuantizedConstant):
+        own = bias.quantization
+        slack = 1e-6 + 1e-2 * scale if group.output else 1e-6 * scale
+        is_near = own.scale.size in (1, scale.size) and (abs(own.scale - scale) <= slack).all()
+        if bias.values.dtype == INT32 and is_near and not own.zero_point.any():
+            return zeros + bias.values.reshape(-1), None
+    elif group.output and (abs(steps := np.rint(real.reshape(-1) / scale)) < 2**30).all():
+        return steps.astype(INT32), None
+    return zeros, real.reshape(-1)
+
+
+def _emit(
+    site: Site,
+    x: Tensor,
+    filters: _Filters,
+    shape: Shape,
+    window: ops.Window | None = None,
+    input_dilations: tuple[int, ...] | None = None,
+) -> Tensor:
+    """Add a convolution, or with no `window` a matrix product, and its requantization."""
+    group, groups = _group(site)[0], site.attribute("group", 1)
+    source, channels = group.inputs[0], filters.values.shape[1] * groups
+    input_scale = source.scale
+    if not source.is_per_tensor:
+        if not window or source.axis not in (1, 1 - x.rank) or filters.values.shape[1] != 1:
+            raise Refusal("its input has a scale for each channel, and it is not depthwise")
+        given = max(source.scale.size, source.zero_point.size)
+        site.require_equal(given, channels, f"it has {given} input scales for {channels} channels")
+        input_scale = np.broadcast_to(input_scale, channels).repeat(len(filters.scale) // channels)
+    scale = np.float32(site.attribute("alpha", 1.0)) * input_scale * filters.scale
+    integer_bias, float_bias = _split_bias(site, scale)
+    conv = ops.Convolution(
+        filters.values if window else filters.values[..., None],
+        filters.zero_point,
+        np.broadcast_to(source.zero_point, channels),
+        integer_bias,
+        window or ops.Window((1,), (1,), (1,), (0,), (0,)),
+        groups,
+        input_dilations or (1,) * (len(window.kernel) if window else 1),
+    )
+
+    def per_channel(vector: Array) -> Array:
+        if vector.ndim == 1 and (vector == vector[0]).all():
+            return np.asarray(vector[0])
+        return vector.reshape(-1, *[1] * len(window.kernel)) if window else vector
+
+    y, dtype = group.output, source.float_type
+    value: Expr = apply("to_float", Result())
+    if y and float_bias is None:
+        value = value * per_channel(scale / y.scale)
+    else:
+        value = value * per_channel(scale)
+        if float_bias is not None:
+            if not window and site.broadcast(shape, float_bias.shape) != shape:
+                raise Refusal("its bias does not broadcast to its output")
+            value = value + per_channel(float_bias)
+        value = value / y.scale if y else value
+    if y:
+        value, dtype = round_to_byte(value, byte_type(y), y.zero_point), byte_type(y)
+    return site.emit(value, dtype, shape, conv if window else ops.MatrixProduct(conv), [x])
+
+
+def _spatial_operands(site: Site, weights: QuantizedConstant) -> tuple[Tensor, int]:
+    """Return a convolution's input and its number of groups, once they fit the weights."""
+    shape, groups = weights.values.shape, site.attribute("group", 1)
+    x = site.input(0, BYTES, len(shape))
+    if x.rank != len(shape) or x.rank < 3:
+        raise Refusal(f"its input has rank {x.rank} and its weights {len(shape)}", malformed=True)
+    if (kernel := tuple(site.attribute("kernel_shape", shape[2:]))) != shape[2:]:
+        message = f"its kernel_shape is {list(kernel)}, but its weights are {list(shape)}"
+        raise Refusal(message, malformed=True)
+    if groups < 1 or shape[0] % groups:
+        raise Refusal(
+            f"its {groups} groups do not divide its weights {list(shape)}", malformed=True
+        )
+    return x, groups
+
+
+def _conv(site: Site) -> Tensor:
+    group, weights = _group(site)
+    x, groups = _spatial_operands(site, weights)
+    filters = _filters(weights, 0)
+    x = _with_channels(site, x, 1, filters.values.shape[1] * groups)
+    window, size = read_window(site, filters.values.shape[2:], x.shape[2:])
+    if padding := site.values.paddings.get(x):
+        source, before, after, fill = padding
+        if {*before[:2], *after[:2]} == {0} and (group.inputs[0].zero_point == fill).all():
+            x = source  # padding with the zero point is what the window does
+            window = replace(
+                window,
+                pads_before=tuple(
+                    a + b for a, b in zip(window.pads_before, before[2:], strict=True)
+                ),
+                pads_after=tuple(a + b for a, b in zip(window.pads_after, after[2:], strict=True)),
+            )
+    return _emit(site, x, filters, (x.shape[0], len(filters.values), *size), window)
+
+
+def _conv_transpose(site: Site) -> Tensor:
+    """A convolution with the mirrored kernel, over the input spread out by the strides."""
+    weights = _group(site)[1]
+    x, groups = _spatial_operands(site, weights)
+    x = _with_channels(site, x, 1, len(weights.values))
+    stored, rank = _filters(weights, 1), x.rank - 2
+    kernel = stored.values.shape[2:]
+    grouped = stored.values.reshape(len(stored.values), groups, -1, *kernel).swapaxes(0, 1)
+    values = np.flip(grouped.reshape(-1, *grouped.shape[2:]), tuple(range(2, x.rank)))
+    filters = _Filters(values, np.tile(stored.scale, groups), np.tile(stored.zero_point, groups))
+
+    strides, dilations = per_axis(site, "strides", rank, 1), per_axis(site, "dilations", rank, 1)
+    extra, mode = per_axis(site, "output_padding", rank, 0), auto_pad(site)
+    pads = per_axis(site, "pads", 2 * rank, 0) if mode == "NOTSET" else (0,) * 2 * rank
+    wanted = tuple(site.attribute("output_shape", ()))[-rank:]
+    site.require(0 if len(wanted) in (0, rank) else -1, "its output_shape lacks axes")
+    axes: list[tuple[Dim, Dim, Dim]] = []
+    for axis, extent in enumerate(x.shape[2:]):
+        span = (kernel[axis] - 1) * dilations[axis]
+        spread = (extent - 1) * strides[axis] + 1
+        full = spread + span + extra[axis]
+        before: Dim = pads[axis]
+        count = full - before - pads[rank + axis]
+        if wanted or mode.startswith("SAME"):
+            count = wanted[axis] if wanted else extent * strides[axis]
+            total = maximum(full - count, 0)
+            before, count = split_padding(total, mode)[0], count if wanted else full - total
+        site.require(count - 1, "its output would be empty")
+        axes.append((span - before, count + before - spread, count))
+    pads_before, pads_after, size = zip(*axes, strict=True)
+    window = ops.Window(kernel, (1,) * rank, dilations, pads_before, pads_after)
+    return _emit(site, x, filters, (x.shape[0], len(values), *size), window, strides)
+
+
+def _matrix_product(site: Site) -> Tensor:
+    weights = _group(site)[1]
+    x = site.input(0, BYTES, 2 if site.node.op_type == "Gemm" else None)
+    if weights.values.ndim != 2 or not x.rank:
+        raise Refusal("its weights are not one matrix")
+    if site.attribute("transA", 0):
+        x = site.transpose(x, [1, 0])
+    filters = _filters(weights, 0 if site.attribute("transB", 0) else 1)
+    x = _with_channels(site, x, x.rank - 1, filters.values.shape[1])
+    return _emit(site, x, filters, (*x.shape[:-1], len(filters.values)))
+
+
+GROUP_TRANSLATORS: dict[str, Translator] = {
+    "Conv": _conv,
+    "ConvTranspose": _conv_transpose,
+    "Gemm": _matrix_product,
+    "MatMul": _matrix_product,
+}

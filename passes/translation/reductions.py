@@ -1,0 +1,183 @@
+"""Pools, means, sums and softmax, of floats or, within a group, of bytes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from onnxopt.custom_ops import ops
+from onnxopt.custom_ops.epilogue import (
+    Coordinate,
+    Expr,
+    Result,
+    apply,
+    as_expr,
+    clip,
+    round_to_byte,
+    where,
+)
+from onnxopt.custom_ops.sizes import Dim, distance, is_positive, product
+from onnxopt.custom_ops.tensor import BYTES, FLOAT32, FLOATS, DType, Tensor
+from onnxopt.passes.normal_form import Group
+from onnxopt.passes.refusal import Refusal
+from onnxopt.passes.translation.quantized import byte_type
+from onnxopt.passes.translation.site import Site, Translator, checked_axis
+from onnxopt.passes.translation.windows import read_window
+
+
+def _input(site: Site, rank: int | None = None) -> Tensor:
+    return site.input(0, BYTES if site.group else FLOATS, rank)
+
+
+def _output_type(site: Site, x: Tensor) -> DType:
+    if not site.group:
+        return x.dtype
+    return byte_type(site.group.output) if site.group.output else site.group.inputs[0].float_type
+
+
+def _requantized(group: Group, total: Expr, count: Dim) -> Expr:
+    """Scale a sum of bytes less their zero point, as QLinearGlobalAveragePool does."""
+    x, y, divisor = group.inputs[0], group.output, apply("to_float", count)
+    if not y:
+        return total * x.scale / divisor
+    return round_to_byte(total * (x.scale / (divisor * y.scale)), byte_type(y), y.zero_point)
+
+
+def _sum_over(site: Site, x: Tensor, axes: Sequence[int], *, mean: bool = True) -> Tensor:
+    count = product(x.shape[axis] for axis in axes)
+    value: Expr = Result()
+    if site.group:
+        site.require(2**23 - count, "it sums more than 2**23 bytes")
+        total = apply("to_float", value - as_expr(count) * site.group.inputs[0].zero_point)
+        value = _requantized(site.group, total, count if mean else 1)
+    elif mean:
+        value = value / apply("to_float", count)
+    shape = [1 if axis in axes else extent for axis, extent in enumerate(x.shape)]
+    return site.emit(value, _output_type(site, x), shape, ops.Sum(tuple(axes)), [x])
+
+
+def _reduce(site: Site) -> Tensor:
+    x = _input(site)
+    axes = sorted({checked_axis(axis, x.rank) for axis in site.integers(1, "axes") or ()})
+    if not axes and not site.attribute("noop_with_empty_axes", 0):
+        axes = list(range(x.rank))
+    if any(x.shape[axis] == 0 for axis in axes):
+        raise Refusal("it reduces an empty axis")
+    y = _sum_over(site, x, axes, mean=site.node.op_type == "ReduceMean")
+    if site.attribute("keepdims", 1):
+        return y
+    return site.reshape(y, [extent for axis, extent in enumerate(y.shape) if axis not in axes])
+
+
+def _global_average_pool(site: Site) -> Tensor:
+    x = _input(site)
+    site.require(x.rank - 3, "its input has no spatial axis")
+    return _sum_over(site, x, range(2, x.rank))
+
+
+def _window(site: Site, x: Tensor) -> tuple[ops.Window, ops.Window, tuple[Dim, ...]]:
+    """Return the window as written, the window as a kernel must guard it, and the output shape."""
+    kernel = site.attribute("kernel_shape", ())
+    if len(kernel) != x.rank - 2 or min(kernel, default=0) < 1:
+        raise Refusal(f"its kernel_shape {list(kernel)} does not fit its input", malformed=True)
+    window, size = read_window(site, kernel, x.shape[2:])
+    if site.attribute("auto_pad", "").startswith("SAME") and max(window.dilations) > 1:
+        raise Refusal("runtimes disagree on how auto_pad pads a dilated pool")
+    overhang = [(s - 1) * site.attribute("ceil_mode", 0) for s in window.strides]
+    after = tuple(a + b for a, b in zip(window.pads_after, overhang, strict=True))
+    return window, replace(window, pads_after=after), (*x.shape[:2], *size)
+
+
+def _max_pool(site: Site) -> Tensor:
+    x = site.input(0, BYTES + FLOATS, len(site.attribute("kernel_shape", ())) + 2)
+    _, window, shape = _window(site, x)
+    return site.emit(Result(), x.dtype, shape, ops.Pool("max", window), [x])
+
+
+def _global_max_pool(site: Site) -> Tensor:
+    x = site.input(0, BYTES + FLOATS)
+    kernel = tuple(extent for extent in x.shape[2:] if isinstance(extent, int) and extent)
+    if not kernel or len(kernel) != x.rank - 2:
+        raise Refusal("the size of its input is not fixed")
+    ones, zeros = (1,) * len(kernel), (0,) * len(kernel)
+    pool = ops.Pool("max", ops.Window(kernel, ones, ones, zeros, zeros))
+    return site.emit(Result(), x.dtype, (*x.shape[:2], *ones), pool, [x])
+
+
+def _taps_inside(x: Tensor, window: ops.Window, *, with_pads: bool) -> Expr:
+    """Count the taps of each window that fall on the image, or on it and its padding."""
+    count = as_expr(1)
+    for axis, (taps, step) in enumerate(zip(window.kernel, window.dilations, strict=True)):
+        start = Coordinate(axis + 2) * window.strides[axis] - window.pads_before[axis]
+        end = x.shape[axis + 2] + window.pads_after[axis] * with_pads
+        inside = clip(apply("quotient", as_expr(end + step - 1) - start, step), None, taps)
+        if not with_pads:
+            inside = inside - apply("quotient", clip(0 - start, 0, None) + (step - 1), step)
+        count = count * inside
+    return count
+
+
+def _average_pool(site: Site) -> Tensor:
+    x, group = _input(site, len(site.attribute("kernel_shape", ())) + 2), site.group
+    window, guarded, shape = _window(site, x)
+    # ORT runs a window that is the whole image as a global pool, which rounds otherwise.
+    gaps = [*map(distance, x.shape[2:], window.kernel), *window.pads_before, *window.pads_after]
+    is_global = 1 - is_positive(sum(gaps))
+    if is_global == 1:
+        return _sum_over(site, x, range(2, x.rank))
+    with_pads = bool(site.attribute("count_include_pad", 0))
+    is_full = {*guarded.pads_before, *guarded.pads_after} == {0}
+    is_full |= with_pads and guarded == window
+    taps = product(window.kernel)
+    count = as_expr(taps) if is_full else _taps_inside(x, window, with_pads=with_pads)
+    value, pool = Result() / apply("to_float", count), ops.Pool("sum", guarded)
+    if group:
+        source = group.inputs[0]
+        pool = replace(pool, scale=float(source.scale), zero_point=int(source.zero_point))
+    if group and (y := group.output):
+        value = round_to_byte(value / y.scale + y.zero_point.astype(FLOAT32), byte_type(y))
+        if is_global != 0:
+            pool = replace(pool, unscaled=is_global)
+            value = where(as_expr(is_global) > 0, _requantized(group, Result(), taps), value)
+    return site.emit(value, _output_type(site, x), shape, pool, [x])
+
+
+def _byte_softmax(group: Group, axis: int, length: Dim) -> tuple[ops.Softmax, Expr]:
+    """Return QLinearSoftmax's table and rounding. Its table is scaled to fill float32's range."""
+    assert group.output
+    if not isinstance(length, int) or not length:
+        raise Refusal("the length of its axis is not fixed")
+    scale, largest = float(group.inputs[0].scale), np.finfo(FLOAT32).max
+    shift = (np.log(np.float64(largest / np.float32(length))) - 5) / scale
+    exponentials = np.exp((shift - np.arange(256)) * scale).astype(FLOAT32)
+    gain = float(np.floor(1 / group.output.scale))
+    if float(exponentials[0]) * gain > float(largest):
+        raise Refusal("the stock QLinearSoftmax overflows at so fine an output scale")
+    value = round_to_byte(Result(), byte_type(group.output), group.output.zero_point)
+    return ops.Softmax(axis, exponentials, gain), value
+
+
+def _softmax(site: Site) -> Tensor:
+    x = original = _input(site)
+    flattens = site.attribute("opset", site.opset) < 13
+    axis = checked_axis(site.attribute("axis", 1 if flattens else -1), x.rank)
+    if flattens and axis < x.rank - 1:
+        x = site.reshape(x, (*x.shape[:axis], product(x.shape[axis:])))
+    softmax: ops.Softmax = ops.Softmax(axis)
+    value: Expr = Result()
+    if site.group:
+        softmax, value = _byte_softmax(site.group, axis, x.shape[axis])
+    y = site.emit(value, _output_type(site, x), x.shape, softmax, [x])
+    return y if x is original else site.reshape(y, original.shape)
+
+
+GROUP_TRANSLATORS: dict[str, Translator] = {
+    "AveragePool": _average_pool,
+    "GlobalAveragePool": _global_average_pool,
+    "ReduceMean": _reduce,
+    "ReduceSum": _reduce,
+    "Softmax": _softmax,
+}
+TRANSLATORS = {**GROUP_TRANSLATORS, "MaxPool": _max_pool, "GlobalMaxPool": _global_max_pool}

@@ -1,0 +1,161 @@
+"""What the translation of one node can ask for, and how it writes its operators."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxopt.custom_ops import ops
+from onnxopt.custom_ops.epilogue import Expr, Result
+from onnxopt.custom_ops.sizes import Dim, Shape, distance, maximum, minimum
+from onnxopt.custom_ops.tensor import Array, DType, Tensor
+from onnxopt.passes.normal_form import Group
+from onnxopt.passes.refusal import Refusal
+from onnxopt.passes.translation.values import Values
+from onnxopt.passes.working_graph import attribute, operand
+
+Role: TypeAlias = Literal["quantize", "dequantize", "copy", "other"]
+Translator: TypeAlias = Callable[["Site"], Tensor | Sequence[Tensor]]
+
+
+@dataclass
+class Site:
+    """One node under translation."""
+
+    node: ir.Node
+    values: Values
+    label: str  # for errors at run time
+
+    def __post_init__(self) -> None:
+        self.ops: list[ops.FusedOp] = []
+        self.requirements: list[ops.Requirement] = []
+        self.shape_sources: list[Tensor] = []
+
+    @property
+    def opset(self) -> int:
+        """The version of the default domain."""
+        return self.values.graph.opsets.get("", 1)
+
+    @property
+    def group(self) -> Group | None:
+        """The quantizations that the node has taken in."""
+        return self.node.meta.get("group")
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        return attribute(self.node, name, default)
+
+    def has_input(self, position: int) -> bool:
+        return operand(self.node, position) is not None
+
+    def input(
+        self, position: int, dtypes: Iterable[DType] | None = None, rank: int | None = None
+    ) -> Tensor:
+        """Return an input, which must be of one of `dtypes`. `rank` helps if none is declared."""
+        value = operand(self.node, position)
+        if value is None:
+            raise Refusal(f"it lacks input {position}", malformed=True)
+        quantization = self.group.inputs[0] if self.group else self.node.meta.get("quantization")
+        reads_integers = quantization and position == 0 and self.node.op_type != "Quantize"
+        dtype = quantization.integer_type if quantization and reads_integers else None
+        tensor = self.values.tensor(value, dtype, rank)
+        if dtypes is not None and tensor.dtype not in dtypes:
+            is_wide = tensor.dtype.kind in "iu" and tensor.dtype.itemsize == 2
+            advice = "Quantize activations to 8 bits." if is_wide else ""
+            raise Refusal(f"its input is {tensor.dtype}", advice=advice)
+        return tensor
+
+    def inputs(self, dtypes: Iterable[DType] | None = None) -> list[Tensor]:
+        return [self.input(position, dtypes) for position in range(len(self.node.inputs))]
+
+    def constant(self, position: int, what: str) -> Array | None:
+        """Return an input that must be constant, or None if it is omitted."""
+        return self.values.graph.constant(self.node, position, what)
+
+    def size_array(self, position: int, what: str) -> Array | None:
+        """Return an input that must follow from shapes and constants, as an array of `Dim`."""
+        value = operand(self.node, position)
+        if value in self.values.sizes:
+            array, sources = self.values.sizes[value]
+            self.shape_sources += sources
+            return array
+        data = self.constant(position, what)
+        if data is not None and (data.dtype.kind not in "iuf" or (data != np.rint(data)).any()):
+            raise Refusal(f"its {what} is not made of whole numbers")
+        return None if data is None else data.astype(np.int64).astype(object)
+
+    def sizes(self, position: int, name: str) -> list[Dim] | None:
+        """Return a list of sizes that older opsets give as the attribute `name`."""
+        array = self.size_array(position, name)
+        given = self.attribute(name) if array is None else array.reshape(-1)
+        return None if given is None else list(given)
+
+    def integers(self, position: int, name: str) -> list[int] | None:
+        """Like `sizes`, for values that must be known now."""
+        sizes = self.sizes(position, name)
+        known = [size for size in sizes or () if isinstance(size, int)]
+        if sizes is not None and len(known) < len(sizes):
+            raise Refusal(f"its {name} depend on the input's shape")
+        return None if sizes is None else known
+
+    def require(self, slack: Dim, message: str) -> None:
+        """Hold that `slack` is not negative: now if it is known, and else in every run."""
+        if not isinstance(slack, int):
+            self.requirements.append(ops.Requirement(slack, f"{self.label}: {message}"))
+        elif slack < 0:
+            raise Refusal(message, malformed=True)
+
+    def require_equal(self, a: Dim, b: Dim, message: str) -> None:
+        self.require(-distance(a, b), message)
+
+    def broadcast(self, *shapes: Shape) -> Shape:
+        """Return the shape to which NumPy would broadcast these."""
+        rank = max(map(len, shapes))
+        result: list[Dim] = [1] * rank
+        for shape in shapes:
+            for axis, b in enumerate(shape, rank - len(shape)):
+                a = result[axis]
+                gap = minimum(distance(a, b), minimum(distance(a, 1), distance(b, 1)))
+                if a == b or 1 in (a, b):
+                    result[axis] = a if b == 1 else b
+                    continue
+                self.require(-gap, "the shapes of its inputs do not broadcast")
+                known = [size for size in (a, b) if isinstance(size, int)]
+                result[axis] = known[0] if known else minimum(maximum(a, b), a * b)
+        return tuple(result)
+
+    def emit(
+        self,
+        expression: Expr,
+        dtype: DType,
+        shape: Sequence[Dim],
+        producer: ops.Producer | None = None,
+        inputs: Sequence[Tensor] = (),
+        role: Role = "other",
+    ) -> Tensor:
+        """Add an operator, and return its output."""
+        stage = ops.Stage(Tensor(dtype, tuple(shape)), expression)
+        self.ops.append(ops.FusedOp(producer, tuple(inputs), (stage,), role=role))
+        return stage.output
+
+    def move(
+        self, movement: ops.Movement, inputs: Sequence[Tensor], shape: Sequence[Dim]
+    ) -> Tensor:
+        """Add an operator that only moves data."""
+        return self.emit(Result(), inputs[0].dtype, shape, movement, inputs)
+
+    def reshape(self, x: Tensor, shape: Sequence[Dim]) -> Tensor:
+        return self.move(ops.Reshape(), [x], shape)
+
+    def transpose(self, x: Tensor, order: Sequence[int]) -> Tensor:
+        return self.move(ops.Transpose(tuple(order)), [x], [x.shape[axis] for axis in order])
+
+
+def checked_axis(axis: int, rank: int) -> int:
+    """Return an axis counted from the front."""
+    if not -rank <= axis < rank:
+        raise Refusal(f"its axis {axis} is not one of {rank}", malformed=True)
+    return axis % rank

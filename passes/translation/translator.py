@@ -1,0 +1,119 @@
+"""Walk the normal form, and translate each node that a kernel can run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import onnx_ir as ir
+
+from onnxopt.custom_ops.ops import FusedOp
+from onnxopt.custom_ops.tensor import INT64, Tensor
+from onnxopt.graph_index import label
+from onnxopt.passes.refusal import Refusal
+from onnxopt.passes.translation import (
+    elementwise,
+    movement,
+    products,
+    quantized,
+    reductions,
+    sampling,
+)
+from onnxopt.passes.translation.shape_arithmetic import follow_sizes
+from onnxopt.passes.translation.site import Site, Translator
+from onnxopt.passes.translation.values import Values
+from onnxopt.passes.working_graph import OURS, WorkingGraph
+
+CanRun = Callable[[FusedOp], str | None]
+"""Returns why no kernel can run an operator, or None."""
+
+_MICROSOFT_ACTIVATIONS = ("Gelu", "QuickGelu")
+_PLAIN = {
+    **elementwise.TRANSLATORS,
+    **movement.TRANSLATORS,
+    **reductions.TRANSLATORS,
+    **sampling.TRANSLATORS,
+}
+TRANSLATORS: dict[str, dict[str, Translator]] = {
+    "": {name: _PLAIN[name] for name in _PLAIN if name != "QuickGelu"},
+    "com.microsoft": {name: _PLAIN[name] for name in _MICROSOFT_ACTIVATIONS},
+    OURS: {
+        **quantized.GROUP_TRANSLATORS,
+        **products.GROUP_TRANSLATORS,
+        **reductions.GROUP_TRANSLATORS,
+    },
+}
+_DYNAMIC = ("DynamicQuantizeLinear", "ConvInteger", "MatMulInteger", "DynamicQuantizeMatMul")
+
+
+@dataclass
+class Translation:
+    """The operators, in order, and why each other tensor of the original is not among them."""
+
+    values: Values
+    ops: list[FusedOp] = field(default_factory=list)
+    refusals: dict[str, Refusal] = field(default_factory=dict)
+
+
+def translate(graph: WorkingGraph, can_run: CanRun) -> Translation:
+    """Translate the graph."""
+    values = Values(graph)
+    translation = Translation(values)
+    for node in graph.graph:
+        if graph.is_constant(node.outputs[0]):
+            continue
+        site = Site(node, values, _label(graph, node))
+        if (sizes := follow_sizes(site)) is not None:
+            values.sizes[node.outputs[0]] = sizes, site.shape_sources
+            if node.op_type == "Shape":
+                values.define(node.outputs[0], Tensor(INT64, sizes.shape))
+            continue
+        try:
+            results = _translate(site, can_run)
+        except Refusal as refusal:
+            for value in node.outputs:
+                values.define(value, refusal)
+                translation.refusals[graph.name(value)] = refusal
+            continue
+        for value, result in zip(node.outputs, results, strict=False):
+            values.define(value, result)
+        sources, requirements = tuple(dict.fromkeys(site.shape_sources)), tuple(site.requirements)
+        translation.ops += [
+            replace(op, requirements=requirements, shape_sources=sources) for op in site.ops
+        ]
+    return translation
+
+
+def _translate(site: Site, can_run: CanRun) -> list[Tensor]:
+    node = site.node
+    translator = TRANSLATORS.get(node.domain, {}).get(node.op_type)
+    if not translator:
+        raise node.meta.get("refusal") or node.meta.get("no group") or _unknown(node)
+    if site.opset < 7:
+        raise Refusal(
+            f"the model's opset is {site.opset}", advice="Convert it to opset 7 or later."
+        )
+    result = translator(site)
+    results = [result] if isinstance(result, Tensor) else list(result)
+    if any(value.uses() or value.is_graph_output() for value in node.outputs[len(results) :]):
+        raise Refusal("its optional outputs are used")
+    for op in site.ops:
+        if reason := can_run(op):
+            raise Refusal(reason)
+    return results
+
+
+def _unknown(node: ir.Node) -> Refusal:
+    if node.op_type in _DYNAMIC:
+        advice = "Quantize statically, with calibration data."
+        return Refusal("it is part of dynamic quantization", advice=advice)
+    name = f"{node.domain}.{node.op_type}".lstrip(".")
+    return Refusal(
+        f"onnxopt has no kernel for {name}",
+        advice=f"Replace {name}, or move it to the start or the end of the model.",
+    )
+
+
+def _label(graph: WorkingGraph, node: ir.Node) -> str:
+    position = graph.index.producers.get(graph.name(node.outputs[0]))
+    return node.op_type if position is None else f"node {label(graph.index.nodes[position])!r}"

@@ -1,0 +1,61 @@
+"""Read the attributes that say how a convolution or a pool slides."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from onnxopt.custom_ops.ops import Window
+from onnxopt.custom_ops.sizes import Dim, Shape, ceil_div, maximum, minimum
+from onnxopt.passes.refusal import Refusal
+from onnxopt.passes.translation.site import Site
+
+
+def per_axis(site: Site, name: str, count: int, least: int) -> tuple[int, ...]:
+    """Return an attribute that has `count` values, each `least` (its default) or more."""
+    values = tuple(site.attribute(name) or [least] * count)
+    if len(values) != count or min(values) < least:
+        raise Refusal(
+            f"its {name} are {list(values)}, and must be {count} numbers from {least} on",
+            malformed=True,
+        )
+    return values
+
+
+def split_padding(total: Dim, mode: str) -> tuple[Dim, Dim]:
+    """Share padding between the two ends. SAME_UPPER gives the odd one to the far end."""
+    half = total // 2
+    return (half, total - half) if mode == "SAME_UPPER" else (total - half, half)
+
+
+def auto_pad(site: Site) -> str:
+    """Return the node's padding mode."""
+    mode: str = site.attribute("auto_pad") or "NOTSET"
+    if mode not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
+        raise Refusal(f"its auto_pad is {mode!r}", malformed=True)
+    return mode
+
+
+def read_window(site: Site, kernel: Sequence[int], size: Shape) -> tuple[Window, Shape]:
+    """Return the window over an input of the spatial `size`, and the output's size."""
+    rank, mode = len(kernel), auto_pad(site)
+    strides, dilations = per_axis(site, "strides", rank, 1), per_axis(site, "dilations", rank, 1)
+    pads = per_axis(site, "pads", 2 * rank, 0) if mode == "NOTSET" else (0,) * 2 * rank
+    axes: list[tuple[Dim, Dim, Dim]] = []
+    for axis, (extent, stride) in enumerate(zip(size, strides, strict=True)):
+        span = (kernel[axis] - 1) * dilations[axis] + 1
+        before, after = pads[axis], pads[rank + axis]
+        if mode.startswith("SAME"):
+            count = ceil_div(extent, stride)
+            total = (count - 1) * stride + span - extent
+            axes.append(
+                (*split_padding(total if span >= stride else maximum(total, 0), mode), count)
+            )
+            continue
+        room = extent + before + after - span
+        site.require(room, "its input is smaller than its kernel")
+        count = room // stride + 1
+        if site.attribute("ceil_mode", 0):  # but no window starts in the padding at the far end
+            count = minimum(ceil_div(room, stride) + 1, ceil_div(extent + before, stride))
+        axes.append((before, after, count))
+    pads_before, pads_after, output_size = zip(*axes, strict=True)
+    return Window(tuple(kernel), strides, dilations, pads_before, pads_after), output_size

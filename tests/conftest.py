@@ -1,0 +1,15 @@
+import pytest
+
+from onnxopt.custom_ops.cuda_device import gpus
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the long sweeps")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not gpus():
+            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+        elif item.get_closest_marker("slow") and not config.getoption("--slow"):
+            item.add_marker(pytest.mark.skip(reason="runs with --slow"))
