@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import io
 import os
 import threading
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
@@ -123,10 +125,15 @@ def _cuda_provider_works(device_id: int) -> bool:
     """The GPU wheel lists the provider even where the libraries that it needs are absent."""
     if _CUDA not in ort.get_available_providers():
         return False
-    x, y = (onnx.helper.make_tensor_value_info(n, onnx.TensorProto.FLOAT, [1]) for n in "xy")
-    graph = onnx.helper.make_graph([onnx.helper.make_node("Neg", ["x"], ["y"])], "probe", [x], [y])
+    with contextlib.redirect_stdout(io.StringIO()):  # it prints each library that it lacks
+        ort.preload_dlls()  # finds CUDA and cuDNN where pip has put them
+    # A convolution, because the provider may load and then fail for want of cuDNN.
+    x, y = (onnx.helper.make_tensor_value_info(n, onnx.TensorProto.FLOAT, [1] * 4) for n in "xy")
+    node = onnx.helper.make_node("Conv", ["x", "x"], ["y"])
     probe = onnx.helper.make_model(
-        graph, ir_version=8, opset_imports=[onnx.helper.make_opsetid("", 13)]
+        onnx.helper.make_graph([node], "probe", [x], [y]),
+        ir_version=8,
+        opset_imports=[onnx.helper.make_opsetid("", 13)],
     )
     try:
         opened = ort.InferenceSession(
@@ -134,7 +141,8 @@ def _cuda_provider_works(device_id: int) -> bool:
             providers=[(_CUDA, {"device_id": device_id})],
             enable_fallback=False,
         )
-    except (RuntimeError, ort_errors.Fail, ort_errors.RuntimeException, ort_errors.EPFail):
+        opened.run(None, {"x": np.ones([1] * 4, np.float32)})
+    except Exception:  # ONNX Runtime's errors have no base class of their own
         return False
     return _CUDA in opened.get_providers()
 

@@ -1,3 +1,5 @@
+import fcntl
+
 import pytest
 
 from onnxopt.custom_ops.cuda_device import gpus
@@ -13,3 +15,12 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
         elif item.get_closest_marker("slow") and not config.getoption("--slow"):
             item.add_marker(pytest.mark.skip(reason="runs with --slow"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Keep parallel workers off the GPU while a test that is marked `alone` runs."""
+    with item.config.inipath.open() as lock:
+        alone = item.get_closest_marker("alone") and gpus()
+        fcntl.flock(lock, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
+        return (yield)

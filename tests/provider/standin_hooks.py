@@ -16,6 +16,7 @@ from onnxopt import model_files
 from onnxopt.custom_ops.cuda_device import CudaDevice
 from onnxopt.custom_ops.device import Call
 from onnxopt.custom_ops.interpreter import Interpreter
+from onnxopt.regions import read_regions
 from tests.provider import standin
 
 NO_BINARY_FOR_GPU, NOT_FOUND, LAUNCH_FAILED = 209, 500, 719
@@ -80,8 +81,6 @@ class Hooks:
         self.known.setdefault(code[: self.driver.standin_image_bytes(code)], (kernel, binary, rows))
 
     def read_model(self):
-        from onnxopt.regions import read_regions
-
         source, self.unread_model = self.unread_model, None
         model = model_files.load(onnx.load_from_string(source) if type(source) is bytes else source)
         for region in read_regions(model):

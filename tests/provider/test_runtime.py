@@ -128,7 +128,8 @@ def test_serving_needs_neither_triton_nor_torch(tmp_path):
     onnx.save(chain().model(), tmp_path / "fast.onnx")
     script = """
 import sys
-sys.modules.update(triton=None, torch=None)  # importing either now fails
+for name in ("triton", "torch", "onnxscript", "onnx_ir", "typer", "rich"):
+    sys.modules[name] = None  # importing it now fails
 import numpy, onnxopt
 print(onnxopt.session("fast.onnx").run(None, {"x0": numpy.ones((1, 16), "uint8")})[0].max())
 """

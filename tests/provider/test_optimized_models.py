@@ -1,0 +1,81 @@
+"""ONNX Runtime, the provider, real plans and real kernels together, on the stand-in driver."""
+
+import functools
+import gc
+
+import numpy as np
+import onnx
+import pytest
+from numpy.testing import assert_array_equal
+
+import onnxopt
+from onnxopt.demo import INPUT, demo_model
+from tests.provider import networks, standin
+from tests.provider.handmade import allocate, open_session, use_gpu, write
+from tests.provider.networks import images, reference
+
+
+@functools.cache
+def optimized(network):
+    return onnxopt.optimize(network(), arch="sm_90")
+
+
+def numpy_feeds(model, fast, batches):
+    session = onnxopt.session(fast)
+    for batch in batches:
+        before = standin.count("launches")
+        results = session.run(None, {"x0": images(batch)})
+        assert standin.count("launches") > before
+        assert_array_equal(results, reference(model, images(batch)))
+        assert len(np.unique(results[0])) > 5
+    return standin.count("cuGraphLaunch")
+
+
+# The second GPU runs the PTX.
+@pytest.mark.parametrize("gpu", ["sm_90", "sm_120"])
+def test_numpy_feeds(gpu):
+    network = networks.one_region
+    assert standin.run(numpy_feeds, network(), optimized(network), (2, 1, 2), gpus=[gpu]) == 3
+
+
+def test_regions_between_cpu_nodes():
+    network = networks.two_regions
+    assert standin.run(numpy_feeds, network(), optimized(network), (2, 3)) == 2 * 2
+
+
+def device_tensors(model, fast):
+    use_gpu()
+    session = open_session(fast)
+    assert session.run(None, {"x0": images(0)})[0].shape == (0, *networks.SHAPE)
+    x = images(2)
+    memory = allocate(x.nbytes + 4)
+    for address in (memory, memory + 4):
+        write(address, x)
+        binding = session.io_binding()
+        binding.bind_input("x0", "cuda", 0, np.float32, x.shape, address)
+        binding.bind_output(model.graph.output[0].name, "cuda")
+        session.run_with_iobinding(binding)
+        assert_array_equal(binding.copy_outputs_to_cpu(), reference(model, x))
+    assert standin.count("cuGraphLaunch") == 2
+    del session, binding
+    gc.collect()
+    assert standin.live_objects() == {"allocations": 1, "bytes": x.nbytes + 4}
+
+
+def test_device_tensors_and_an_empty_batch():
+    standin.run(device_tensors, networks.one_region(), optimized(networks.one_region))
+
+
+def run_file(path, feeds):
+    return onnxopt.session(path).run(None, feeds), standin.count("cuGraphLaunch")
+
+
+@pytest.mark.slow
+def test_a_whole_network_from_a_file_with_external_data(tmp_path):
+    fast = optimized(demo_model)
+    feeds = {INPUT: np.random.default_rng(0).normal(size=(2, 3, 64, 64)).astype(np.float32)}
+    expected = onnxopt.interpret(fast, feeds)
+    onnx.save(fast, tmp_path / "fast.onnx", save_as_external_data=True)
+    results, graphs = standin.run(run_file, tmp_path / "fast.onnx", feeds, large_tiles=True)
+    assert_array_equal(results, expected)
+    assert graphs == 1
