@@ -1,6 +1,8 @@
 """Maps the top-level folders into the one installed package, and builds the provider library."""
 
 import copy
+import subprocess
+import sys
 from pathlib import Path
 
 from setuptools import Extension, find_packages, setup
@@ -13,6 +15,7 @@ FOLDERS = {
     "onnxopt.cases": "cases",
 }
 PROVIDER = Path("custom_ops/provider")
+PRIVATE_CXX_LIBRARY = ["-static-libstdc++", "-Wl,--exclude-libs,ALL", "-Wl,-Bsymbolic"]
 
 
 class BuildProvider(build_ext):
@@ -32,7 +35,17 @@ class BuildProvider(build_ext):
             unit.write_text(text)
         whole = copy.copy(ext)
         whole.sources, whole.depends = [str(unit)], [*ext.sources, *ext.depends]
+        if self.has_static_cxx_library():
+            # The process that loads us may hold an older copy of it, as Conda's Python often does.
+            whole.extra_link_args = [*ext.extra_link_args, *PRIVATE_CXX_LIBRARY]
         super().build_extension(whole)
+
+    def has_static_cxx_library(self) -> bool:
+        command = [self.compiler.compiler_cxx[0], "-print-file-name=libstdc++.a"]
+        try:
+            return Path(subprocess.check_output(command, text=True).strip()).is_absolute()
+        except FileNotFoundError:
+            sys.exit(f"onnxopt needs a C++17 compiler, and {command[0]} is missing; install g++")
 
 
 setup(
@@ -46,7 +59,7 @@ setup(
         Extension(
             "onnxopt.custom_ops.libonnxopt_provider",
             sources=sorted(map(str, PROVIDER.glob("*.cc"))),
-            depends=sorted(map(str, PROVIDER.glob("*.h"))),
+            depends=["setup.py", *sorted(map(str, PROVIDER.glob("*.h")))],
             language="c++",
             libraries=["dl"],
             extra_compile_args=["-std=c++17", "-O2", "-g0", "-fvisibility=hidden", "-pthread"],
