@@ -32,7 +32,7 @@ def write_bytes(path: Path, data: bytes) -> None:
         with _explained(path):
             path.write_bytes(data)
         return
-    target = path.resolve()
+    target = path.resolve() if path.is_symlink() else path
     with staged(target) as file:
         file.write(data)
         publish(file, target)

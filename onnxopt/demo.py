@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-INPUT, OUTPUT = "image", "logits"
+INPUT, OUTPUT = "input", "logits"
 _SIZE, _CLASSES = 64, 10
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.metadata
+import signal
 import sys
 from typing import Annotated, Any
 
@@ -38,8 +39,8 @@ def _root(
     """
 
 
-def main() -> None:
-    """Run `onnxopt`."""
+def application() -> typer.Typer:
+    """Return `onnxopt` with all its commands."""
     app = typer.Typer(callback=_root, no_args_is_help=True, **_SETTINGS)
     app.command("optimize")(commands.optimize_command)
     app.command("inspect")(commands.inspect_command)
@@ -48,7 +49,12 @@ def main() -> None:
     app.command("doctor")(commands.doctor_command)
     app.command("demo")(commands.demo_command)
     app.add_typer(cases.app, name="cases")
-    _run(app, "onnxopt")
+    return app
+
+
+def main() -> None:
+    """Run `onnxopt`."""
+    _run(application(), "onnxopt")
 
 
 def optimize_model() -> None:
@@ -60,12 +66,16 @@ def optimize_model() -> None:
 
 def _run(app: typer.Typer, name: str) -> None:
     ort.set_default_logger_severity(4)  # what it would log reaches the user in our own message
+    # An exception, unlike the signal's default, removes staged files and ends the workers.
+    earlier = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
         app(prog_name=name)
     except MemoryError:
         _fail(UnavailableError("this machine ran out of memory"))
     except OnnxOptError as error:
         _fail(error)
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
 
 
 def _fail(error: OnnxOptError) -> None:

@@ -1,0 +1,69 @@
+"""What users may rely on. A release may add to these tables, and may change nothing in them."""
+
+import inspect
+
+import pytest
+
+import onnxopt
+from tests.onnxopt_api.commands import all_commands
+
+SIGNATURES = {
+    "bench": "(original, optimized, *, baseline=(), shape=None, seconds=1.0, progress=...)",
+    "doctor": "()",
+    "inspect": "(model, *, freeze_initializers=False)",
+    "interpret": "(model, feeds)",
+    "library_path": "()",
+    "optimize": "(model, *, arch=None, shape=None, tune=False, freeze_initializers=False)",
+    "register": "()",
+    "session": "(model, *, device_id=0, stream=None, options=None)",
+    "validate": "(original, optimized, *, inputs=None, shape=None, seed=0, progress=...)",
+}
+EXIT_STATUSES = {"OnnxOptError": 1, "InvalidInputError": 2, "UnavailableError": 3}
+
+_OPTIMIZE = (
+    "model --output -o --arch --shape --tune --freeze-initializers --require-full-gpu --json"
+)
+COMMANDS = {
+    "optimize-model": _OPTIMIZE,
+    "onnxopt": "--version",
+    "onnxopt optimize": _OPTIMIZE,
+    "onnxopt inspect": "model --freeze-initializers --require-full-gpu --json",
+    "onnxopt validate": "original optimized --inputs --shape --seed --json --html",
+    "onnxopt bench": "original optimized --baseline --shape --seconds --json --html",
+    "onnxopt doctor": "--json",
+    "onnxopt demo": "--arch --keep --json",
+    "onnxopt cases": "",
+    "onnxopt cases list": "specs --preset --tag --name --op --json",
+    "onnxopt cases run": "specs --preset --tag --name --op --tune --full-size --seconds --timeout "
+    "--known-gaps --json --csv --html",
+    "onnxopt cases compare": "old new --json",
+}
+
+
+def test_the_public_names():
+    assert sorted(onnxopt.__all__) == dir(onnxopt) == sorted([*SIGNATURES, *EXIT_STATUSES])
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_a_signature(name):
+    function = getattr(onnxopt, name)
+    parameters = [
+        p.replace(annotation=p.empty, default=... if inspect.isfunction(p.default) else p.default)
+        for p in inspect.signature(function).parameters.values()
+    ]
+    assert str(inspect.Signature(parameters)).replace("Ellipsis", "...") == SIGNATURES[name]
+    assert function.__doc__
+
+
+def test_the_errors():
+    errors = {name: getattr(onnxopt, name) for name in EXIT_STATUSES}
+    assert {name: error.exit_status for name, error in errors.items()} == EXIT_STATUSES
+    assert all(issubclass(error, onnxopt.OnnxOptError) for error in errors.values())
+
+
+def test_the_commands_and_their_flags():
+    found = {
+        words: {name for parameter in command.params for name in parameter.opts}
+        for words, command in all_commands().items()
+    }
+    assert found == {words: set(flags.split()) for words, flags in COMMANDS.items()}
