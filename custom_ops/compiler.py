@@ -44,9 +44,10 @@ def capability(arch: str) -> int:
 
 @functools.cache
 def source_digest() -> str:
-    """Return a hash of every kernel's source."""
+    """Return a hash of every kernel's source, and of how it is compiled."""
     folder = Path(__file__).parent
     files = [*sorted(folder.glob("kernels/*.py")), folder / "instructions.py"]
+    files.append(folder / "compiler_worker.py")
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:24]
 
 
@@ -54,7 +55,9 @@ def compile_kernels(
     jobs: Sequence[tuple[Kernel, str]], progress: Progress = silent
 ) -> list[Compiled]:
     """Compile each kernel for its architecture."""
-    keys = [(kernel, f"sm_{capability(arch)}") for kernel, arch in jobs]
+    # The PTX that a cubin was assembled from serves as it is.
+    assembled = {capability(arch): arch for _, arch in jobs if arch.startswith("sm_")}
+    keys = [(kernel, assembled.get(capability(arch), arch)) for kernel, arch in jobs]
     unique = list(dict.fromkeys(keys))
     workers: dict[int, Worker] = {}
 

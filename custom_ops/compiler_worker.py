@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import triton
+from triton._C.libtriton import passes
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
@@ -19,6 +20,11 @@ class _Constant(NamedTuple):
 
 class Compiler:
     """Compiles one kernel at a time."""
+
+    def __init__(self) -> None:
+        # Before Hopper this pass carries int8 tiles around a loop as single bytes, and packing
+        # them again takes several times the instructions that the products do.
+        passes.ttgpuir.add_prefetch = lambda manager: None
 
     def compile(self, kernel: Kernel, arch: str) -> Compiled:
         constants: dict[tuple[int, ...], Any] = {}
@@ -47,6 +53,7 @@ class Compiler:
                 "num_stages": kernel.stages,
                 "enable_fp_fusion": False,  # a contracted multiply-add rounds differently
                 "enable_reflect_ftz": False,  # and subnormal numbers are numbers
+                "ptx_options": None if arch.startswith("sm_") else "-O0",  # only the PTX is kept
             },
         )
         ptx, metadata = compiled.asm["ptx"], compiled.metadata

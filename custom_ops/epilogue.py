@@ -9,12 +9,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
 from onnxopt.custom_ops.sizes import Dim, Formula
-from onnxopt.custom_ops.tensor import FLOAT32, INT32, Array, DType, Tensor
+from onnxopt.custom_ops.tensor import FLOAT32, Array, DType, Tensor
+
+ROUNDER = 1.5 * 2**23
+"""Floats near this are whole numbers whose low bits count up from it, so adding it rounds."""
 
 
 class Expr:
@@ -166,7 +169,15 @@ def as_expr(operand: Operand) -> Expr:
 
 def apply(instruction: str, *operands: Operand) -> Expr:
     """Apply an instruction. Its operands must be all floats or all integers."""
-    return Apply(instruction, tuple(map(as_expr, operands)))
+    arguments = tuple(map(as_expr, operands))
+    match instruction, arguments:  # every thread would repeat this arithmetic on known numbers
+        case "to_float", (Scalar(int() as a),) if abs(a) < 2**53:
+            return Scalar(float(np.float32(a)))
+        case "mul" | "div", (Scalar(float() as a), Scalar(float() as b)):
+            with np.errstate(all="ignore"):
+                operation = np.multiply if instruction == "mul" else np.divide
+                return Scalar(float(operation(np.float32(a), np.float32(b))))
+    return Apply(instruction, arguments)
 
 
 def where(condition: Expr, if_true: Operand, if_false: Operand) -> Expr:
@@ -182,10 +193,29 @@ def clip(x: Operand, low: Operand | None, high: Operand | None) -> Expr:
 
 def round_to_byte(x: Expr, dtype: DType, zero_point: Array | int = 0) -> Expr:
     """Return `rint(x) + zero_point`, saturated. NaN gives the lowest value, as it does on x86."""
-    limits: Any = np.iinfo(dtype)
-    zero = np.asarray(zero_point, INT32)
-    low, high = ((limit - zero).astype(FLOAT32) for limit in (limits.min, limits.max))
-    return apply("round_small", apply("saturate", x, low, high)) + zero
+    lowest = int(np.iinfo(dtype).min)
+    above_lowest = np.asarray(zero_point, FLOAT32) - lowest
+    x = _without_division(x)
+    if above_lowest.any():  # round first: adding the zero point before would move the ties
+        x = (x + ROUNDER) - (ROUNDER - above_lowest)
+    return apply("to_byte", x) + lowest
+
+
+def _without_division(x: Expr) -> Expr:
+    """Restate a division by a constant, for a quotient that will saturate beyond 512.
+
+    Given the rounded reciprocal, one correction of the product yields the correctly rounded
+    quotient, unless something overflows. It takes half the instructions, and no branch.
+    """
+    match x:
+        case Apply("div", (a, Scalar(float() as b) | Load(Tensor(data=np.ndarray() as b), None))):
+            divisor = np.asarray(b, FLOAT32)
+            if ((divisor > 1e-20) & (divisor < 1e20)).all():
+                reciprocal = as_expr(1 / divisor)
+                limited = apply("saturate", a, divisor * -512, divisor * 512)
+                estimate = limited * reciprocal
+                return apply("fma", apply("fma", estimate, -divisor, limited), reciprocal, estimate)
+    return x
 
 
 def byte_to_float(x: Operand, zero_point: Array | int = 0) -> Expr:

@@ -3,6 +3,9 @@
 An instruction is its name and its operands. An operand is an integer or the name of a value: one
 of the function's parameters, or "v" and the number of an earlier instruction. Nothing else can
 reach generated source, whatever a model or a plan holds.
+
+The last instruction hands the pointers, values and mask of the store back to the kernel. One that
+runs the epilogue several times stores afterwards, so that the compiler can share their loads.
 """
 
 import re
@@ -42,8 +45,10 @@ TEMPLATES = {
     "or": "{0} | {1}",
     "xor": "{0} ^ {1}",
     "not": "{0} == 0",
-    # Conversions. The small ones are exact below 2**22.
-    "round_small": "intrinsics.round_small({0})",
+    # Rounding to a byte from 0 to 255, as an integer or ready to be stored.
+    "to_byte": "intrinsics.to_byte({0})",
+    "to_stored_byte": "intrinsics.to_stored_byte({0}, {1})",
+    # Conversions. The small one is exact below 2**22.
     "small_to_float": "intrinsics.small_to_float({0}, {1})",
     "to_bool": "{0} != 0",
     "to_float": "tl.cast({0}, tl.float32)",
@@ -55,7 +60,7 @@ TEMPLATES = {
     "load": "tl.load({0})",
     "masked_load": "tl.load({0}, mask={1}, other=0)",
     "lookup": "intrinsics.lookup({0}, {1})",
-    "store": "tl.store({0}, {1}, mask={2})",
+    "store": "return {0}, {1}, {2}",
     "flag": "intrinsics.flag({0}, {1})",
 }
 EFFECTS = ("store", "flag")

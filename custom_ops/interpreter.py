@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import atexit
+import contextlib
 import dataclasses
+import os
 from typing import Self, cast
 
 from onnxopt.custom_ops.device import Bytes, Call
 from onnxopt.custom_ops.worker import Worker
+from onnxopt.errors import OnnxOptError
 
 _LARGEST_TILE = 1 << 19
+_idle: dict[int, Worker] = {}  # by process, since a fork must not share one; starting takes 1 s
 
 
 class Interpreter:
@@ -22,7 +27,10 @@ class Interpreter:
 
     def __init__(self, *, large_tiles: bool = False) -> None:
         self._large_tiles = large_tiles
-        self._worker = Worker("onnxopt.custom_ops.interpreter_worker", {"TRITON_INTERPRET": "1"})
+        self._closed = False
+        self._worker = _idle.pop(os.getpid(), None) or Worker(
+            "onnxopt.custom_ops.interpreter_worker", {"TRITON_INTERPRET": "1"}
+        )
 
     def __enter__(self) -> Self:
         return self
@@ -37,7 +45,8 @@ class Interpreter:
         return cast(int, self._worker.call("allocate", length))
 
     def free(self, address: int) -> None:
-        self._worker.call("free", address)
+        with contextlib.suppress(OnnxOptError):  # it would hide the error that ended the worker
+            self._worker.call("free", address)
 
     def write(self, address: int, data: Bytes) -> None:
         self._worker.call("write", address, data)
@@ -51,7 +60,20 @@ class Interpreter:
         self._worker.call("launch", call.kernel, call.blocks, call.arguments)
 
     def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        with contextlib.suppress(OnnxOptError):
+            self._worker.call("free_all")
+            if _idle.setdefault(os.getpid(), self._worker) is self._worker:
+                return
         self._worker.close()
+
+
+@atexit.register
+def _end_idle_worker() -> None:
+    if worker := _idle.pop(os.getpid(), None):
+        worker.close()
 
 
 def _with_large_tiles(call: Call) -> Call:

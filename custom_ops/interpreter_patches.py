@@ -11,6 +11,7 @@ import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
 
+from onnxopt.custom_ops.kernels import assembly
 from onnxopt.custom_ops.tensor import Array
 
 Handle = interpreter.TensorHandle
@@ -97,18 +98,26 @@ def _prmt(builder: Any, a: Any, b: Any, selector: Any) -> Array:
 
 
 def _load_byte(builder: Any, address: Any) -> Array:
-    pointers = Handle(address.data.view(np.uint64), tl.pointer_type(tl.uint8))
+    pointers = Handle(address.data.view(np.uint64), tl.pointer_type(tl.int8))
     pointers = tl.tensor(pointers, tl.block_type(pointers.dtype, list(address.data.shape)))
     return np.asarray(tl.load(pointers).handle.data, np.int32)
 
 
+def _to_byte(builder: Any, x: Any) -> Array:
+    return np.asarray(np.rint(np.minimum(np.fmax(x.data, 0), 255)), np.int32)
+
+
 _ASSEMBLY: dict[str, Callable[..., Array]] = {
-    "dp4a.s32.s32 $0, $1, $2, $3;": _dp4a,
-    "prmt.b32 $0, $1, $2, $3;": _prmt,
-    "ld.global.nc.u8 $0, [$1];": _load_byte,
+    assembly.DP4A.value: _dp4a,
+    assembly.PRMT.value: _prmt,
+    assembly.LOAD_BYTE.value: _load_byte,
+    assembly.TO_BYTE.value: _to_byte,
+    assembly.PACK_UNSIGNED.value: lambda builder, x: _to_byte(builder, x).astype(np.int8),
+    assembly.PACK_SIGNED.value: lambda builder, x: (_to_byte(builder, x) - 128).astype(np.int8),
 }
 
 
 def _inline_asm(builder: Any, text: str, constraints: str, operands: Any, *rest: Any) -> Any:
-    result = Handle(_ASSEMBLY[text](builder, *operands), tl.int32)
+    data = _ASSEMBLY[text](builder, *operands)
+    result = Handle(data, getattr(tl, data.dtype.name))
     return types.SimpleNamespace(get_result=lambda index: result)

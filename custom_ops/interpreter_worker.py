@@ -41,6 +41,10 @@ class Machine:
         del self._blocks[address]
         self._starts.remove(address)
 
+    def free_all(self) -> None:
+        self._blocks.clear()
+        self._starts.clear()
+
     def write(self, address: int, data: Bytes) -> None:
         self.read(address, data.size)[:] = data
 

@@ -66,6 +66,8 @@ class Formula:
 
 Dim: TypeAlias = int | Formula
 Shape: TypeAlias = tuple[Dim, ...]
+Hint: TypeAlias = Mapping[str, int]
+"""A likely value for each input dimension."""
 
 
 def symbol(name: str) -> Formula:
@@ -106,6 +108,11 @@ def ceil_div(size: Dim, divisor: Dim) -> Dim:
 def round_up(size: int, multiple: int) -> int:
     """Return the first multiple of `multiple` from `size` on."""
     return -(-size // multiple) * multiple
+
+
+def power_of_two(least: int) -> int:
+    """Return the first power of two from `least` on."""
+    return 1 << max(0, least - 1).bit_length()
 
 
 def is_multiple(size: Dim, factor: int) -> bool:
@@ -199,9 +206,9 @@ def _divide_by_constant(size: Dim, divisor: int) -> Dim:
     # (a // b + k) // c is (a + k*b) // (b*c), so chains of strided layers stay flat.
     constant = dict(rest.terms).get((), 0)
     inner = _as_atom(rest - constant)
-    if inner and inner.operator == "floordiv" and isinstance(by := inner.operands[1], int):
-        if by > 0:
-            return whole + (inner.operands[0] + constant * by) // (by * divisor)
+    by = inner.operands[1] if inner and inner.operator == "floordiv" else None
+    if inner and isinstance(by, int) and by > 0:
+        return whole + (inner.operands[0] + constant * by) // (by * divisor)
     return whole + _opaque("floordiv", rest, divisor, is_nonnegative(rest))
 
 

@@ -41,6 +41,9 @@ class Worker:
         except (EOFError, BrokenPipeError, pickle.UnpicklingError):
             status = self._process.wait()
             raise OnnxOptError(f"Triton's process ended with status {status}") from None
+        except KeyboardInterrupt:
+            self._process.kill()  # its late reply would pass for that of the next call
+            raise
         if error:
             raise error
         return result

@@ -12,7 +12,13 @@ that no one slice of the L2 cache serves them all.
 import triton
 import triton.language as tl
 
-from onnxopt.custom_ops.kernels.tiling import tap_position, tile_position, window_origin
+from onnxopt.custom_ops.kernels.fragments import (
+    columns_by_thread,
+    shuffled_columns,
+    shuffled_rows,
+    unshuffled,
+)
+from onnxopt.custom_ops.kernels.tiling import store, tap_position, tile_position, window_origin
 
 
 @triton.jit
@@ -20,9 +26,10 @@ def conv(
     x,
     weights,  # [COLUMNS, WEIGHT_PITCH]
     weight_zero,  # None where it is folded into the weights
-    bias,  # with the input zero point's share folded in
+    bias,  # with the input zero point's share folded in, and padded to whole tiles
     padding,  # [PADDING_SHAPE]; None where there is no border, or the zero point is 0
     row_count,
+    loop_end,  # WEIGHT_PITCH. The compiler would unroll the whole loop if it knew
     input_size,
     output_size,
     strides,  # in units of VECTOR bytes, which tells the compiler how wide a load can be
@@ -40,16 +47,18 @@ def conv(
     DILATIONS: tl.constexpr,
     GAPS: tl.constexpr,
     PADDED: tl.constexpr,
+    ROW_WARPS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
     BLOCK_DEPTH: tl.constexpr,
 ):
     DEPTH: tl.constexpr = KERNEL[0] * KERNEL[1] * KERNEL[2] * CHANNELS
+    WIDTH: tl.constexpr = 64 if BLOCK_COLUMNS > 64 else BLOCK_COLUMNS
     row_tile, column_tile = tile_position(COLUMNS, BLOCK_COLUMNS)
     local_rows = tl.arange(0, BLOCK_ROWS)[:, None]
     local_depth = tl.arange(0, BLOCK_DEPTH)
-    rows = row_tile * BLOCK_ROWS + local_rows
-    columns = column_tile * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)[None, :]
+    rows = row_tile * BLOCK_ROWS + shuffled_rows(BLOCK_ROWS, ROW_WARPS)
+    columns = column_tile * BLOCK_COLUMNS + shuffled_columns(BLOCK_COLUMNS, WIDTH)
 
     # Rows and columns past the end repeat real ones, which costs less than masking them.
     image, origin = window_origin(tl.minimum(rows, row_count - 1), output_size, pads, STRIDES)
@@ -61,11 +70,13 @@ def conv(
 
     total = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.int32)
     input_total = tl.zeros((BLOCK_ROWS, 16), tl.int32)
-    for start in range(0, DEPTH, BLOCK_DEPTH):
+    for start in range(0, loop_end, BLOCK_DEPTH):
         depth = start + local_depth
-        if CHANNELS % BLOCK_DEPTH == 0 or DEPTH == CHANNELS:
+        if DEPTH == CHANNELS:
+            tap, channel = 0, depth[None, :]
+        elif CHANNELS % BLOCK_DEPTH == 0:
             tap = start // CHANNELS
-            channel = start % CHANNELS + local_depth[None, :]
+            channel = depth[None, :] - tap * CHANNELS  # with %, Triton 3.6 loads single bytes
         else:
             tap = depth[None, :] // CHANNELS
             channel = depth[None, :] % CHANNELS
@@ -88,7 +99,12 @@ def conv(
             ones = tl.full((BLOCK_DEPTH, 16), 1, tl.int8)
             input_total = tl.dot(a, ones, input_total, out_dtype=tl.int32)
 
-    total += tl.load(bias + filters)
     if weight_zero is not None:
         total -= tl.max(input_total, axis=1, keep_dims=True) * tl.load(weight_zero + filters)
-    EPILOGUE(total, rows, columns, rows < row_count, arguments)
+
+    parts = unshuffled(total, ROW_WARPS, WIDTH)
+    rows = row_tile * BLOCK_ROWS + local_rows
+    for part in tl.static_range(BLOCK_COLUMNS // WIDTH):
+        columns = column_tile * BLOCK_COLUMNS + part * WIDTH + columns_by_thread(WIDTH)
+        result = parts[part] + tl.load(bias + columns)
+        store(EPILOGUE(result, rows, columns, rows < row_count, arguments))

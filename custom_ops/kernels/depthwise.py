@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from onnxopt.custom_ops.kernels.intrinsics import dp4a, pick_bytes
+from onnxopt.custom_ops.kernels.tiling import store
 
 
 @triton.jit
@@ -116,6 +117,7 @@ def depthwise(
 
     columns = word[:, None] * 4 + tl.arange(0, 4)[None, :]
     first_row = (image * output_size[0] + first_line) * output_size[1] + column
+    results = ()
     for line in tl.static_range(STRIP):
         a, b, c, d = biases
         for index in tl.static_range(PLANES * KERNEL[0] * CHUNKS):
@@ -127,4 +129,6 @@ def depthwise(
         total = tl.reshape(tl.join(tl.join(a, c), tl.join(b, d)), (BLOCK_ROWS, 4))
         rows = first_row + line * output_size[1]
         present = live & (first_line + line < output_size[0])
-        EPILOGUE(total, rows[:, None], columns, present[:, None], arguments)
+        results += (EPILOGUE(total, rows[:, None], columns, present[:, None], arguments),)
+    for line in tl.static_range(STRIP):
+        store(results[line])

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from onnxopt.custom_ops.kernels.intrinsics import dp4a
-from onnxopt.custom_ops.kernels.tiling import tap_position, tile_position, window_origin
+from onnxopt.custom_ops.kernels.tiling import store, tap_position, tile_position, window_origin
 
 
 @triton.jit
@@ -65,4 +65,4 @@ def direct(
                     total = dp4a(
                         a, tl.load(row + filters, mask=start + index < WORDS, other=0), total
                     )
-    EPILOGUE(total, rows, columns, rows < row_count, arguments)
+    store(EPILOGUE(total, rows, columns, rows < row_count, arguments))

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from onnxopt.custom_ops.kernels.tiling import tile_position
+from onnxopt.custom_ops.kernels.tiling import store, tile_position
 
 
 @triton.jit
@@ -21,4 +21,4 @@ def elementwise(
         column_tile = column_tile.to(tl.int64)
     rows = row_tile * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
     columns = column_tile * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)[None, :]
-    EPILOGUE(0, rows, columns, rows < row_count, arguments)
+    store(EPILOGUE(0, rows, columns, rows < row_count, arguments))

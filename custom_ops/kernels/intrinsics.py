@@ -1,18 +1,30 @@
-"""Small exact building blocks. `interpreter_patches` gives the inline assembly its meaning."""
+"""Small exact building blocks."""
 
 import triton
 import triton.language as tl
 
-# Floats near 1.5 * 2**23 are whole numbers, and their low bits count up from it. Adding it rounds
-# ties to even at full speed, where a conversion instruction runs at an eighth of that.
-ROUNDER = tl.constexpr(12582912.0)
+from onnxopt.custom_ops import epilogue
+from onnxopt.custom_ops.kernels import assembly
+
+ROUNDER = tl.constexpr(epilogue.ROUNDER)
 ROUNDER_BITS = tl.constexpr(0x4B400000)
 
 
 @triton.jit
-def round_small(x):
-    """Round a float below 2**22 to the nearest int32, ties to even."""
-    return (x + ROUNDER).to(tl.int32, bitcast=True) - ROUNDER_BITS
+def to_byte(x):
+    """Round a float to the nearest int32 from 0 to 255, ties to even. NaN gives 0."""
+    return tl.inline_asm_elementwise(assembly.TO_BYTE, "=r,f", [x], tl.int32, True, 1)
+
+
+@triton.jit
+def to_stored_byte(x, SHIFT: tl.constexpr):
+    """Return the low bits of `to_byte(x) + SHIFT`, for a shift of 0 or -128."""
+    if x.numel % 4 != 0:
+        stored = (to_byte(x) + SHIFT).to(tl.int8)
+    else:
+        TEXT: tl.constexpr = assembly.PACK_SIGNED if SHIFT else assembly.PACK_UNSIGNED
+        stored = tl.inline_asm_elementwise(TEXT, "=r,f,f,f,f", [x], tl.int8, True, 4)
+    return stored
 
 
 @triton.jit
@@ -39,14 +51,12 @@ def fma(a, b, c):
 
 @triton.jit
 def lookup(table, index):
-    """Return `table[index]`, a uint8, as int32.
+    """Return `table[index]`, an int8, as int32.
 
     For `tl.load` the compiler would move the tile to another layout and back.
     """
     address = (table + index).to(tl.int64, bitcast=True)
-    return tl.inline_asm_elementwise(
-        "ld.global.nc.u8 $0, [$1];", "=r,l", [address], tl.int32, is_pure=True, pack=1
-    )
+    return tl.inline_asm_elementwise(assembly.LOAD_BYTE, "=r,l", [address], tl.int32, True, 1)
 
 
 @triton.jit
@@ -58,15 +68,11 @@ def flag(fault, condition):
 @triton.jit
 def dp4a(a, b, total):
     """Add to `total` the products of the four signed bytes of `a` and `b`."""
-    return tl.inline_asm_elementwise(
-        "dp4a.s32.s32 $0, $1, $2, $3;", "=r,r,r,r", [a, b, total], tl.int32, is_pure=True, pack=1
-    )
+    return tl.inline_asm_elementwise(assembly.DP4A, "=r,r,r,r", [a, b, total], tl.int32, True, 1)
 
 
 @triton.jit
 def pick_bytes(a, b, SELECTOR: tl.constexpr):
     """Build a word from bytes 0 to 3 (of `a`) and 4 to 7 (of `b`), one for each hex digit."""
     selector = tl.full(a.shape, SELECTOR, tl.int32)
-    return tl.inline_asm_elementwise(
-        "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [a, b, selector], tl.int32, is_pure=True, pack=1
-    )
+    return tl.inline_asm_elementwise(assembly.PRMT, "=r,r,r,r", [a, b, selector], tl.int32, True, 1)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from onnxopt.custom_ops.kernels.intrinsics import small_to_float
-from onnxopt.custom_ops.kernels.tiling import tap_position, tile_position, window_origin
+from onnxopt.custom_ops.kernels.tiling import store, tap_position, tile_position, window_origin
 
 
 @triton.jit
@@ -63,4 +63,4 @@ def pool(
             total += tl.load(x + offset, mask=mask, other=0).to(tl.float32)
     if MAXIMUM and BYTES:
         total += SHIFT
-    EPILOGUE(total, rows, columns, rows < row_count, arguments)
+    store(EPILOGUE(total, rows, columns, rows < row_count, arguments))

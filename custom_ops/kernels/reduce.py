@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from onnxopt.custom_ops.kernels.tiling import tile_position
+from onnxopt.custom_ops.kernels.tiling import store, tile_position
 
 
 @triton.jit
@@ -28,11 +28,11 @@ def reduce(
     present = ((rows < row_count) & (columns < column_count))[:, None, :]
 
     partial = tl.zeros((BLOCK_ROWS, BLOCK_DEPTH, BLOCK_COLUMNS), tl.int32 if BYTES else tl.float32)
-    for start in range(0, length, BLOCK_DEPTH):
+    for start in tl.range(0, length, BLOCK_DEPTH, loop_unroll_factor=4):
         depth = start + tl.arange(0, BLOCK_DEPTH)[None, :, None]
         terms = tl.load(x + depth.to(tl.int64) * strides[1], present & (depth < length), other=0)
         partial += terms.to(partial.dtype)
     total = tl.sum(partial, axis=1)
     if BYTES:
         total += length * SHIFT
-    EPILOGUE(total, rows, columns, rows < row_count, arguments)
+    store(EPILOGUE(total, rows, columns, rows < row_count, arguments))

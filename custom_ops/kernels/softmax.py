@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from onnxopt.custom_ops.kernels.intrinsics import divide
+from onnxopt.custom_ops.kernels.tiling import store
 
 
 @triton.jit
@@ -56,4 +57,4 @@ def softmax(
         columns = start + local_columns
         pointers = x + columns.to(tl.int64) * strides[1]
         terms = _terms(pointers, columns < column_count, largest, exponentials)
-        EPILOGUE(divide(terms * gain, total), rows, columns, rows < row_count, arguments)
+        store(EPILOGUE(divide(terms * gain, total), rows, columns, rows < row_count, arguments))

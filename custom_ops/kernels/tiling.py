@@ -54,3 +54,10 @@ def tap_position(
             coordinate = coordinate // GAPS[axis]
         offset = offset + coordinate * strides[axis + 1]
     return offset, inside
+
+
+@triton.jit
+def store(result):
+    """Store what an epilogue returned."""
+    pointers, values, mask = result
+    tl.store(pointers, values, mask=mask)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
 
 from onnxopt.custom_ops import plan
 from onnxopt.custom_ops.lowering.emitter import Emitter, Tiling
@@ -13,10 +12,9 @@ from onnxopt.custom_ops.lowering.plan_builder import Integer, PlanBuilder, Point
 from onnxopt.custom_ops.lowering.schedules import ENOUGH_BLOCKS, Chooser, Schedule, Task
 from onnxopt.custom_ops.lowering.views import View
 from onnxopt.custom_ops.ops import Requirement, Stage
-from onnxopt.custom_ops.sizes import Dim, Formula, Shape, ceil_div, evaluate, is_positive
+from onnxopt.custom_ops.sizes import Dim, Formula, Hint, Shape, ceil_div, evaluate, is_positive
 from onnxopt.custom_ops.tensor import Array, Tensor
 
-Hint: TypeAlias = Mapping[str, int]
 MOST_ROWS = 2**31 - 2**20  # row numbers are int32, and the last tile runs past the end
 
 
@@ -91,7 +89,7 @@ class Context:
             draft.producer,
             parameters,
             tuple(constants.items()),
-            tuple(emitter.program),
+            emitter.program.finish(),
             draft.warps,
             draft.stages,
         )

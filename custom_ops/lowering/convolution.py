@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import hashlib
 from dataclasses import replace
 
 import numpy as np
 
 from onnxopt.custom_ops.lowering import schedules
-from onnxopt.custom_ops.lowering.context import Context, Draft, Hint
+from onnxopt.custom_ops.lowering.context import Context, Draft
 from onnxopt.custom_ops.lowering.elementwise import relayout
 from onnxopt.custom_ops.lowering.emitter import Tiling
-from onnxopt.custom_ops.lowering.plan_builder import Pointer
+from onnxopt.custom_ops.lowering.plan_builder import Integer, Pointer
 from onnxopt.custom_ops.lowering.schedules import Schedule, Task
 from onnxopt.custom_ops.lowering.views import VECTOR_BYTES, View, merge_axes, padded_extent
 from onnxopt.custom_ops.lowering.weights import Weights
+from onnxopt.custom_ops.lowering.wide_pixels import widen_pixels
 from onnxopt.custom_ops.lowering.windows import Sliding, widened
 from onnxopt.custom_ops.ops import Convolution, FusedOp, MatrixProduct, Window
-from onnxopt.custom_ops.sizes import ceil_div, evaluate, product, round_up
+from onnxopt.custom_ops.sizes import Hint, ceil_div, evaluate, product, round_up
 
 _PADDING_SHAPE = (64, 256)  # a row for each of 64 pixels, as long as the deepest tile
 _POINT = Window((1,), (1,), (1,), (0,), (0,))
@@ -42,10 +42,10 @@ class _Layer:
         assert isinstance(conv, Convolution)
         self.context, self.op, self.lane = context, op, lane
         self.row_axes = tuple(axis for axis in range(op.output.rank) if axis != lane)
-        self.sliding = self._slide(conv, output)
+        conv, self.sliding = self._slide(conv, output)
         self.weights = Weights(conv, self.sliding.x.flipped)
 
-    def _slide(self, conv: Convolution, output: View) -> Sliding:
+    def _slide(self, conv: Convolution, output: View) -> tuple[Convolution, Sliding]:
         channels = conv.input_zero.size
         x = self.context.view(self.op.inputs[0])
         is_product = isinstance(self.op.producer, MatrixProduct)
@@ -57,8 +57,9 @@ class _Layer:
         is_pointwise = {*window.kernel, *window.strides, *conv.input_dilations} == {1}
         is_pointwise &= {*window.pads_before, *window.pads_after} == {0}
         if is_pointwise and (points := self._as_points(x)):
-            return Sliding(points, (1,), _POINT, (1,))
-        return Sliding(x, output.shape[2:], window, conv.input_dilations)
+            return conv, Sliding(points, (1,), _POINT, (1,))
+        conv, x = widen_pixels(conv, x)
+        return conv, Sliding(x, output.shape[2:], conv.window, conv.input_dilations)
 
     def _as_points(self, x: View) -> View | None:
         """Return `x` as a batch of one-pixel images, which spares the kernel its divisions."""
@@ -74,8 +75,9 @@ class _Layer:
         weights, window = self.weights, self.sliding.window
         pixels = max(1, evaluate(self.sliding.pixels, hint))
         grouping = weights.grouping()
+        has_residual = any(x.shape == self.op.output.shape for x in self.op.reads[1:])
         gemm = schedules.Gemm(
-            pixels, grouping.columns, grouping.channels, weights.taps, grouping.groups
+            pixels, grouping.columns, grouping.channels, weights.taps, grouping.groups, has_residual
         )
         useful = weights.group_channels * weights.columns / (grouping.channels * grouping.columns)
         useful /= grouping.groups
@@ -90,16 +92,8 @@ class _Layer:
             default, others = direct[0], direct
         else:
             default, others = gemm.default(), [*gemm.candidates(), *direct * (useful <= 1 / 4)]
-        shapes = [[evaluate(n, hint) for n in t.shape] for t in (*self.op.reads, self.op.output)]
-        steps = [
-            getattr(expr, "instruction", type(expr).__name__)
-            for stage in self.op.stages
-            for expr in stage.expression.walk()
-        ]
-        details = repr((shapes, self.sliding.constants(), weights.groups, has_one_zero, steps))
-        key = f"{self.op.kind} {shapes[0]} to {shapes[-1]}, kernel {list(window.kernel)}, "
-        key += hashlib.sha256(details.encode()).hexdigest()[:12]
-        return Task(key, default, tuple(dict.fromkeys([default, *others])))
+        details = self.sliding.constants(), weights.groups, has_one_zero
+        return Task.of(self.op, hint, details, default, others)
 
     @property
     def _has_border(self) -> bool:
@@ -134,9 +128,10 @@ class _Layer:
                 "x": Pointer.to(sliding.x),
                 "weights": constant(packed),
                 "weight_zero": None if weight_zero is None else constant(weight_zero),
-                "bias": constant(self.weights.bias(columns)),
+                "bias": constant(self.weights.bias(round_up(columns, schedule.columns))),
                 "padding": constant(np.full(_PADDING_SHAPE, zero, np.int8)) if zero else None,
                 "row_count": sliding.pixels,
+                "loop_end": Integer(pitch) if pitch > 2 * schedule.depth else pitch,
                 **sliding.arguments(vector),
             },
             {
@@ -147,7 +142,8 @@ class _Layer:
                 "WEIGHT_PITCH": pitch,
                 "PADDING_SHAPE": _PADDING_SHAPE,
                 **sliding.constants(),
-                **_tile(schedule),
+                "ROW_WARPS": min(schedule.warps, schedule.rows // 16),
+                **schedule.tile,
             },
             sliding.pixels,
             ceil_div(columns, schedule.columns),
@@ -206,18 +202,10 @@ class _Layer:
                 "COLUMNS": columns,
                 "PLANES": len(packed),
                 **sliding.constants(),
-                **_tile(schedule),
+                **schedule.tile,
             },
             sliding.pixels,
             ceil_div(columns, schedule.columns),
             self._tiling(columns, schedule.columns),
             schedule.warps,
         )
-
-
-def _tile(schedule: Schedule) -> dict[str, int]:
-    return {
-        "BLOCK_ROWS": schedule.rows,
-        "BLOCK_COLUMNS": schedule.columns,
-        "BLOCK_DEPTH": schedule.depth,
-    }

@@ -10,15 +10,10 @@ from onnxopt.custom_ops.lowering.emitter import Tiling, column_count
 from onnxopt.custom_ops.lowering.plan_builder import Integer
 from onnxopt.custom_ops.lowering.views import View, merge_axes
 from onnxopt.custom_ops.ops import Stage
-from onnxopt.custom_ops.sizes import Dim, ceil_div, evaluate, product, round_up
+from onnxopt.custom_ops.sizes import Dim, ceil_div, evaluate, power_of_two, product, round_up
 from onnxopt.custom_ops.tensor import Tensor
 
 TILE = 2048  # elements: 16 for each thread of four warps, a whole vector even of bytes
-
-
-def power_of_two(least: int) -> int:
-    """Return the first power of two from `least` on."""
-    return 1 << max(0, least - 1).bit_length()
 
 
 def tile_width(columns: int, widest: int) -> int:
@@ -60,6 +55,8 @@ def lower_elementwise(context: Context, stages: Sequence[Stage], output: View) -
     # A transposing kernel needs tall tiles, so that its loads too use whole cache lines.
     steps = [view.strides[column_axes[-1]] for view in views] if row_axes else []
     widest = 64 if any(step not in (0, 1) for step in steps) else TILE
+    if isinstance(rows, int):
+        widest = max(widest, TILE // power_of_two(rows))
     width = tile_width(max(evaluate(columns, hint) for hint in context.hints), widest)
     height = TILE // width if not isinstance(rows, int) else min(TILE // width, power_of_two(rows))
     long_columns = not isinstance(columns, int) or columns >= 2**30

@@ -5,17 +5,26 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeAlias
 
 from onnxopt.custom_ops import epilogue
 from onnxopt.custom_ops.lowering.plan_builder import Integer, PlanBuilder, Pointer, Value
+from onnxopt.custom_ops.lowering.program import Name, Program
 from onnxopt.custom_ops.lowering.views import VECTOR_BYTES, View, merge_axes
 from onnxopt.custom_ops.ops import Stage
-from onnxopt.custom_ops.plan import Instruction
 from onnxopt.custom_ops.sizes import Dim, is_nonnegative, product, round_up, terms
-from onnxopt.custom_ops.tensor import BOOL, BYTES, FLOAT16, INDICES, INT8, UINT8, Array, Tensor
+from onnxopt.custom_ops.tensor import (
+    BOOL,
+    BYTES,
+    FLOAT16,
+    INDICES,
+    INT8,
+    INT32,
+    UINT8,
+    Array,
+    Tensor,
+)
 
-Name: TypeAlias = str | int
+_SIGN_SHIFTS = (0, 128, -128)  # literals, so that they cancel; other numbers are arguments
 
 
 @dataclass(frozen=True)
@@ -41,7 +50,8 @@ class Emitter:
     def __init__(
         self, builder: PlanBuilder, view_of: Callable[[Tensor], View], output: View, tiling: Tiling
     ) -> None:
-        self.program: list[Instruction] = []
+        self.program = Program()
+        self._emit = self.program.emit
         self.arguments: list[Value] = []
         self._builder, self._view_of = builder, view_of
         self._output, self._tiling = output, tiling
@@ -52,8 +62,7 @@ class Emitter:
         for stage in stages:
             value = self._names[stage.output] = self._expression(stage.expression)
         output, columns = self._output, self._tiling.column_axes
-        if output.flipped:
-            value = self._emit("sub", value, 128)
+        value = self.program.shift(value, -128 * output.flipped)
         pointers, _ = self._address(output, dict(enumerate(output.strides)), whole_tile=True)
         mask = self._mask(True, column_count(output, columns))
         self._emit("store", pointers, value, mask or "live")
@@ -64,6 +73,11 @@ class Emitter:
         return self._names[expr]
 
     def _new_expression(self, expr: epilogue.Expr) -> Name:
+        match expr:
+            case epilogue.Apply("add" | "sub" as name, (x, epilogue.Scalar(int() as amount))):
+                if amount in _SIGN_SHIFTS:
+                    signed = amount if name == "add" else -amount
+                    return self.program.shift(self._expression(x), signed)
         operands = [self._expression(operand) for operand in expr.operands]
         match expr:
             case epilogue.Apply(instruction):
@@ -92,11 +106,11 @@ class Emitter:
         return "result"
 
     def _lookup(self, table: Array, index: Name) -> Name:
-        """Tables are stored unsigned, which is how `lookup` reads them."""
-        signed = table.dtype == INT8
-        stored = self._builder.constant(table.view(UINT8) ^ 0x80 if signed else table)
+        """Tables hold int8, as activations do, so an entry can be stored as it is."""
+        shift = 128 * (table.dtype == UINT8)
+        stored = self._builder.constant((table.astype(INT32) - shift).astype(INT8))
         entry = self._emit("lookup", self._argument(Pointer.to(stored)), index)
-        return self._emit("sub", entry, 128) if signed else entry
+        return self.program.shift(entry, shift)
 
     def _load(self, load: epilogue.Load) -> Name:
         view = self._view_of(load.tensor)
@@ -119,8 +133,7 @@ class Emitter:
         mask = self._mask(by_rows, limit if by_columns else None)
         value = self._emit("masked_load", pointers, mask) if mask else self._emit("load", pointers)
         if view.dtype in BYTES:
-            value = self._emit("to_int", value)
-            return self._emit("add", value, 128) if view.flipped else value
+            return self.program.shift(self._emit("to_int", value), 128 * view.flipped)
         widen = {BOOL: "to_bool", FLOAT16: "to_float"}.get(view.dtype)
         return self._emit(widen, value) if widen else value
 
@@ -196,9 +209,3 @@ class Emitter:
     def _argument(self, value: Value) -> Name:
         self.arguments.append(value)
         return self._emit("argument", len(self.arguments) - 1)
-
-    def _emit(self, *instruction: Name) -> Name:
-        if instruction not in self._names:
-            self._names[instruction] = f"v{len(self.program)}"
-            self.program.append(instruction)
-        return self._names[instruction]

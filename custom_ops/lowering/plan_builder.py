@@ -19,7 +19,7 @@ from onnxopt.custom_ops.tensor import Array, DType
 
 _TRITON_TYPES = {
     "bool": "u8", "uint8": "u8", "int8": "i8", "int32": "i32", "int64": "i64",
-    "float16": "fp16", "float32": "fp32",
+    "float16": "fp16", "float32": "fp32", "float64": "fp64",
 }  # fmt: skip
 
 

@@ -6,18 +6,22 @@ from collections.abc import Sequence
 
 from onnxopt.custom_ops import ops
 from onnxopt.custom_ops.lowering.context import Context, Draft
-from onnxopt.custom_ops.lowering.elementwise import (
-    TILE,
-    column_reach,
-    copy,
-    power_of_two,
-    tile_width,
-)
+from onnxopt.custom_ops.lowering.elementwise import TILE, column_reach, copy, tile_width
 from onnxopt.custom_ops.lowering.emitter import Tiling
 from onnxopt.custom_ops.lowering.plan_builder import Pointer
+from onnxopt.custom_ops.lowering.schedules import Schedule, Task, sum_schedules
 from onnxopt.custom_ops.lowering.views import VECTOR_BYTES, View, merge_axes
 from onnxopt.custom_ops.lowering.windows import Sliding
-from onnxopt.custom_ops.sizes import Dim, Shape, ceil_div, product, round_up
+from onnxopt.custom_ops.sizes import (
+    Dim,
+    Hint,
+    Shape,
+    ceil_div,
+    evaluate,
+    power_of_two,
+    product,
+    round_up,
+)
 from onnxopt.custom_ops.tensor import UINT8
 
 
@@ -69,31 +73,37 @@ def lower_sum(context: Context, op: ops.FusedOp, output: View) -> None:
     x, (rows, length, columns), strides = _merged(context, x, [row_axes, summed, column_axes])
     if column_axes:
         columns = _readable_columns(x, column_axes[0])
-    # A long sum takes narrow tiles: each block works alone, so there must be many.
-    depth = min(power_of_two(context.typical(length)), 256 if strides[2] == 1 else TILE)
-    width = min(power_of_two(context.typical(columns)), max(TILE // depth, 32 * (strides[2] == 1)))
-    height = min(power_of_two(context.typical(rows)), max(1, TILE // (depth * width)))
-    draft = Draft(
-        "reduce",
-        {
-            "x": Pointer.to(x),
-            "row_count": rows,
-            "column_count": columns,
-            "length": length,
-            "strides": strides,
-        },
-        {
-            "SHIFT": 128 * x.flipped,
-            "BLOCK_ROWS": height,
-            "BLOCK_COLUMNS": width,
-            "BLOCK_DEPTH": depth,
-        },
-        rows,
-        ceil_div(columns, width),
-        Tiling(row_axes, column_axes, column_reach(columns, width)),
-        warps=8 if depth * width > 2 * TILE else 4,
-    )
-    context.launch(draft, op.stages, output)
+
+    def task(hint: Hint) -> Task:
+        height, width, depth = (max(1, evaluate(n, hint)) for n in (rows, columns, length))
+        if strides[2] == 1 and width > 1:
+            vector = min(VECTOR_BYTES // x.dtype.itemsize, power_of_two(width))
+            tiles = sum_schedules(height, width, depth, vector)
+        else:
+            depth = min(power_of_two(depth), TILE)
+            width = min(power_of_two(width), TILE // depth)
+            height = min(power_of_two(height), TILE // (depth * width))
+            tiles = [Schedule("reduce", height, width, depth)]
+        return Task.of(op, hint, (summed, strides[2] == 1), tiles[0], tiles)
+
+    def draft(schedule: Schedule) -> Draft:
+        return Draft(
+            "reduce",
+            {
+                "x": Pointer.to(x),
+                "row_count": rows,
+                "column_count": columns,
+                "length": length,
+                "strides": strides,
+            },
+            {"SHIFT": 128 * x.flipped, **schedule.tile},
+            rows,
+            ceil_div(columns, schedule.columns),
+            Tiling(row_axes, column_axes, column_reach(columns, schedule.columns)),
+            schedule.warps,
+        )
+
+    context.launch_variants(rows * length * columns, task, draft, op.stages, output)
 
 
 def lower_softmax(context: Context, op: ops.FusedOp, output: View) -> None:
@@ -133,7 +143,7 @@ def _readable_columns(x: View, axis: int) -> Dim:
 def _merged(
     context: Context, x: View, groups: Sequence[Sequence[int]]
 ) -> tuple[View, Shape, Shape]:
-    """Return `x`, or a copy in which each group of axes is one run, and each run's size and step."""
+    """Return `x`, or a copy in which each group of axes is one run, and their sizes and steps."""
     runs = [merge_axes([x.shape[a] for a in g], [x.strides[a] for a in g]) for g in groups]
     if all(len(run) <= 1 for run in runs):
         extents = tuple(product(x.shape[axis] for axis in group) for group in groups)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from onnxopt.custom_ops import ops, plan
-from onnxopt.custom_ops.lowering.context import Context, Hint
+from onnxopt.custom_ops.lowering.context import Context
 from onnxopt.custom_ops.lowering.convolution import lower_convolution
 from onnxopt.custom_ops.lowering.elementwise import lower_elementwise
 from onnxopt.custom_ops.lowering.movement import lower_movement
@@ -16,8 +16,8 @@ from onnxopt.custom_ops.lowering.plan_builder import PlanBuilder, onnx_type
 from onnxopt.custom_ops.lowering.reductions import lower_pool, lower_softmax, lower_sum
 from onnxopt.custom_ops.lowering.schedules import Chooser, by_rule
 from onnxopt.custom_ops.lowering.views import Storage, View
-from onnxopt.custom_ops.sizes import Dim, evaluate, is_nonnegative, product, symbol_name
-from onnxopt.custom_ops.tensor import DTYPES, Array, Tensor
+from onnxopt.custom_ops.sizes import Dim, Hint, evaluate, is_nonnegative, product, symbol_name
+from onnxopt.custom_ops.tensor import DTYPES, FLOAT64, Array, Tensor
 
 _LOWERINGS: dict[str, Callable[[Context, ops.FusedOp, View], None]] = {
     "conv": lower_convolution,
@@ -40,7 +40,8 @@ class Lowered:
 def refusal(op: ops.FusedOp) -> str | None:
     """Return why no kernel can run `op`, or None if one can."""
     for tensor in (*op.reads, op.output):
-        if tensor.dtype not in DTYPES:
+        # A float64 can be loaded, in order to be cast.
+        if tensor.dtype not in DTYPES and (tensor.dtype != FLOAT64 or tensor is op.output):
             return f"no kernel handles {tensor.dtype} tensors"
     if isinstance(op.producer, ops.Convolution | ops.Pool):
         if len(op.producer.window.kernel) > 3:

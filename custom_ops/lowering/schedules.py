@@ -1,17 +1,20 @@
-"""Which kernel runs a convolution, and with which tiles: the rules, and what a tuner may try."""
+"""Which kernel runs a layer, and with which tiles: the rules, and what a tuner may try."""
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from onnxopt.custom_ops.sizes import round_up
+from onnxopt.custom_ops.ops import FusedOp
+from onnxopt.custom_ops.sizes import Hint, evaluate, power_of_two, round_up
 
 # What sm_86 and sm_89 allow a block. They run the sm_80 code, and every target shares its kernels.
 SHARED_BYTES = 99 * 1024
 # A launch with fewer blocks leaves much of a large GPU idle.
-ENOUGH_BLOCKS = {"conv": 96, "depthwise": 512, "direct": 512}
+ENOUGH_BLOCKS = {"conv": 96, "depthwise": 512, "direct": 512, "reduce": 128}
+_ENOUGH_THREADS = 1 << 16
 
 
 @dataclass(frozen=True, order=True)
@@ -19,7 +22,7 @@ class Schedule:
     """A kernel and its tile.
 
     The tile is pixels, output channels and input channels. For "depthwise" it is threads, the
-    output pixels of each, and 1.
+    output pixels of each, and 1. For "reduce" it is the rows, columns and terms of a sum.
     """
 
     producer: str
@@ -29,6 +32,11 @@ class Schedule:
     warps: int = 4
     stages: int = 1
 
+    @property
+    def tile(self) -> dict[str, int]:
+        """The tile, as a kernel's constants."""
+        return {"BLOCK_ROWS": self.rows, "BLOCK_COLUMNS": self.columns, "BLOCK_DEPTH": self.depth}
+
 
 @dataclass(frozen=True)
 class Task:
@@ -37,6 +45,20 @@ class Task:
     key: str
     default: Schedule
     candidates: tuple[Schedule, ...]
+    op: FusedOp
+    hint: Hint
+
+    @staticmethod
+    def of(
+        op: FusedOp, hint: Hint, details: object, default: Schedule, others: Iterable[Schedule]
+    ) -> Task:
+        """Return the task of `op`. `details` are what its shapes and its epilogue do not tell."""
+        shapes = [[evaluate(n, hint) for n in x.shape] for x in (*op.reads, op.output)]
+        exprs = (expr for stage in op.stages for expr in stage.expression.walk())
+        epilogue = [getattr(expr, "instruction", type(expr).__name__) for expr in exprs]
+        digest = hashlib.sha256(repr((shapes, details, epilogue)).encode()).hexdigest()[:12]
+        key = f"{op.kind} {shapes[0]} to {shapes[-1]} {digest}"
+        return Task(key, default, tuple(dict.fromkeys([default, *others])), op, hint)
 
 
 Chooser = Callable[[Task], Schedule]
@@ -56,6 +78,7 @@ class Gemm:
     channels: int
     taps: int
     groups: int
+    has_residual: bool  # the epilogue loads a whole tile of its own
 
     @property
     def depth(self) -> int:
@@ -103,7 +126,9 @@ class Gemm:
         while depth > 32 and not suits(depth):
             depth //= 2
         stages = max(2, min(stages, -(-self.depth // depth)))
-        return Schedule("conv", rows, columns, depth, 8 if rows * columns > 16384 else 4, stages)
+        # With more than this for four warps, the compiler runs out of registers.
+        warps = 8 if rows * columns * (1 + self.has_residual) > 16384 else 4
+        return Schedule("conv", rows, columns, depth, warps, stages)
 
 
 def depthwise_default(threads: int, height: int, taps: int, stride: int) -> Schedule:
@@ -130,3 +155,21 @@ def direct_candidates(columns: int) -> Iterable[Schedule]:
     """Tiles worth measuring; the first is the default."""
     width = min(16, max(4, 1 << (columns - 1).bit_length()))
     return [direct(pixels, width, 16) for pixels in (64, 32, 128)]
+
+
+def sum_schedules(rows: int, columns: int, length: int, vector: int) -> list[Schedule]:
+    """Tiles for a sum whose columns are adjacent in memory; the first is the default.
+
+    A thread loads `vector` columns at once. Threads that share a sum pay to combine their parts,
+    so there are only as many as it takes to fill the GPU.
+    """
+    vectors = -(-columns // vector)
+
+    def schedule(sharing: int) -> Schedule:
+        sharing = max(1, min(sharing, power_of_two(-(-length // 4)), 512))
+        across = min(power_of_two(vectors), max(32 // sharing, 1 + (sharing < 512)))
+        height = min(power_of_two(rows), max(1, 32 // (sharing * across)))
+        return Schedule("reduce", height, across * vector, sharing, max(1, sharing * across // 32))
+
+    wanted = power_of_two(_ENOUGH_THREADS // (rows * vectors))
+    return [schedule(n) for n in (wanted, wanted // 2, wanted * 2, wanted * 4)]

@@ -1,0 +1,48 @@
+"""Order a tile's rows and columns so that the tensor cores leave it ready to be stored.
+
+On Hopper, warp `w` holds rows `16w` to `16w + 15` of a product, and thread `t` of each four holds
+columns `2t` and `2t + 1` of every eight. A store wants neighbouring channels in one thread. Any
+pixel may be any row, and any filter any column, so the kernel loads them shuffled. Undoing that
+then only renames registers, where otherwise the output and each residual would pass through shared
+memory. Nothing here affects results.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def shuffled_rows(ROWS: tl.constexpr, WARPS: tl.constexpr):
+    """Return the row of the tile that each row of the product computes."""
+    row = tl.arange(0, ROWS)[:, None]
+    band, warp, half = row // (16 * WARPS), row // 16 % WARPS, row // 8 % 2
+    return ((band * 2 + half) * WARPS + warp) * 8 + row % 8
+
+
+@triton.jit
+def shuffled_columns(COLUMNS: tl.constexpr, WIDTH: tl.constexpr):
+    """Return the column of the tile that each column of the product computes."""
+    column = tl.arange(0, COLUMNS)[None, :]
+    part, pair, thread = column // WIDTH, column % WIDTH // 8, column // 2 % 4
+    return part * WIDTH + thread * (WIDTH // 4) + pair * 2 + column % 2
+
+
+@triton.jit
+def unshuffled(product, WARPS: tl.constexpr, WIDTH: tl.constexpr):
+    """Return the tile in order, as one or two parts of WIDTH columns."""
+    ROWS: tl.constexpr = product.shape[0]
+    PARTS: tl.constexpr = product.shape[1] // WIDTH
+    digits = tl.reshape(product, (ROWS // (16 * WARPS), WARPS, 2, 8, PARTS, WIDTH // 8, 4, 2))
+    digits = tl.permute(digits, (0, 2, 1, 3, 6, 5, 7, 4))
+    if PARTS == 1:
+        parts = (tl.reshape(digits, (ROWS, WIDTH)),)
+    else:
+        parts = tl.split(tl.reshape(digits, (ROWS, WIDTH, 2)))
+    return parts
+
+
+@triton.jit
+def columns_by_thread(WIDTH: tl.constexpr):
+    """Count to WIDTH in a way that shows the compiler no longer run than one thread holds."""
+    column = tl.arange(0, WIDTH)[None, :]
+    return column // (WIDTH // 4) * (WIDTH // 4) + column % (WIDTH // 4)
