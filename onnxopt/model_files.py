@@ -5,7 +5,8 @@ from __future__ import annotations
 import glob
 import hashlib
 import os
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -33,17 +34,21 @@ MAX_FILE_BYTES = 2**31 - 1  # protobuf's limit
 _SMALL_TENSOR_BYTES = 1024  # shape inference reads such tensors, and cannot from a side file
 _PAGE_BYTES = 4096  # runtimes map a side file's tensors, which needs this alignment
 _DIGEST_DIGITS = 16
+_MOST_COPIED_BYTES = 1 << 28
 
 
 @dataclass(frozen=True)
 class Model:
-    """A model whose external tensors, if it has any, are still on disk in `folder`."""
+    """A model whose external tensors, if it has any, are on disk in `folder` or else in `held`."""
 
     proto: onnx.ModelProto
     folder: Path | None = None
+    held: Mapping[str, npt.NDArray[np.uint8]] = field(default_factory=dict)
 
     def array(self, tensor: onnx.TensorProto) -> npt.NDArray[Any]:
         """Return the data of one of this model's tensors. It may be read-only."""
+        if self._holds(tensor):
+            return self.held[tensor.name]
         try:
             if is_external(tensor):
                 data = locate(tensor, self.folder).view()
@@ -65,8 +70,36 @@ class Model:
 
     def side_files(self) -> set[Path]:
         """Return the real paths of the files that hold this model's external data."""
-        paths = {locate(t, self.folder).path for t in tensors(self.proto) if is_external(t)}
-        return {path.resolve() for path in paths}
+        on_disk = (t for t in tensors(self.proto) if is_external(t) and not self._holds(t))
+        return {path.resolve() for path in {locate(t, self.folder).path for t in on_disk}}
+
+    def chunks(self, tensor: onnx.TensorProto) -> Iterable[bytes | memoryview]:
+        """Return the raw data of one of this model's tensors, in pieces."""
+        if self._holds(tensor):
+            return [self.held[tensor.name].data]
+        return locate(tensor, self.folder).chunks() if is_external(tensor) else [tensor.raw_data]
+
+    def to_bytes(self) -> bytes:
+        """Return the model as one file, which it must fit."""
+        proto = embed(self) if any(map(is_external, tensors(self.proto))) else self.proto
+        return proto.SerializeToString(deterministic=True)
+
+    def _holds(self, tensor: onnx.TensorProto) -> bool:
+        return is_external(tensor) and tensor.name in self.held
+
+
+def with_initializers(model: Model, data: Mapping[str, npt.NDArray[np.uint8]]) -> Model:
+    """Add initializers to `model.proto`. If they are large, the result holds them with no copy."""
+    large = sum(array.size for array in data.values()) > _MOST_COPIED_BYTES
+    for name, array in data.items():
+        tensor = model.proto.graph.initializer.add(
+            name=name, data_type=onnx.TensorProto.UINT8, dims=array.shape
+        )
+        if large:
+            tensor.data_location = onnx.TensorProto.EXTERNAL
+        else:
+            tensor.raw_data = array.tobytes()
+    return Model(model.proto, model.folder, {**model.held, **data}) if large else model
 
 
 def load(source: ModelSource | Model) -> Model:
@@ -110,7 +143,7 @@ def embed(model: Model) -> onnx.ModelProto:
     proto = onnx.ModelProto()
     proto.CopyFrom(model.proto)
     for tensor in filter(is_external, tensors(proto)):
-        _embed_tensor(tensor, model.folder)
+        _embed_tensor(tensor, model)
     return proto
 
 
@@ -144,8 +177,7 @@ def save(model: Model, path: str | os.PathLike[str]) -> None:
     pattern = f"{glob.escape(path.name)}.{'[0-9a-f]' * _DIGEST_DIGITS}.data"
     earlier = set(path.parent.glob(pattern))
     if fits_one_file(model):
-        proto = embed(model) if sources else model.proto
-        atomic.write_bytes(path, proto.SerializeToString(deterministic=True))
+        atomic.write_bytes(path, model.to_bytes())
     else:
         earlier.discard(_save_pair(model, path))
     for side in earlier:
@@ -156,7 +188,7 @@ def save(model: Model, path: str | os.PathLike[str]) -> None:
 def _save_pair(model: Model, path: Path) -> Path:
     """Write the model and its side file, and return the side file's path."""
     with atomic.staged(path) as file:
-        writer = _SideFile(file, model.folder)
+        writer = _SideFile(file, model)
         proto = _without_initializers(model.proto)
         for tensor in filter(is_external, tensors(proto)):
             tensor.CopyFrom(writer.store(tensor))
@@ -180,9 +212,9 @@ def _save_pair(model: Model, path: Path) -> Path:
 class _SideFile:
     """Streams tensors into a side file."""
 
-    def __init__(self, file: BinaryIO, folder: Path | None) -> None:
+    def __init__(self, file: BinaryIO, model: Model) -> None:
         self.file = file
-        self.folder = folder
+        self.model = model
         self.digest = hashlib.sha256()
 
     def store(self, tensor: onnx.TensorProto) -> onnx.TensorProto:
@@ -194,11 +226,11 @@ class _SideFile:
         ):
             stored = copy_without(tensor)
             if external:
-                _embed_tensor(stored, self.folder)
+                _embed_tensor(stored, self.model)
             return stored
         self._write(bytes(-self.file.tell() % _PAGE_BYTES))
         offset = self.file.tell()
-        for chunk in locate(tensor, self.folder).chunks() if external else [tensor.raw_data]:
+        for chunk in self.model.chunks(tensor):
             self._write(chunk)
         stored = copy_without(tensor, "raw_data", "external_data")
         stored.data_location = onnx.TensorProto.EXTERNAL
@@ -206,13 +238,13 @@ class _SideFile:
         stored.external_data.add(key="length", value=str(self.file.tell() - offset))
         return stored
 
-    def _write(self, data: bytes) -> None:
+    def _write(self, data: bytes | memoryview) -> None:
         self.file.write(data)
         self.digest.update(data)
 
 
-def _embed_tensor(tensor: onnx.TensorProto, folder: Path | None) -> None:
-    tensor.raw_data = b"".join(locate(tensor, folder).chunks())
+def _embed_tensor(tensor: onnx.TensorProto, model: Model) -> None:
+    tensor.raw_data = b"".join(model.chunks(tensor))
     tensor.ClearField("external_data")
     tensor.ClearField("data_location")
 

@@ -150,7 +150,7 @@ def _cuda_provider_works(device_id: int) -> bool:
 def _serialize(model: Model) -> bytes:
     if not model_files.fits_one_file(model):
         raise InvalidInputError("the model is over 2 GB; save it, and give the session its path")
-    return (model_files.embed(model) if model.folder else model.proto).SerializeToString()
+    return model.to_bytes()
 
 
 def _prepare(options: ort.SessionOptions | None) -> ort.SessionOptions:

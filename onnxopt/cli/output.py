@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated
@@ -17,8 +18,10 @@ from rich.text import Text
 
 from onnxopt import atomic, records
 from onnxopt.progress import Progress
+from onnxopt.workloads.messages import printable
 
 REPORT_VERSION = 1
+_LOG_COLUMNS = 200  # in a pipe or a log, a name must stay whole to be found
 
 JsonFile = Annotated[
     Path | None, typer.Option("--json", metavar="FILE", help="Write the report as JSON.")
@@ -30,12 +33,13 @@ HtmlFile = Annotated[
 # Markup is off because much of what is printed comes from a model.
 console = Console(markup=False, emoji=False, highlight=False)
 error_console = Console(markup=False, emoji=False, highlight=False, stderr=True)
+if not console.is_terminal and "COLUMNS" not in os.environ:
+    console.width = _LOG_COLUMNS
 
 
 def plain(text: object, style: str = "") -> Text:
     """Return `text` with its control and direction characters spelled out."""
-    spelled = (c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
-    return Text("".join(spelled), style)
+    return Text(printable(str(text)), style)
 
 
 def say(text: object, style: str = "") -> None:
@@ -46,7 +50,11 @@ def say(text: object, style: str = "") -> None:
 def print_table(title: str, headers: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
     """Print a table. A header that starts with ">" aligns its column to the right."""
     table = Table(
-        title=plain(title, "bold"), title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False
+        title=plain(title, "bold"),
+        title_justify="left",
+        box=box.SIMPLE_HEAD,
+        pad_edge=False,
+        collapse_padding=True,
     )
     for header in headers:
         justify: rich.console.JustifyMethod = "right" if header.startswith(">") else "left"

@@ -31,9 +31,10 @@ def _shapes(shapes: Mapping[str, Sequence[int]]) -> str:
 def print_inspection(report: InspectReport) -> None:
     """Print each region's steps, then what is left."""
     for region in report.regions:
-        rows = ((s.kind, s.kernel, s.launches, s.output, _some(s.nodes)) for s in region.steps)
+        steps = (step for step in region.steps if step.launches or step.nodes)
+        rows = ((s.kind, s.kernel, s.launches, _some(s.nodes)) for s in steps)
         title = f"{region.name}: {_some(region.inputs)} -> {_some(region.outputs)}"
-        print_table(title, ("step", "kernel", ">launches", "makes", "from nodes"), rows)
+        print_table(title, ("step", "kernel", ">launches", "from nodes"), rows)
         if region.archs:
             say(f"Compiled for {', '.join(region.archs)}.")
         if not region.intact:

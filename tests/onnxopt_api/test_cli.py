@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 import onnxopt
-from onnxopt import cli, records
+from onnxopt import records
 from onnxopt.cli.options import shape_sets
 from onnxopt.custom_ops.cuda_device import gpus
 from onnxopt.demo import demo_model
@@ -32,7 +32,6 @@ class Done(NamedTuple):
 @pytest.fixture
 def run(monkeypatch, capsys, tmp_path):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(cli.output.console, "width", 200)
     onnx.save(network(), "in.onnx")
 
     def run(command):

@@ -11,7 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from onnxopt import model_checks, model_files
 from onnxopt.errors import InvalidInputError, UnavailableError
-from onnxopt.model_files import Model, embed, load, save
+from onnxopt.model_files import Model, embed, load, save, with_initializers
 
 WEIGHTS = np.arange(2048, dtype=np.float32)
 
@@ -217,6 +217,19 @@ def test_a_large_output_has_a_side_file_and_the_same_bytes_each_time(tmp_path, s
     assert len(snapshot(tmp_path / "a")) == 2
     np.testing.assert_array_equal(run(tmp_path / "a/out.onnx"), WEIGHTS)
     assert embed(load(tmp_path / "a/out.onnx")) == weighted()
+
+
+@pytest.mark.parametrize(("limit", "files"), [(12_000, 2), (10**6, 1)])
+def test_large_new_initializers_are_held_and_saved(tmp_path, monkeypatch, limit, files):
+    data = {"long": WEIGHTS.view(np.uint8), "short": np.arange(3, dtype=np.uint8)}
+    copied = with_initializers(Model(weighted()), data)
+    monkeypatch.setattr(model_files, "_MOST_COPIED_BYTES", 100)
+    monkeypatch.setattr(model_files, "MAX_FILE_BYTES", limit)
+    held = with_initializers(Model(weighted()), data)
+    assert held.array(held.proto.graph.initializer[-2]) is data["long"]
+    save(held, tmp_path / "out.onnx")
+    assert len(snapshot(tmp_path)) == files
+    assert embed(load(tmp_path / "out.onnx")) == embed(held) == copied.proto
 
 
 def test_saving_again_leaves_no_stale_side_file(tmp_path, small_limit):
