@@ -7,16 +7,18 @@ import hashlib
 import os
 import threading
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
-from onnxopt.custom_ops.plan import Kernel
+from onnxopt.custom_ops.plan import Binary, Kernel, Span
 from onnxopt.custom_ops.worker import Worker
 from onnxopt.progress import Progress, silent
 
 PORTABLE = "compute_80"
 ARCHS = ("sm_80", "sm_86", "sm_87", "sm_89", "sm_90", "sm_100", "sm_103", "sm_120", "sm_121")
+_MOST_PROCESSES = 16
 # Line tables would put this machine's paths into the model.
 _ENVIRONMENT = {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
 
@@ -36,6 +38,10 @@ class Compiled:
         """Return what a target called `arch` holds."""
         return self.ptx.encode() if arch.startswith("compute_") else self.cubin
 
+    def binary(self, code: Span) -> Binary:
+        """Return the plan's record of this kernel, given where its code is stored."""
+        return Binary(code, self.entry, self.threads, self.shared_bytes, self.null_pointers)
+
 
 def capability(arch: str) -> int:
     """Return the compute capability that `arch` names: 90 for "sm_90"."""
@@ -51,31 +57,47 @@ def source_digest() -> str:
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:24]
 
 
+class Compiler:
+    """A pool of compiling processes, which start as they are needed."""
+
+    def __init__(self, processes: int = _MOST_PROCESSES) -> None:
+        self._pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), processes))
+        self._workers: dict[int, Worker] = {}
+        self._jobs: dict[tuple[Kernel, str], Future[Compiled]] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._pool.shutdown(cancel_futures=True)
+        for worker in self._workers.values():
+            worker.close()
+
+    def submit(self, kernel: Kernel, arch: str) -> Future[Compiled]:
+        """Compile a kernel, unless that was asked before."""
+        if (kernel, arch) not in self._jobs:
+            self._jobs[kernel, arch] = self._pool.submit(self._compile, kernel, arch)
+        return self._jobs[kernel, arch]
+
+    def _compile(self, kernel: Kernel, arch: str) -> Compiled:
+        thread = threading.get_ident()
+        if thread not in self._workers:
+            self._workers[thread] = Worker("onnxopt.custom_ops.compiler_worker", _ENVIRONMENT)
+        compiled: Compiled = self._workers[thread].call("compile", kernel, arch)
+        return compiled
+
+
 def compile_kernels(
     jobs: Sequence[tuple[Kernel, str]], progress: Progress = silent
 ) -> list[Compiled]:
     """Compile each kernel for its architecture."""
     # The PTX that a cubin was assembled from serves as it is.
     assembled = {capability(arch): arch for _, arch in jobs if arch.startswith("sm_")}
-    keys = [(kernel, assembled.get(capability(arch), arch)) for kernel, arch in jobs]
-    unique = list(dict.fromkeys(keys))
-    workers: dict[int, Worker] = {}
-
-    def compile_one(key: tuple[Kernel, str]) -> Compiled:
-        thread = threading.get_ident()
-        if thread not in workers:
-            workers[thread] = Worker("onnxopt.custom_ops.compiler_worker", _ENVIRONMENT)
-        compiled: Compiled = workers[thread].call("compile", *key)
-        return compiled
-
-    results = {}
-    pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16, 1 + len(unique) // 3))
-    try:
-        for key, compiled in zip(unique, pool.map(compile_one, unique), strict=True):
-            results[key] = compiled
-            progress("Compiling kernels", len(results), len(unique))
-    finally:
-        pool.shutdown(cancel_futures=True)
-        for worker in workers.values():
-            worker.close()
-    return [results[key] for key in keys]
+    with Compiler(min(_MOST_PROCESSES, 1 + len(jobs) // 4)) as compiler:
+        futures = [compiler.submit(k, assembled.get(capability(arch), arch)) for k, arch in jobs]
+        for done, future in enumerate(unique := dict.fromkeys(futures)):
+            progress("Compiling kernels", done, len(unique))
+            future.result()
+        if unique:
+            progress("Compiling kernels", len(unique), len(unique))
+    return [future.result() for future in futures]

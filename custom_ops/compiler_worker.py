@@ -18,7 +18,7 @@ class _Constant(NamedTuple):
     value: Any
 
 
-class Compiler:
+class Service:
     """Compiles one kernel at a time."""
 
     def __init__(self) -> None:
@@ -70,4 +70,4 @@ class Compiler:
 
 
 if __name__ == "__main__":
-    worker.serve(Compiler())
+    worker.serve(Service())

@@ -37,7 +37,8 @@ class PlanRun:
         self.plan, self.device = plan, device
         self.sizes = plan.evaluate([array.shape for array in inputs])
         self._blobs, self._inputs = blobs, inputs
-        arch = device.choose_target([target.arch for target in plan.targets])
+        archs = [target.arch for target in plan.targets]
+        arch = device.choose_target(archs) if archs else None  # the tuner brings its own code
         self._target = next((target for target in plan.targets if target.arch == arch), None)
         self._addresses: dict[Buffer, int] = {}
 

@@ -28,9 +28,8 @@ class Interpreter:
     def __init__(self, *, large_tiles: bool = False) -> None:
         self._large_tiles = large_tiles
         self._closed = False
-        self._worker = _idle.pop(os.getpid(), None) or Worker(
-            "onnxopt.custom_ops.interpreter_worker", {"TRITON_INTERPRET": "1"}
-        )
+        idle = _idle.pop(os.getpid(), None)
+        self._worker = idle or Worker(f"{__name__}_worker", {"TRITON_INTERPRET": "1"})
 
     def __enter__(self) -> Self:
         return self

@@ -131,7 +131,8 @@ def minimum(a: Dim, b: Dim) -> Dim:
         return b
     if is_nonnegative(b - a):
         return a
-    return _opaque("min", *sorted((a, b), key=repr), is_nonnegative(a) and is_nonnegative(b))
+    a, b = sorted((a, b), key=repr)
+    return _opaque("min", a, b, is_nonnegative(a) and is_nonnegative(b))
 
 
 def maximum(a: Dim, b: Dim) -> Dim:
@@ -140,7 +141,8 @@ def maximum(a: Dim, b: Dim) -> Dim:
         return a
     if is_nonnegative(b - a):
         return b
-    return _opaque("max", *sorted((a, b), key=repr), is_nonnegative(a) or is_nonnegative(b))
+    a, b = sorted((a, b), key=repr)
+    return _opaque("max", a, b, is_nonnegative(a) or is_nonnegative(b))
 
 
 def is_positive(size: Dim) -> Dim:

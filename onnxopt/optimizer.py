@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
+from pathlib import Path
 
 import onnx
 
@@ -10,6 +12,8 @@ from onnxopt.analysis import analyze
 from onnxopt.custom_ops import compiler
 from onnxopt.custom_ops.cuda_device import gpus
 from onnxopt.custom_ops.lowering.region import lower
+from onnxopt.custom_ops.lowering.schedules import Chooser, by_rule
+from onnxopt.custom_ops.tuning import file, tuner
 from onnxopt.errors import InvalidInputError
 from onnxopt.model_files import Model, ModelSource, embed, load
 from onnxopt.packaging import package
@@ -17,6 +21,7 @@ from onnxopt.progress import Progress, silent
 from onnxopt.regions import restore
 from onnxopt.shape_hints import Shapes, symbol_values
 
+TUNE_SECONDS = 300.0
 _DEFAULT_ARCHS = ("sm_80", "sm_90")
 
 
@@ -26,6 +31,8 @@ def optimize(
     arch: str | Sequence[str] | None = None,
     shape: Shapes | Sequence[Shapes] | None = None,
     tune: bool = False,
+    tune_seconds: float = TUNE_SECONDS,
+    tuning_file: str | os.PathLike[str] | None = None,
     freeze_initializers: bool = False,
 ) -> onnx.ModelProto:
     """Return a new model whose int8 parts run on the GPU. `model` is not changed.
@@ -36,15 +43,22 @@ def optimize(
             sm_80 and sm_90. An empty sequence compiles nothing, for `interpret` alone.
         shape: Input shapes by name, or several such mappings, for which to choose kernels. The
             result still accepts every shape that `model` does.
-        tune: Choose kernels by measuring them on the GPU.
+        tune: Choose kernels by measuring them on the GPU, or from earlier measurements.
+        tune_seconds: Start no measurement after this time. The slowest layers come first.
+        tuning_file: Where measurements are kept. By default in the user's cache folder.
         freeze_initializers: Treat initializers that are also inputs as constants. They are then
             inputs no longer.
     """
-    return embed(
-        optimize_model(
-            load(model), arch=arch, shape=shape, tune=tune, freeze_initializers=freeze_initializers
-        )
+    optimized = optimize_model(
+        load(model),
+        arch=arch,
+        shape=shape,
+        tune=tune,
+        tune_seconds=tune_seconds,
+        tuning_file=tuning_file,
+        freeze_initializers=freeze_initializers,
     )
+    return embed(optimized)
 
 
 def optimize_model(
@@ -53,17 +67,27 @@ def optimize_model(
     arch: str | Sequence[str] | None = None,
     shape: Shapes | Sequence[Shapes] | None = None,
     tune: bool = False,
+    tune_seconds: float = TUNE_SECONDS,
+    tuning_file: str | os.PathLike[str] | None = None,
     freeze_initializers: bool = False,
     progress: Progress = silent,
 ) -> Model:
     """Like `optimize`, but external tensors stay on disk."""
     archs = _targets(arch)
+    if not tune_seconds >= 0:
+        raise InvalidInputError(f"the time for tuning is {tune_seconds} s, expected 0 or more")
+    if tuning_file is not None and not tune:
+        raise InvalidInputError("a tuning file is only read when tuning; add --tune")
     original = restore(model)
     analysis = analyze(original, freeze_initializers=freeze_initializers)
     hints = symbol_values(analysis, shape)
     if not analysis.regions:
         return original
-    lowered = [lower(region, hints) for region in analysis.regions]
+    choose: Chooser = by_rule
+    if tune:
+        path = file.default_path() if tuning_file is None else Path(tuning_file)
+        choose = tuner.tune(analysis.regions, hints, archs, path, tune_seconds, progress)
+    lowered = [lower(region, hints, choose) for region in analysis.regions]
     jobs = [(kernel, name) for part in lowered for name in archs for kernel in part.plan.kernels]
     compiled = iter(compiler.compile_kernels(jobs, progress))
     code = [

@@ -6,6 +6,9 @@ each input row once and transposes it, from a word for each pixel to a word for 
 dp4a then covers up to four taps.
 """
 
+# Triton takes no annotation on a tuple that grows.
+# mypy: disable-error-code="assignment, var-annotated"
+
 import triton
 import triton.language as tl
 

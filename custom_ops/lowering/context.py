@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from onnxopt.custom_ops import plan
 from onnxopt.custom_ops.lowering.emitter import Emitter, Tiling
 from onnxopt.custom_ops.lowering.plan_builder import Integer, PlanBuilder, Pointer, Value
-from onnxopt.custom_ops.lowering.schedules import ENOUGH_BLOCKS, Chooser, Schedule, Task
+from onnxopt.custom_ops.lowering.schedules import Chooser, Schedule, Task, Usage, handover
 from onnxopt.custom_ops.lowering.views import View
 from onnxopt.custom_ops.ops import Requirement, Stage
 from onnxopt.custom_ops.sizes import Dim, Formula, Hint, Shape, ceil_div, evaluate, is_positive
@@ -110,17 +110,17 @@ class Context:
     ) -> None:
         """Add a launch for each hinted shape's schedule. `work` picks one of them at run time."""
         hints = {evaluate(work, hint): hint for hint in self.hints}
-        variants: list[tuple[int, Schedule, Draft]] = []  # each with the least work that it takes
-        previous = 0
+        variants: list[tuple[int, list[Draft]]] = []  # each with the least work that it takes
+        before: Usage | None = None
         for amount, hint in sorted(hints.items()):
-            schedule = self._choose(task_at(hint))
-            if not variants or variants[-1][1] != schedule:
-                draft = draft_for(schedule)
-                # The next tile takes over once it fills the GPU.
-                blocks = max(1, evaluate(draft.blocks, hint))
-                filling = amount * ENOUGH_BLOCKS[schedule.producer] // blocks
-                variants.append((min(max(filling, previous + 1), amount), schedule, draft))
-            previous = amount
-        reached = [1, *(is_positive(work - least + 1) for least, _, _ in variants[1:]), 0]
-        for index, (_, _, draft) in enumerate(variants):
-            self.launch(draft, stages, output, reached[index] - reached[index + 1])
+            choice = self._choose(task_at(hint))
+            is_new = not before or choice[0] != before.schedule
+            drafts = [draft_for(schedule) for schedule in choice] if is_new else variants[-1][1]
+            usage = Usage(choice[0], amount, max(1, evaluate(drafts[0].blocks, hint)))
+            if is_new:
+                variants.append((handover(before, usage) if before else 0, drafts))
+            before = usage
+        reached = [1, *(is_positive(work - least + 1) for least, _ in variants[1:]), 0]
+        for index, (_, drafts) in enumerate(variants):
+            for draft in drafts:
+                self.launch(draft, stages, output, reached[index] - reached[index + 1])

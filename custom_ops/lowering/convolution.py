@@ -83,15 +83,19 @@ class _Layer:
         useful /= grouping.groups
         direct = list(schedules.direct_candidates(weights.columns))
         has_one_zero = len(set(weights.input_zero.tolist())) == 1 or not self._has_border
+        # Tensor cores multiply the zeros between merged groups too, and pad with one value.
+        dense = (
+            [gemm.default()] if has_one_zero and (useful >= 1 / 64 or weights.groups == 1) else []
+        )
         if self._is_depthwise:
             height = max(1, evaluate(widened(self.sliding.output_size, 1, 2)[0], hint))
             threads, stride = pixels * -(-weights.columns // 4), widened(window.strides, 1, 2)[0]
             default = schedules.depthwise_default(threads, height, weights.taps, stride)
-            others = [*schedules.depthwise_candidates(height)]
-        elif not has_one_zero or (useful < 1 / 64 and weights.groups > 1):
-            default, others = direct[0], direct
+            others = [*schedules.depthwise_candidates(height), *dense]
+        elif dense:
+            default, others = dense[0], [*gemm.candidates(), *direct * (useful <= 1 / 4)]
         else:
-            default, others = gemm.default(), [*gemm.candidates(), *direct * (useful <= 1 / 4)]
+            default, others = direct[0], direct
         details = self.sliding.constants(), weights.groups, has_one_zero
         return Task.of(self.op, hint, details, default, others)
 
@@ -118,7 +122,7 @@ class _Layer:
 
     def tensor_cores(self, schedule: Schedule) -> Draft:
         constant, sliding, grouping = self.context.constant, self.sliding, self.weights.grouping()
-        packed, weight_zero = self.weights.for_tensor_cores()
+        packed, weight_zero = self.weights.for_tensor_cores
         columns, pitch = packed.shape
         zero = self.weights.input_zero[0] if self._has_border else 0
         vector = min(grouping.channels, VECTOR_BYTES)

@@ -22,7 +22,7 @@ from onnxopt.custom_ops.sizes import (
     product,
     round_up,
 )
-from onnxopt.custom_ops.tensor import UINT8
+from onnxopt.custom_ops.tensor import BYTES, UINT8
 
 
 def lower_pool(context: Context, op: ops.FusedOp, output: View) -> None:
@@ -84,7 +84,9 @@ def lower_sum(context: Context, op: ops.FusedOp, output: View) -> None:
             width = min(power_of_two(width), TILE // depth)
             height = min(power_of_two(height), TILE // (depth * width))
             tiles = [Schedule("reduce", height, width, depth)]
-        return Task.of(op, hint, (summed, strides[2] == 1), tiles[0], tiles)
+        # The tile orders a float sum, and tuning must not change a result.
+        others = tiles if x.dtype in BYTES else ()
+        return Task.of(op, hint, (summed, strides[2] == 1), tiles[0], others)
 
     def draft(schedule: Schedule) -> Draft:
         return Draft(

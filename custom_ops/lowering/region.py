@@ -14,7 +14,7 @@ from onnxopt.custom_ops.lowering.movement import lower_movement
 from onnxopt.custom_ops.lowering.placement import place
 from onnxopt.custom_ops.lowering.plan_builder import PlanBuilder, onnx_type
 from onnxopt.custom_ops.lowering.reductions import lower_pool, lower_softmax, lower_sum
-from onnxopt.custom_ops.lowering.schedules import Chooser, by_rule
+from onnxopt.custom_ops.lowering.schedules import Chooser, Schedule, Task, by_rule
 from onnxopt.custom_ops.lowering.views import Storage, View
 from onnxopt.custom_ops.sizes import Dim, Hint, evaluate, is_nonnegative, product, symbol_name
 from onnxopt.custom_ops.tensor import DTYPES, FLOAT64, Array, Tensor
@@ -107,6 +107,18 @@ def lower(region: ops.Region, hints: Sequence[Hint], choose: Chooser = by_rule) 
         steps=tuple(steps),
     )
     return Lowered(draft, builder.constants)
+
+
+def tasks(region: ops.Region, hints: Sequence[Hint]) -> list[Task]:
+    """Return every choice that lowering the region makes."""
+    found = []
+
+    def note(task: Task) -> tuple[Schedule, ...]:
+        found.append(task)
+        return by_rule(task)
+
+    lower(region, hints, note)
+    return found
 
 
 def _length(tensor: Tensor) -> Dim:

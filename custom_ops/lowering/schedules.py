@@ -13,8 +13,9 @@ from onnxopt.custom_ops.sizes import Hint, evaluate, power_of_two, round_up
 # What sm_86 and sm_89 allow a block. They run the sm_80 code, and every target shares its kernels.
 SHARED_BYTES = 99 * 1024
 # A launch with fewer blocks leaves much of a large GPU idle.
-ENOUGH_BLOCKS = {"conv": 96, "depthwise": 512, "direct": 512, "reduce": 128}
+_ENOUGH_BLOCKS = {"conv": 96, "depthwise": 512, "direct": 512, "reduce": 128}
 _ENOUGH_THREADS = 1 << 16
+_MULTIPROCESSORS = 132
 
 
 @dataclass(frozen=True, order=True)
@@ -46,7 +47,6 @@ class Task:
     default: Schedule
     candidates: tuple[Schedule, ...]
     op: FusedOp
-    hint: Hint
 
     @staticmethod
     def of(
@@ -58,15 +58,38 @@ class Task:
         epilogue = [getattr(expr, "instruction", type(expr).__name__) for expr in exprs]
         digest = hashlib.sha256(repr((shapes, details, epilogue)).encode()).hexdigest()[:12]
         key = f"{op.kind} {shapes[0]} to {shapes[-1]} {digest}"
-        return Task(key, default, tuple(dict.fromkeys([default, *others])), op, hint)
+        candidates = tuple(dict.fromkeys([default, *others])) if all(shapes[-1]) else (default,)
+        return Task(key, default, candidates, op)
 
 
-Chooser = Callable[[Task], Schedule]
+Chooser = Callable[[Task], tuple[Schedule, ...]]
+"""Returns the schedule to launch. The tuner returns several, which then run one after another."""
 
 
-def by_rule(task: Task) -> Schedule:
+def by_rule(task: Task) -> tuple[Schedule, ...]:
     """Choose without measuring."""
-    return task.default
+    return (task.default,)
+
+
+@dataclass(frozen=True)
+class Usage:
+    """A schedule, the amount of work for which it was chosen, and the blocks that this takes."""
+
+    schedule: Schedule
+    work: int
+    blocks: int
+
+
+def handover(small: Usage, large: Usage) -> int:
+    """Return the amount of work, between the two, from which the larger's schedule runs."""
+    a, b = small.schedule, large.schedule
+    work = large.work * _ENOUGH_BLOCKS[b.producer] // large.blocks
+    if a.producer == b.producer == "conv":
+        # A block's time follows what it loads. Several rounds of small blocks lose to one round
+        # of large ones, though these leave much of the GPU idle.
+        blocks = _MULTIPROCESSORS * (b.rows + b.columns) // (a.rows + a.columns)
+        work = min(work, small.work * blocks // small.blocks)
+    return min(max(work, small.work + 1), large.work)
 
 
 @dataclass(frozen=True)
@@ -91,11 +114,11 @@ class Gemm:
         if self.depth <= 64:  # bound by stores, so many small blocks hide the epilogue best
             widest = 64 if widest == 128 and self.columns % 64 == 0 else widest
         rows = 64 if self.depth <= 64 and widest >= 64 else 128
-        if self._blocks(rows, widest) >= ENOUGH_BLOCKS["conv"]:
+        if self._blocks(rows, widest) >= _ENOUGH_BLOCKS["conv"]:
             deep = widest == 128 and self.depth >= 1024
             return self._schedule(rows, widest, 128 if deep else 64, 3 if widest == 128 else 4)
         narrower = [n for n in self._widths() if n <= min(widest, 64)]
-        columns = next((n for n in narrower if self._blocks(64, n) >= ENOUGH_BLOCKS["conv"]), 16)
+        columns = next((n for n in narrower if self._blocks(64, n) >= _ENOUGH_BLOCKS["conv"]), 16)
         # Few blocks wait on memory at every turn of the loop, so they take long strides.
         depth = 256 if columns == 16 else 128 if columns == 32 else 64
         return self._schedule(16 if self.rows <= 16 else 64, columns, depth, 4)
@@ -107,7 +130,7 @@ class Gemm:
             schedule = self._schedule(rows, columns, depth, stages)
             blocks = self._blocks(rows, columns)
             fits = (rows + columns) * schedule.depth * schedule.stages <= SHARED_BYTES
-            too_few = blocks < ENOUGH_BLOCKS["conv"] // 2 and (rows, columns) > (64, 32)
+            too_few = blocks < _ENOUGH_BLOCKS["conv"] // 2 and (rows, columns) > (64, 32)
             too_narrow = blocks > 2048 and columns < min(64, self.columns)
             if fits and columns < 2 * self.columns and not too_few and not too_narrow:
                 yield schedule
@@ -134,7 +157,7 @@ class Gemm:
 def depthwise_default(threads: int, height: int, taps: int, stride: int) -> Schedule:
     """Long strips reuse the most input rows, where `threads` (one for each word) are plenty."""
     strip = 7 if height % 7 == 0 and taps <= 9 and stride == 1 else 4
-    if threads < strip * 128 * ENOUGH_BLOCKS["depthwise"] or height < 3:
+    if threads < strip * 128 * _ENOUGH_BLOCKS["depthwise"] or height < 3:
         strip = 1
     return Schedule("depthwise", 128, strip, 1)
 

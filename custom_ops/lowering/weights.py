@@ -7,6 +7,7 @@ and the last term is constant, so it joins the bias. All sums wrap at 32 bits, a
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -62,8 +63,9 @@ class Weights:
         channels = padded_extent(self.groups * self.group_channels)
         return Grouping(1, channels, round_up(self.columns, 16))
 
+    @functools.cached_property
     def for_tensor_cores(self) -> tuple[Array, Array | None]:
-        """Return [columns, taps * channels] weights, and the zero points that did not fit in them.
+        """The [columns, taps * channels] weights, and the zero points that did not fit in them.
 
         Unused places hold the zero point, so whatever the input has there cancels.
         """
@@ -98,8 +100,8 @@ class Weights:
         filters = np.zeros((self.columns, words * 4, self.taps), np.int16)
         places = (starts - 4 * first_word)[:, None] + np.arange(self.group_channels)
         filters[np.arange(self.columns)[:, None], places] = self._centred
-        filters = filters.reshape(self.columns, words, 4, self.taps).transpose(3, 1, 0, 2)
-        return _planes(filters), first_word.astype(np.int32)
+        by_word = filters.reshape(self.columns, words, 4, self.taps).transpose(3, 1, 0, 2)
+        return _planes(by_word), first_word.astype(np.int32)
 
 
 def _planes(weights: Array) -> Array:

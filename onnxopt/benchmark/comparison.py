@@ -11,6 +11,7 @@ from pathlib import Path
 import onnx
 import onnxruntime as ort
 
+from onnxopt.benchmark.launches import profile_launches
 from onnxopt.benchmark.report import BenchReport, Contender, Provider, Timing
 from onnxopt.benchmark.timing import is_installed, time_model
 from onnxopt.custom_ops.cuda_device import driver_version, require_gpus
@@ -29,12 +30,14 @@ def bench(
     baseline: ModelSource | Sequence[ModelSource] = (),
     shape: Shapes | None = None,
     seconds: float = 1.0,
+    profile: bool = False,
     progress: Progress = silent,
 ) -> BenchReport:
     """Validate `optimized`, then time it beside `original` and each baseline.
 
     Dimensions that `shape` leaves open are 1 for the batch and 224 otherwise. `seconds` is spent on
-    each figure. Raises UnavailableError with no GPU, and OnnxOptError if validation fails.
+    each figure. With `profile`, each launch is also timed alone. Raises UnavailableError with no
+    GPU, and OnnxOptError if validation fails.
     """
     if not 0 <= seconds <= 3600:
         raise InvalidInputError(f"the time for each figure is {seconds} s, expected 0 to 3600")
@@ -69,6 +72,7 @@ def bench(
         ours=Contender("optimized", "onnxopt", ours),
         rivals=tuple(rivals),
         verdict=verdict(ours, rivals),
+        profile=profile_launches(source, fast, feeds) if profile else (),
     )
 
 
@@ -79,8 +83,9 @@ def _entries(
     providers: list[Provider] = ["cuda", "tensorrt"] if is_installed("tensorrt") else ["cuda"]
     entries: list[tuple[str, Model, Provider, Mapping[str, Array]]]
     entries = [("original", original, provider, feeds) for provider in ("cpu", *providers)]
-    single = isinstance(baseline, onnx.ModelProto | str | os.PathLike)
-    for number, source in enumerate([baseline] if single else baseline, start=1):
+    if isinstance(baseline, onnx.ModelProto | str | os.PathLike):
+        baseline = [baseline]
+    for number, source in enumerate(baseline, start=1):
         name = f"baseline {number}" if isinstance(source, onnx.ModelProto) else Path(source).name
         model = load(source)
         try:

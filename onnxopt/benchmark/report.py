@@ -47,6 +47,21 @@ class Contender:
 
 
 @dataclass(frozen=True)
+class LaunchProfile:
+    """One launch, replayed alone. A copy that only prepares another launch has a floor of zero."""
+
+    region: str
+    kernel: str
+    tile: tuple[int, ...]
+    nodes: tuple[str, ...]
+    microseconds: float
+    bytes_moved: int
+    operations: int
+    floor_microseconds: float
+    lost_microseconds: float
+
+
+@dataclass(frozen=True)
 class BenchReport:
     """The optimized model beside its rivals, in one run on one machine."""
 
@@ -59,3 +74,4 @@ class BenchReport:
     ours: Contender
     rivals: tuple[Contender, ...]
     verdict: str  # in words, against the fastest rival
+    profile: tuple[LaunchProfile, ...] = ()  # where it was asked for; the most time lost first

@@ -140,3 +140,17 @@ def test_on_a_real_gpu(tmp_path):
     baseline = next(r for r in report.rivals if (r.model, r.provider) == ("float.onnx", "cuda"))
     assert baseline.timing or baseline.reason
     assert "CUDAExecutionProvider" in ort.get_available_providers() or not baseline.timing
+
+
+@standin.child(memory=8 << 20)
+def test_the_profile_has_each_launch_and_its_floor_with_the_most_time_lost_first(fast):
+    report = onnxopt.bench(network(), fast, shape={"x0": (3, 16, 1, 1)}, seconds=0, profile=True)
+    rows = {row.kernel: row for row in report.profile}
+    assert sorted(rows) == ["conv", "elementwise"]
+    conv, copy = rows["conv"], rows["elementwise"]
+    assert (conv.operations, conv.bytes_moved) == (2 * 3 * 16 * 16, 2 * 3 * 16 + 16 * 16)
+    assert conv.nodes == ("qlinearconv0",)
+    assert conv.floor_microseconds > 0 == copy.floor_microseconds
+    assert conv.lost_microseconds == conv.microseconds - conv.floor_microseconds
+    lost = [row.lost_microseconds for row in report.profile]
+    assert lost == sorted(lost, reverse=True)

@@ -1,0 +1,1 @@
+"""Choose kernels and tiles by measuring them."""

@@ -1,0 +1,60 @@
+"""Time each launch of an optimized model alone, beside its floor."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Iterator, Mapping
+
+from onnxopt.benchmark.report import LaunchProfile
+from onnxopt.benchmark.roofline import Ceilings
+from onnxopt.custom_ops.cuda_device import CudaDevice
+from onnxopt.custom_ops.execution import PlanRun
+from onnxopt.custom_ops.tensor import Array
+from onnxopt.graph_index import GraphIndex, label
+from onnxopt.model_files import Model
+from onnxopt.regions import read_regions
+from onnxopt.validation.stock import Reference
+
+_TILE = ("BLOCK_ROWS", "BLOCK_COLUMNS", "BLOCK_DEPTH", "STRIP")
+
+
+def profile_launches(
+    original: Model, optimized: Model, feeds: Mapping[str, Array]
+) -> tuple[LaunchProfile, ...]:
+    """Return every launch of a run on `feeds`, ordered by the time that it loses."""
+    index = GraphIndex(original)
+    rows: list[LaunchProfile] = []
+    with CudaDevice() as device:
+        ceilings = Ceilings.of(device)
+        for region in read_regions(optimized):
+            names = [port.name for port in region.plan.inputs]
+            inner = [name for name in names if name not in feeds]
+            values = Reference(index, feeds, inner).values if inner else feeds
+            with PlanRun(region.plan, region.blobs, device, [values[n] for n in names]) as run:
+                rows += _launches(label(region.node), run, device, ceilings)
+    return tuple(sorted(rows, key=lambda row: -row.lost_microseconds))
+
+
+def _launches(
+    region: str, run: PlanRun, device: CudaDevice, ceilings: Ceilings
+) -> Iterator[LaunchProfile]:
+    for step in run.plan.steps:
+        calls = run.calls(step)
+        for call in calls:  # timing a launch also runs it, so the next has its input
+            microseconds = statistics.median(device.time([call]))
+            does_the_work = call is calls[-1]
+            moved = run.sizes[step.bytes_moved] * does_the_work
+            operations = run.sizes[step.operations] * does_the_work
+            floor = 1e6 * ceilings.floor_seconds(operations, moved)
+            constants = dict(call.kernel.constants)
+            yield LaunchProfile(
+                region=region,
+                kernel=call.kernel.producer,
+                tile=tuple(n for name in _TILE if isinstance(n := constants.get(name), int)),
+                nodes=step.nodes,
+                microseconds=microseconds,
+                bytes_moved=moved,
+                operations=operations,
+                floor_microseconds=floor,
+                lost_microseconds=microseconds - floor,
+            )
