@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import math
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -24,7 +26,7 @@ from onnxopt.cli.output import (
 )
 from onnxopt.errors import InvalidInputError
 from onnxopt.workloads.building.chains import build_chain
-from onnxopt.workloads.case import Case, ModelFile, shape_text
+from onnxopt.workloads.case import Case, ModelFile, Spec, shape_text
 from onnxopt.workloads.columns import columns, fit, to_csv
 from onnxopt.workloads.comparison import compare
 from onnxopt.workloads.gaps import KNOWN_GAPS
@@ -91,15 +93,29 @@ def list_command(
     listing = Listing(tuple(map(_listed, cases)), spec.left_out)
     write_json(json, "cases.list", listing)
     for title in dict.fromkeys(case.spec for case in cases):
-        rows = (
-            (case.name, case.work, case.output, case.preset, " ".join(case.tags))
-            for case in listing.cases
-            if case.spec == title
-        )
-        print_table(title, ("case", "work", "output", "preset", "tags"), rows)
+        _print_listed(title, [case for case in listing.cases if case.spec == title])
     say(f"Cases: {len(cases)}.")
+    _print_repeats(spec)
     if spec.left_out:
         say(describe_left_out(spec.left_out))
+
+
+def _print_listed(title: str, cases: list[ListedCase]) -> None:
+    """Leave out the columns that are empty, or would make the names fold."""
+    cells = {
+        "case": [case.name for case in cases],
+        "preset": [case.preset for case in cases],
+        "tags": [" ".join(case.tags) for case in cases],
+        "output": [case.output for case in cases],
+        "work": [case.work for case in cases],
+    }
+    shown, room = {}, console.width
+    for header, column in cells.items():
+        needed = 3 + max(map(len, [header, *column]))
+        if any(column) and (needed <= room or not shown):
+            shown[header] = column
+            room -= needed
+    print_table(title, shown, zip(*shown.values(), strict=True))
 
 
 def _listed(case: Case) -> ListedCase:
@@ -149,33 +165,49 @@ def run_command(
     presets = preset or ([] if specs or tag or name else ["smoke"])
     cases = select(spec.cases, presets=presets, tags=tag or (), names=name or ())
     reports = run_cases(cases, spec.left_out, gaps, Settings(full_size, tune, seconds, timeout))
+    files = _ReportFiles(json, csv, html)
     with contextlib.closing(reports):
         report = next(reports)
         try:
             with progress_bars() as progress:
-                progress("cases", 0, len(cases))
+                progress("Cases", 0, len(cases))
                 for report in reports:
-                    _write_run(report, json, csv, html)
-                    progress("cases", len(report.results), len(cases))
-            if not cases:
-                _write_run(report, json, csv, html)
-        finally:  # an interrupted run shows what it has
+                    files.checkpoint(report)
+                    progress("Cases", len(report.results), len(cases))
+        finally:  # an interrupted run shows and keeps what it has
             _print_run(report)
+            _print_repeats(spec)
+            if report.results or not cases:
+                files.write(report)
     raise typer.Exit(report.exit_status)
 
 
-def _write_run(report: RunReport, json: Path | None, csv: Path | None, html: Path | None) -> None:
-    write_json(json, "cases.run", report)
-    if csv is not None:
-        atomic.write_bytes(csv, to_csv(report))
-    if html is not None:
-        atomic.write_bytes(html, html_report.render(report).encode())
+class _ReportFiles:
+    """The files that a run was asked for."""
+
+    def __init__(self, json: Path | None, csv: Path | None, html: Path | None) -> None:
+        self._json, self._csv, self._html = json, csv, html
+        # What has gone into a pipe cannot be replaced.
+        to_pipe = any(path and path.exists() and not path.is_file() for path in (json, csv, html))
+        self._next_checkpoint = math.inf if to_pipe else 0
+
+    def checkpoint(self, report: RunReport) -> None:
+        """Save the results so far, unless saving would then take over a tenth of the run."""
+        if (start := time.monotonic()) >= self._next_checkpoint:
+            self.write(report)
+            self._next_checkpoint = start + 10 * (time.monotonic() - start)
+
+    def write(self, report: RunReport) -> None:
+        write_json(self._json, "cases.run", report)
+        if self._csv is not None:
+            atomic.write_bytes(self._csv, to_csv(report))
+        if self._html is not None:
+            atomic.write_bytes(self._html, html_report.render(report).encode())
 
 
 def _print_run(report: RunReport) -> None:
     tables = fit(columns(report), report, console.width)
-    for title in dict.fromkeys(result.spec for result in report.results):
-        results = [result for result in report.results if result.spec == title]
+    for title, results in report.by_spec().items():
         for shown in tables:
             rows = (
                 [plain(column.text(r), "red" * (r.verdict in FAILURES)) for column in shown]
@@ -184,19 +216,19 @@ def _print_run(report: RunReport) -> None:
             print_table(title, [">" * column.numeric + column.title for column in shown], rows)
         for result in results:
             if result.detail:
-                style = "red" if result.verdict in FAILURES else "yellow"
-                first, *rest = result.detail.strip().split("\n")
-                for line in (
-                    f"{result.name}: {result.verdict}: {first}",
-                    *(f"  {r}" for r in rest),
-                ):
-                    say(line, style)
+                text = f"{result.name}: {result.verdict}: {' '.join(result.detail.splitlines())}"
+                say(text, "red" if result.verdict in FAILURES else "yellow")
             for warning in result.warnings:
                 say(f"{result.name}: warning: {warning}", "yellow")
     if report.left_out:
         say(describe_left_out(report.left_out))
     for line in report.summary():
         say(line, "bold")
+
+
+def _print_repeats(spec: Spec) -> None:
+    if spec.repeats:
+        say(f"Rows that repeat an earlier call, and share its case: {spec.repeats}.")
 
 
 @app.command("compare")

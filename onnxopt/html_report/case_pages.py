@@ -65,8 +65,7 @@ def _roofline(report: RunReport) -> Iterator[Markup]:
 def _tables(report: RunReport) -> Iterator[Markup]:
     shown = columns(report)
     numeric = [index for index, column in enumerate(shown) if column.numeric]
-    for spec in dict.fromkeys(result.spec for result in report.results):
-        results = [result for result in report.results if result.spec == spec]
+    for spec, results in report.by_spec().items():
         results.sort(key=lambda result: result.verdict not in FAILURES)
         rows = (line for result in results for line in _rows(result, shown, numeric))
         yield from (tag("h2", spec), table([column.title for column in shown], numeric, rows))

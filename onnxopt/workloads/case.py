@@ -90,10 +90,11 @@ class Case:
 
 @dataclass(frozen=True)
 class Spec:
-    """The cases of one or more files, and the number of rows that made none, by cause."""
+    """The cases of one or more files."""
 
     cases: tuple[Case, ...]
-    left_out: dict[str, int] = field(default_factory=dict)
+    left_out: dict[str, int] = field(default_factory=dict)  # rows that made no case, by cause
+    repeats: int = 0  # rows that share the case of an earlier one
 
 
 def shape_text(shape: Shape) -> str:

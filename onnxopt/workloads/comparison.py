@@ -8,8 +8,11 @@ from onnxopt.errors import InvalidInputError
 from onnxopt.workloads.columns import duration_text
 from onnxopt.workloads.results import FAILURES, CaseResult, RunReport
 
-# A run measures its noise within seconds, and misses the slower drift of a GPU's clock.
-_LEAST_CHANGE = 0.02
+# A run measures its noise within seconds. It misses the slower drift of a GPU's clock, and what
+# differs from one process to the next, such as the core that waits for the GPU.
+_LEAST_SHARE = 0.03
+_LEAST_RUN_MS = 0.003
+_LEAST_KERNEL_MS = 0.0003
 
 
 @dataclass(frozen=True)
@@ -70,15 +73,24 @@ def _verdict_change(old: CaseResult, new: CaseResult) -> tuple[bool, str] | None
 
 
 def _time_change(old: CaseResult, new: CaseResult) -> tuple[bool, str] | None:
-    """Return whether the same work got slower, and by how much."""
-    was, now = old.times.get("ours"), new.times.get("ours")
-    if not was or not now or (old.operations, old.bytes_moved) != (new.operations, new.bytes_moved):
+    """Return whether the same work got slower, in a whole run or in its kernels, and how much."""
+    if (old.inputs, old.bytes_moved) != (new.inputs, new.bytes_moved):
         return None
-    noise = max(was.noise_ms + now.noise_ms, _LEAST_CHANGE * was.median_ms)
-    difference = now.median_ms - was.median_ms
-    if abs(difference) <= noise or was.median_ms <= 0:
+    changes = []
+    if (was := old.times.get("ours")) and (now := new.times.get("ours")):
+        noise = max(was.noise_ms + now.noise_ms, _LEAST_RUN_MS)
+        changes.append(_change("a run", was.median_ms, now.median_ms, noise))
+    if old.kernel_us and new.kernel_us:
+        noise = max((old.kernel_noise_us + new.kernel_noise_us) / 1000, _LEAST_KERNEL_MS)
+        changes.append(_change("kernels", old.kernel_us / 1000, new.kernel_us / 1000, noise))
+    return max(filter(None, changes), key=lambda change: change[0], default=None)
+
+
+def _change(what: str, was_ms: float, now_ms: float, noise_ms: float) -> tuple[bool, str] | None:
+    noise = max(noise_ms, _LEAST_SHARE * was_ms)
+    if was_ms <= 0 or abs(now_ms - was_ms) <= noise:
         return None
-    return difference > 0, (
-        f"{duration_text(was.median_ms)} to {duration_text(now.median_ms)} "
-        f"({difference / was.median_ms:+.0%}, with noise of {noise / was.median_ms:.0%})"
+    return now_ms > was_ms, (
+        f"{what}: {duration_text(was_ms)} to {duration_text(now_ms)} "
+        f"({now_ms / was_ms - 1:+.0%}, with noise of {noise / was_ms:.0%})"
     )

@@ -9,7 +9,7 @@ from typing import Literal
 
 from onnxopt.benchmark.report import Latency
 from onnxopt.errors import InvalidInputError, OnnxOptError, UnavailableError
-from onnxopt.workloads.case import Case, Tile
+from onnxopt.workloads.case import Case, Shape, Tile
 
 Verdict = Literal[
     "pass", "fail", "crash", "timeout", "invalid", "refused", "skip", "xfail", "xpass"
@@ -60,9 +60,9 @@ class CaseResult:
     detail: str = ""  # why it did not pass
     preset: str = ""
     tags: tuple[str, ...] = ()
+    inputs: dict[str, Shape] = field(default_factory=dict)  # as they ran
     cut: str = ""  # how its shapes were cut down
-    kernels: tuple[str, ...] = ()
-    launches: int = 0
+    kernels: tuple[str, ...] = ()  # one for each launch
     elements: int = 0  # compared with the stock runtime, over all kernels
     mismatches: int | None = None
     pytorch_mismatches: int | None = None  # None where PyTorch was no oracle
@@ -71,6 +71,7 @@ class CaseResult:
     bytes_moved: int = 0
     times: dict[str, Latency] = field(default_factory=dict)  # "ours", and the keys of RIVALS
     kernel_us: float | None = None  # on the GPU's clock; the metrics and the roofline use it
+    kernel_noise_us: float = 0  # half the range between the quartiles
     metrics: tuple[MetricValue, ...] = ()
     roofline_share: float | None = None
     sweep: Sweep | None = None
@@ -110,6 +111,13 @@ class RunReport:
             return InvalidInputError.exit_status
         return UnavailableError.exit_status if "refused" in verdicts else 0
 
+    def by_spec(self) -> dict[str, list[CaseResult]]:
+        """Return the results of each spec."""
+        groups: dict[str, list[CaseResult]] = {}
+        for result in self.results:
+            groups.setdefault(result.spec, []).append(result)
+        return groups
+
     def summary(self) -> list[str]:
         """Return what the whole run comes to, in sentences."""
         counts = Counter(result.verdict for result in self.results).most_common()
@@ -123,12 +131,13 @@ class RunReport:
                 f"geometric mean, and slower in {sum(s < 1 for s in speedups)} of {len(speedups)}."
             )
         if self.ceilings is None:
-            cut = sum(bool(result.cut) for result in self.results)
-            lines.append(f"With no GPU nothing was timed, and {cut} of the cases were cut down.")
+            lines.append("With no GPU, nothing was timed.")
+        if cut := sum(bool(result.cut) for result in self.results):
+            lines.append(f"Cases that were cut down: {cut}. --full-size runs them whole.")
         return lines
 
 
 def describe_left_out(left_out: dict[str, int]) -> str:
     """Count and name the rows that made no case."""
     names = ", ".join(f"{name}: {count}" for name, count in left_out.items())
-    return f"Rows of operators that onnxopt does not run: {sum(left_out.values())} ({names})."
+    return f"Rows of operators that are not run: {sum(left_out.values())} ({names})."

@@ -4,9 +4,15 @@ import copy
 import json
 from pathlib import Path
 
+import numpy as np
+import onnx
 import pytest
 
+from onnxopt.workloads.gaps import KNOWN_GAPS
 from onnxopt.workloads.reading.specs import parse_spec
+from onnxopt.workloads.running.runner import run_cases
+from onnxopt.workloads.running.settings import Settings
+from tests.builders import GraphBuilder
 
 FIXTURES = Path(__file__).parent / "fixtures"
 WORKLOADS = Path(__file__).parents[3] / "shared" / "workloads"
@@ -36,6 +42,17 @@ def relu_case(name="relu", shape=(4, 8), **keys):
     return {"name": name, "op": "Relu", "inputs": {"X": {"shape": list(shape)}}, **keys}
 
 
+def partly_rewritten_case(folder):
+    """Return a model file with a node of the stock runtime between two regions."""
+    b = GraphBuilder()
+    x = b.input(np.float32, (1, 8, 6, 6), declared=("batch", 8, 6, 6))
+    first = b.dq(b.qlinear_conv(b.q(x), 8, 8, (3, 3), pads=[1] * 4))
+    signs = b.Unsqueeze(b.Sign(b.Det(first)), [2, 3])
+    second = b.qlinear_conv(b.q(b.Mul(first, signs)), 8, 8, (3, 3), pads=[1] * 4)
+    onnx.save(b.model(second), folder / "partly.onnx")
+    return {"name": "partly", "model": str(folder / "partly.onnx")}
+
+
 def changed(case, path, value):
     """Return a copy of `case` with `value` at a dotted path."""
     result = holder = copy.deepcopy(case)
@@ -60,3 +77,13 @@ def read_row(operator, arguments):
 def write(path, *cases, **keys):
     path.write_text(json.dumps({"cases": cases, **keys}))
     return path
+
+
+def run(cases, **settings):
+    """Return the report on cases that ran in the worker process."""
+    *_, report = run_cases(cases, {}, KNOWN_GAPS, Settings(**settings))
+    return report
+
+
+def unsuccessful(report):
+    return {r.name: r.detail for r in report.results if r.verdict not in ("pass", "xfail", "skip")}

@@ -165,11 +165,11 @@ def test_cutting_keeps_broadcasts_views_and_weights():
     full = read_row("aten.div.Tensor", row)
     (cut,) = cutting.cut_down([full])
     assert op_types([cut]) == op_types([full]) == ["Transpose", "Div"]
-    assert cutting.describe_cut(full.inputs, cut.inputs) == "self 64x12x512x64 to 2x12x256x64"
+    assert cutting.describe_cut(full.inputs, cut.inputs) == "self 64x12x512x64 to 2x12x32x64"
 
     (cut,) = cutting.cut_down(read(conv_case((64, 512, 99, 99), (512, 512, 3, 3)))[0].work)
     assert (cut.inputs["x"].shape[:2], cut.inputs["w"].shape) == ((1, 512), (512, 512, 3, 3))
-    assert build_chain([cut]).operations <= cutting.MOST_OPERATIONS
+    assert build_chain([cut]).operations <= 2e8
 
 
 def test_side_inputs_of_a_chain_are_cut_with_it():
@@ -178,5 +178,5 @@ def test_side_inputs_of_a_chain_are_cut_with_it():
         {"op": "Mul", "inputs": {"B": {"shape": [500, 8, 1, 1]}}},
     ]
     calls = cutting.cut_down(read(conv_case((500, 4, 400, 400), then=links))[0].work)
-    assert build_chain(calls).result.shape == calls[1].inputs["B"].shape == (1, 8, 198, 198)
+    assert build_chain(calls).result.shape == calls[1].inputs["B"].shape == (1, 8, 48, 98)
     assert calls[2].inputs["B"].shape == (1, 8, 1, 1)

@@ -119,7 +119,7 @@ def test_bad_input_exits_2_and_changes_nothing(cases, arguments, message):
 @pytest.mark.skipif(bool(gpus()), reason="a GPU is present")
 def test_tuning_needs_a_gpu(cases):
     status, printed = cases("run", "--tune")
-    assert status == 3 and "no GPU" in printed
+    assert status == 3 and "nothing can be timed" in printed
 
 
 def test_compare_exits_1_on_a_regression(cases):

@@ -16,7 +16,7 @@ def test_equal_rows_make_one_case_with_the_tags_of_both():
     assert clip.work[0].attrs == {"min_val": 0, "max_val": 6}
     assert strided.work[0].inputs["self"] == Tensor("float16", (2, 3, 4), (12, 1, 3))
     assert (scalar.name, scalar.work[0].attrs) == ("div_f16_scalar_70000", {"other": 70000})
-    assert spec.left_out == {"aten.erfinv.default": 1}
+    assert (spec.left_out, spec.repeats) == ({"aten.erfinv.default": 1}, 1)
 
 
 def test_a_trace_gives_int8_forms_and_counts_the_rest():

@@ -101,12 +101,12 @@ def test_only_what_exceeds_the_noise_is_a_change():
     old = run_report(*(timed(name, 1.0, 0.001) for name in cases), timed("mended", verdict="fail"))
     new = run_report(
         timed("slower", 1.1, 0.01),
-        timed("noisy", 1.1, 0.2),
+        timed("noisy", 1.1, 0.2, kernel_noise_us=100),
         timed("barely", 1.015),
         timed("faster", 0.5),
         timed("broken", 1.0, verdict="crash", detail="why"),
         timed("skipped", 1.0, verdict="skip"),
-        timed("resized", 2.0, operations=1),
+        timed("resized", 2.0, inputs={"x": (9,)}),
         timed("mended"),
     )
     comparison = compare(old, new)
@@ -114,6 +114,18 @@ def test_only_what_exceeds_the_noise_is_a_change():
     assert "+10%" in comparison.regressions[0].description
     assert names(comparison.improvements) == ["faster", "mended"]
     assert names(comparison.unmatched) == ["gone"]
+
+
+def test_a_small_kernel_is_judged_on_the_gpus_clock():
+    old = run_report(*(timed(name, 0.015, kernel_us=3) for name in ("host", "kernel", "jitter")))
+    new = run_report(
+        timed("host", 0.017, kernel_us=3),
+        timed("kernel", 0.016, kernel_us=4),
+        timed("jitter", 0.016, kernel_us=4, kernel_noise_us=1.5),
+    )
+    (regression,) = compare(old, new).regressions
+    assert regression.name == "kernel"
+    assert regression.description.startswith("kernels: 3.0 µs to 4.0 µs (+33%")
 
 
 def test_times_of_different_cards_are_not_compared():

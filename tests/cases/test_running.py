@@ -4,48 +4,50 @@ import os
 import signal
 import subprocess
 import threading
-from dataclasses import replace
 
 import numpy as np
 import pytest
 
+import onnxopt
 from onnxopt.custom_ops.interpreter import Interpreter
 from onnxopt.errors import InvalidInputError, UnavailableError
-from onnxopt.workloads.case import Metric
-from onnxopt.workloads.gaps import KNOWN_GAPS, Gap, read_gaps
-from onnxopt.workloads.reading.specs import read_specs, select, shipped_specs
-from onnxopt.workloads.results import CaseResult, Ceilings, MetricValue
-from onnxopt.workloads.running import checking, measuring, pytorch
-from onnxopt.workloads.running.machine import Machine, measure_machine
-from onnxopt.workloads.running.runner import run_cases
+from onnxopt.workloads.building.chains import build_chain
+from onnxopt.workloads.gaps import Gap, read_gaps
+from onnxopt.workloads.reading.specs import read_specs, shipped_specs
+from onnxopt.workloads.results import CaseResult, MetricValue
+from onnxopt.workloads.running import checking, pytorch
+from onnxopt.workloads.running.machine import Machine
 from onnxopt.workloads.running.settings import Settings
 from onnxopt.workloads.running.subjects import make_subject
-from tests.cases.specs import FIXTURES, changed, constant, conv_case, read, relu_case
-from tests.provider import standin
+from tests.cases.specs import (
+    FIXTURES,
+    changed,
+    constant,
+    conv_case,
+    partly_rewritten_case,
+    read,
+    relu_case,
+    run,
+    unsuccessful,
+)
 
 NO_GPU = Machine(Interpreter.name)
 
 
-def check(entry):
-    (case,) = read(entry)
+def check_case(case):
     return checking.run_case(case, NO_GPU, Settings())
 
 
-def run(cases, **settings):
-    *_, report = run_cases(cases, {}, KNOWN_GAPS, Settings(**settings))
-    return report
-
-
-def unsuccessful(report):
-    return {r.name: r.detail for r in report.results if r.verdict not in ("pass", "xfail", "skip")}
+def check(entry):
+    return check_case(*read(entry))
 
 
 def test_a_large_case_is_cut_checked_and_not_timed():
     metrics = [{"type": "gflops", "value": "numel(shapes.y)"}]
     result = check(conv_case((4096, 4, 20, 20), bench={"metrics": metrics}))
     assert (result.verdict, result.mismatches, result.warnings) == ("pass", 0, ())
-    assert result.cut == "x 4096x4x20x20 to 128x4x20x20"
-    assert result.elements >= 128 * 8 * 18 * 18 and result.launches
+    assert result.cut == "x 4096x4x20x20 to 16x4x20x20"
+    assert result.elements >= 16 * 8 * 18 * 18 and result.kernels
     assert result.metrics == (MetricValue("gflops", 4096 * 8 * 18 * 18, "GFLOP/s", None),)
     assert (result.times, result.roofline_share) == ({}, None)
 
@@ -96,6 +98,15 @@ def test_a_model_file_is_a_case():
     ]:
         with pytest.raises(InvalidInputError, match=message):
             check(changed(entry, path, value))
+
+
+def test_a_partly_rewritten_model_passes_with_a_warning(tmp_path):
+    result = check(partly_rewritten_case(tmp_path))
+    assert (result.verdict, result.mismatches, result.inputs) == ("pass", 0, {"x0": (1, 8, 6, 6)})
+    assert (
+        result.warnings[0].startswith("left on the stock runtime") and "Det" in result.warnings[0]
+    )
+    assert result.operations >= 2 * 2 * 8 * 8 * 9 * 36
 
 
 @pytest.mark.parametrize(
@@ -170,54 +181,37 @@ def test_a_gap_needs_its_reason_and_may_hold_on_one_kind_of_machine(tmp_path):
         read_gaps(path, on_gpu=True)
 
 
-def test_rates_follow_from_the_kernel_time():
-    metric = MetricValue("gflops", 4e9, "GFLOP/s", None)
-    result = CaseResult("s", "a", "pass", kernel_us=1000, bytes_moved=10**8, metrics=(metric,))
-    for operations, share in ((10**9, 0.1), (5 * 10**10, 0.5)):
-        counted = replace(result, operations=operations)
-        rated = measuring.add_rates(
-            counted, [Metric("gflops", "gflops", 4e9)], Ceilings(1e12, 1e14)
-        )
-        assert (rated.metrics[0].rate, rated.roofline_share) == pytest.approx((4000, share))
-
-
 def test_the_rows_and_traces_of_the_fixtures_pass():
-    report = run(read_specs([FIXTURES / "rows.txt", FIXTURES / "trace.txt"]).cases, seconds=0.01)
-    assert (len(report.results), unsuccessful(report)) == (7, {})
+    cases = read_specs([FIXTURES / "rows.txt", FIXTURES / "trace.txt"]).cases
+    assert [(result.verdict, result.detail) for result in map(check_case, cases)] == [
+        ("pass", "")
+    ] * 7
 
 
-@standin.child(large_tiles=True)
-def test_on_the_stand_in_gpu_a_case_gets_every_figure():
-    machine = measure_machine()
-    assert machine.arch == ("sm_90",) and machine.ceilings.operations_per_second
-    metrics = [{"type": "bandwidth", "value": 64}]
-    (case,) = read(relu_case(bench={"metrics": metrics}))
-    result = checking.run_case(case, machine, Settings(seconds=0.001))
-    assert (result.verdict, result.mismatches) == ("pass", 0)
-    assert {"ours", "stock_cpu"} <= result.times.keys()
-    assert result.metrics[0].rate == pytest.approx(64 / result.kernel_us / 1000)
-    assert result.roofline_share > 0 and standin.count("launches")
+def test_the_version_1_spec_still_passes():
+    results = [check_case(case) for case in read_specs([FIXTURES / "version1.spec.json"]).cases]
+    assert [result.verdict for result in results] == ["pass"] * 6
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+@pytest.mark.parametrize("op", ["aten.embedding", "aten.embedding_bag"])
+def test_an_index_out_of_range_is_an_error(op, dtype):
+    inputs = {"weight": {"dtype": dtype, "shape": [9, 4]}, "indices": {"shape": [3]}}
+    attrs = {"offsets": [0]} if "bag" in op else {}
+    (case,) = read({"name": "a", "op": op, "inputs": inputs, "attrs": attrs})
+    fast = onnxopt.optimize(build_chain(case.work).model(), arch=())
+    assert onnxopt.interpret(fast, {"indices": np.array([0, 8, -9])})[0].any()
+    for stray in (9, -10, 2**32, -(2**63)):
+        with pytest.raises(InvalidInputError, match="index"):
+            onnxopt.interpret(fast, {"indices": np.array([0, stray, 1])})
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("path", shipped_specs(), ids=lambda path: path.name)
 def test_every_shipped_case_passes(path):
-    assert unsuccessful(run(read_specs([path]).cases, seconds=0.01)) == {}
-
-
-@pytest.mark.gpu
-def test_the_smoke_preset_is_timed_on_a_gpu():
-    report = run(select(read_specs(shipped_specs()).cases, presets=["smoke"]), seconds=0.02)
+    report = run(read_specs([path]).cases, seconds=0.01)
     assert unsuccessful(report) == {}
-    for result in report.results:
-        assert not result.cut
-        assert {"ours", "stock_cpu"} <= result.times.keys()
-        assert result.kernel_us > 0 and result.roofline_share > 0
-
-
-@pytest.mark.gpu
-def test_tuning_reports_the_best_direct_tile():
-    (case,) = read(conv_case((1, 4, 32, 32)))
-    (result,) = run([case], tune=True, seconds=0.02).results
-    assert result.sweep.best_tile in case.tiles
-    assert result.sweep.direct_us > 0 and result.sweep.tensor_core_us > 0
+    floats = [
+        r for r in report.results if not {"conv", "depthwise", "direct", "reduce"} & {*r.kernels}
+    ]
+    assert [result.name for result in floats if len(result.kernels) != 1] == []

@@ -14,7 +14,9 @@ from onnxopt.workloads.building.views import View
 from onnxopt.workloads.case import Call, Shape, Tensor, shape_text
 
 MOST_ELEMENTS = 1 << 19
-MOST_OPERATIONS = 3 << 29
+_MOST_OPERATIONS = 3 << 29
+# A case that cannot run whole proves as much at this share of the limits, and is done sooner.
+_SHARE_ONCE_CUT = 1 / 8
 
 
 def cut_down(calls: Sequence[Call]) -> tuple[Call, ...]:
@@ -23,9 +25,9 @@ def cut_down(calls: Sequence[Call]) -> tuple[Call, ...]:
     Weights and their channels, broadcasts, and the kind of each view all stay.
     """
     current, graph = tuple(calls), build_chain(calls)
-    axes = OPERATORS[calls[0].op].axes(calls[0])
+    axes = OPERATORS[calls[0].op].axes(calls[0]) if _load(graph) > 1 else []
     batch = axes[:1]
-    while axes and _is_large(graph):
+    while axes and _load(graph) > _SHARE_ONCE_CUT:
         axis = max(axes, key=lambda axis: (axis in batch, _size(current[0], axis)))
         size = max((_size(current[0], axis) + 1) // 2, axis.least)
         try:
@@ -48,9 +50,10 @@ def describe_cut(full: Mapping[str, Tensor], cut: Mapping[str, Tensor]) -> str:
     )
 
 
-def _is_large(graph: Graph) -> bool:
+def _load(graph: Graph) -> float:
+    """Return the size of a case as a share of what runs whole."""
     tensors = [*graph.link_results, *(graph.values[name] for name in graph.inputs)]
-    return graph.operations > MOST_OPERATIONS or any(v.size > MOST_ELEMENTS for v in tensors)
+    return max(graph.operations / _MOST_OPERATIONS, *(v.size / MOST_ELEMENTS for v in tensors))
 
 
 def _size(call: Call, axis: Axis) -> int:

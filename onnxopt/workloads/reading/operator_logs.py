@@ -61,6 +61,7 @@ def read_log(text: str, name: str) -> Spec:
     calls: dict[str, Call] = {}
     tags: dict[str, dict[str, None]] = {}
     left_out: Counter[str] = Counter()
+    repeats = 0
     allowance = Allowance()
     for row in _rows(text):
         op = _operator_name(row.operator)
@@ -76,6 +77,7 @@ def read_log(text: str, name: str) -> Spec:
         except UnsupportedFormError as error:
             left_out[f"{row.operator} ({error.form})"] += 1
             continue
+        repeats += case_name in calls
         calls[case_name] = call
         tags.setdefault(case_name, {}).update(dict.fromkeys([op.removeprefix("aten."), row.model]))
         if len(calls) > limits.CASES:
@@ -84,7 +86,7 @@ def read_log(text: str, name: str) -> Spec:
         Case(name, key, (call,), tags=tuple(filter(None, tags[key])), tiles=DEFAULT_TILES)
         for key, call in calls.items()
     )
-    return Spec(tuple(cases), dict(left_out))
+    return Spec(tuple(cases), dict(left_out), repeats)
 
 
 def _rows(text: str) -> Iterator[_Row]:
@@ -183,8 +185,13 @@ def _case_name(call: Call) -> str:
     """Spell out everything but the defaults, so that equal names mean equal calls."""
     operator = OPERATORS[call.op]
     words = [call.op.removeprefix("aten.")]
+    previous = None
     for parameter in operator.parameters:
-        if tensor := call.inputs.get(parameter.name):
+        tensor = call.inputs.get(parameter.name)
+        if tensor and tensor == previous:
+            words.append("same")
+        elif tensor:
+            previous = tensor
             usual = operator.is_int8_form and tensor.dtype == parameter.dtype
             words += [] if usual else [_SHORT_DTYPES[tensor.dtype]]
             words.append(shape_text(tensor.shape))
@@ -196,5 +203,6 @@ def _case_name(call: Call) -> str:
             elif value is True:
                 words.append(parameter.name)
             else:
-                words.append(f"{'' if parameter.kind == 'operand' else parameter.name}{value}")
+                label = "" if parameter.kind == "operand" else parameter.name
+                words.append(f"{label}{value}".removesuffix(".0"))
     return "_".join(words)

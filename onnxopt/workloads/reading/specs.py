@@ -31,6 +31,7 @@ def read_specs(paths: Sequence[Path], *, op: str | None = None) -> Spec:
     file_names = Counter(path.name for path in set(paths))
     cases: list[Case] = []
     left_out: Counter[str] = Counter()
+    repeats = 0
     for path in dict.fromkeys(paths):
         name = path.name if file_names[path.name] == 1 else str(path)
         with located(str(path)):
@@ -41,7 +42,8 @@ def read_specs(paths: Sequence[Path], *, op: str | None = None) -> Spec:
                 spec = parse_spec(read_text(path), name, path.parent, op)
         cases += spec.cases
         left_out.update(spec.left_out)
-    return Spec(tuple(cases), dict(left_out.most_common()))
+        repeats += spec.repeats
+    return Spec(tuple(cases), dict(left_out.most_common()), repeats)
 
 
 def parse_spec(text: str, name: str, folder: Path, op: str | None = None) -> Spec:

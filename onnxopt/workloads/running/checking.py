@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 
-import numpy as np
-import onnx
-
-from onnxopt.errors import InvalidInputError
+from onnxopt.errors import InvalidInputError, OnnxOptError
 from onnxopt.external_data import byte_count
-from onnxopt.inspection import inspect
+from onnxopt.inspection import InspectReport, inspect
 from onnxopt.interpretation import interpret
 from onnxopt.model_files import Model
 from onnxopt.optimizer import optimize_model
@@ -17,6 +15,7 @@ from onnxopt.regions import read_regions
 from onnxopt.runtime import session
 from onnxopt.validation.report import ValidationReport
 from onnxopt.validation.validator import validate
+from onnxopt.workloads.building.data import Array
 from onnxopt.workloads.case import METRIC_UNITS, Case, ModelFile, Tensor
 from onnxopt.workloads.messages import unknown
 from onnxopt.workloads.results import CaseResult, MetricValue
@@ -33,35 +32,36 @@ def run_case(case: Case, machine: Machine, settings: Settings) -> CaseResult:
     cut = not (machine.on_gpu or settings.full_size)
     subject = make_subject(case, cut=cut, device_bytes=machine.device_bytes)
     shapes = {name: feed.shape for name, feed in subject.feeds.items()}
-    optimized = optimize_model(subject.model, arch=machine.arch, shape=shapes)
+    optimized = optimize_model(subject.model, arch=None if machine.on_gpu else (), shape=shapes)
     result = _check(case, subject, optimized, machine)
     if result.verdict != "pass" or machine.ceilings is None:
         return result
-    result = measuring.add_times(result, subject, optimized, settings.seconds)
-    result = measuring.add_rates(result, case.metrics, machine.ceilings)
-    return measuring.add_sweep(result, subject, case.tiles) if settings.tune else result
+    try:
+        result = measuring.add_our_times(result, subject, optimized, settings.seconds)
+        result = measuring.add_rates(result, case.metrics, machine.ceilings)
+        if settings.tune:
+            result = measuring.add_sweep(result, subject, case.tiles)
+    except OnnxOptError as error:
+        return replace(result, verdict="fail", detail=f"right, but failed when timed: {error}")
+    return measuring.add_rival_times(result, subject, settings.seconds)
 
 
 def _check(case: Case, subject: Subject, optimized: Model, machine: Machine) -> CaseResult:
     inspection = inspect(optimized)
+    steps = [step for region in inspection.regions for step in region.steps if step.launches]
     result = replace(
         CaseResult.of(case, "fail"),
+        inputs={name: feed.shape for name, feed in subject.feeds.items()},
         cut=subject.cut,
-        kernels=tuple(
-            s.kernel for region in inspection.regions for s in region.steps if s.launches
-        ),
-        launches=inspection.launches,
+        kernels=tuple(kernel for step in steps for kernel in step.kernel.split(", ")),
         metrics=tuple(
             MetricValue(m.name, m.amount, METRIC_UNITS[m.type][0], None) for m in case.metrics
         ),
     )
-    if not inspection.full_gpu:
-        left = (f"{node.op_type} {node.name!r}: {node.reason}" for node in inspection.stock[:3])
-        return replace(result, detail=f"left on the stock runtime: {'; '.join(left)}")
-    if subject.graph is not None:
-        operations, bytes_moved = subject.graph.operations, subject.graph.bytes_moved
-    else:
-        operations, bytes_moved = _survey_file(case, subject, optimized)
+    # A whole model may keep nodes on the stock runtime, but an operator there has not been run.
+    left = _left_on_stock(inspection)
+    if not inspection.regions or (left and subject.graph):
+        return replace(result, detail=left or "the model computes nothing")
     validation = validate(subject.model, optimized, inputs=subject.feeds)
     failures = list(validation.failures)
     if not failures and not validation.kernels:
@@ -70,6 +70,7 @@ def _check(case: Case, subject: Subject, optimized: Model, machine: Machine) -> 
     wrong = None if failures else _ask_pytorch(subject, optimized, machine)
     if wrong:
         failures.append(f"{wrong:,} elements differ from PyTorch's")
+    operations, bytes_moved = _amount_of_work(case, subject, optimized)
     return replace(
         result,
         verdict="fail" if failures else "pass",
@@ -77,10 +78,18 @@ def _check(case: Case, subject: Subject, optimized: Model, machine: Machine) -> 
         elements=sum(kernel.elements for kernel in validation.kernels),
         mismatches=mismatches if mismatches or validation.passed else None,
         pytorch_mismatches=wrong,
-        warnings=_weaknesses(validation, subject),
+        warnings=tuple(filter(None, [left, *_weaknesses(validation, subject)])),
         operations=operations,
         bytes_moved=bytes_moved,
     )
+
+
+def _left_on_stock(inspection: InspectReport) -> str:
+    if not inspection.stock:
+        return ""
+    named = [f"{node.op_type} {node.name!r}: {node.reason}" for node in inspection.stock[:3]]
+    rest = [f"and {len(inspection.stock) - 3} more"] if inspection.stock[3:] else []
+    return f"left on the stock runtime: {'; '.join(named + rest)}"
 
 
 def _ask_pytorch(subject: Subject, optimized: Model, machine: Machine) -> int | None:
@@ -104,31 +113,32 @@ def _weaknesses(validation: ValidationReport, subject: Subject) -> tuple[str, ..
     return tuple(warnings)
 
 
-def _survey_file(case: Case, subject: Subject, optimized: Model) -> tuple[int, int]:
-    """Check a model's declared outputs, and return its operations and its least bytes."""
+def _amount_of_work(case: Case, subject: Subject, optimized: Model) -> tuple[int, int]:
+    """Return the operations and the least bytes of one run. Checks a model's declared outputs."""
+    if subject.graph is not None:
+        return subject.graph.operations, subject.graph.bytes_moved
     assert isinstance(case.work, ModelFile)
-    operations = 0
-    tensors = {name: Tensor(feed.dtype.name, feed.shape) for name, feed in subject.feeds.items()}
-    for region in read_regions(optimized):
-        sizes = region.plan.evaluate([tensors[port.name].shape for port in region.plan.inputs])
-        operations += sum(sizes[step.operations] for step in region.plan.steps)
-        for port in region.plan.outputs:
-            dtype = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(port.dtype)).name
-            tensors[port.name] = Tensor(dtype, tuple(sizes[size] for size in port.shape))
     graph = subject.model.proto.graph
-    outputs = {value.name: tensors[value.name] for value in graph.output if value.name in tensors}
-    first_axis = 1 if subject.cut else 0
-    for name, declared in case.work.outputs.items():
+    names = [value.name for value in graph.output if value.type.HasField("tensor_type")]
+    outputs = dict(zip(names, subject.stock_values(names), strict=True))
+    _check_declared(case.work.outputs, outputs, first_axis=1 if subject.cut else 0)
+    operations = 0
+    for region in read_regions(optimized):
+        sizes = region.plan.evaluate([array.shape for array in subject.region_inputs(region)])
+        operations += sum(sizes[step.operations] for step in region.plan.steps)
+    tensors = sum(array.nbytes for array in (subject.feeds | outputs).values())
+    return operations, tensors + sum(map(byte_count, graph.initializer))
+
+
+def _check_declared(
+    declared: Mapping[str, Tensor], outputs: Mapping[str, Array], *, first_axis: int
+) -> None:
+    for name, tensor in declared.items():
         if name not in outputs:
             raise InvalidInputError(f"outputs: {unknown('output', name, outputs)}")
         actual = outputs[name]
-        if (declared.dtype, declared.shape[first_axis:]) != (
-            actual.dtype,
-            actual.shape[first_axis:],
-        ):
+        if tensor.dtype != actual.dtype or tensor.shape[first_axis:] != actual.shape[first_axis:]:
             raise InvalidInputError(
-                f"outputs.{name}: declared as {declared.dtype} {list(declared.shape)}, "
+                f"outputs.{name}: declared as {tensor.dtype} {list(tensor.shape)}, "
                 f"but the model gives {actual.dtype} {list(actual.shape)}"
             )
-    weights = sum(map(byte_count, graph.initializer))
-    return operations, weights + sum(tensor.nbytes for tensor in tensors.values())

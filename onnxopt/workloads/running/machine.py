@@ -20,10 +20,9 @@ _PEAK_PER_MULTIPROCESSOR = {
 
 @dataclass(frozen=True)
 class Machine:
-    """The first GPU, or the interpreter, which has no `arch`, `ceilings` or `device_bytes`."""
+    """The first GPU, or the interpreter, which has no `ceilings` or `device_bytes`."""
 
     executor: str
-    arch: tuple[str, ...] = ()
     ceilings: Ceilings | None = None
     device_bytes: int | None = None
 
@@ -40,4 +39,4 @@ def measure_machine() -> Machine:
         gpu = device.gpu
         peak = _PEAK_PER_MULTIPROCESSOR.get(gpu.arch)
         ceilings = Ceilings(device.copy_bandwidth(), peak and peak * gpu.multiprocessors)
-        return Machine(gpu.name, (gpu.arch,), ceilings, device.free_memory())
+        return Machine(gpu.name, ceilings, device.free_memory())

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import importlib
-import statistics
 from collections.abc import Sequence
 from dataclasses import replace
 
-from onnxopt.benchmark.report import Latency, Provider
-from onnxopt.benchmark.timing import measure, time_model
+import numpy as np
+
+from onnxopt.benchmark.report import Provider
+from onnxopt.benchmark.timing import time_model
 from onnxopt.custom_ops.cuda_device import CudaDevice
 from onnxopt.custom_ops.execution import PlanRun
-from onnxopt.errors import UnavailableError
+from onnxopt.errors import OnnxOptError
 from onnxopt.model_files import Model
 from onnxopt.regions import read_regions
 from onnxopt.workloads.case import METRIC_UNITS, Metric, Tile
@@ -22,52 +22,40 @@ from onnxopt.workloads.running.subjects import Subject
 _STOCK: dict[str, Provider] = {"stock_cpu": "cpu", "stock_cuda": "cuda"}
 
 
-def add_times(result: CaseResult, subject: Subject, optimized: Model, seconds: float) -> CaseResult:
-    """Add our times and each rival's. A rival that cannot run leaves a warning."""
-    times = {"ours": time_model(optimized, "onnxopt", subject.feeds, seconds=seconds).resident}
-    warnings = list(result.warnings)
-    for rival in RIVALS:
+def add_our_times(
+    result: CaseResult, subject: Subject, optimized: Model, seconds: float
+) -> CaseResult:
+    """Add the time of a session's run, and that of its launches alone."""
+    ours = time_model(optimized, "onnxopt", subject.feeds, seconds=seconds).resident
+    low, median, high = _time_kernels(subject, optimized)
+    return replace(result, times={"ours": ours}, kernel_us=median, kernel_noise_us=(high - low) / 2)
+
+
+def _time_kernels(subject: Subject, optimized: Model) -> list[float]:
+    """Return the quartiles of the microseconds that the launches of every region take."""
+    quartiles = np.zeros(3)
+    with CudaDevice() as device:
+        for region in read_regions(optimized):
+            plan = region.plan
+            with PlanRun(plan, region.blobs, device, subject.region_inputs(region)) as run:
+                if calls := [call for step in plan.steps for call in run.calls(step)]:
+                    quartiles += np.percentile(device.time(calls), [25, 50, 75])
+    return list(map(float, quartiles))
+
+
+def add_rival_times(result: CaseResult, subject: Subject, seconds: float) -> CaseResult:
+    """Add each rival's time. One that cannot run leaves a warning."""
+    times, warnings = dict(result.times), list(result.warnings)
+    for rival, title in RIVALS.items():
         try:
             if rival in _STOCK:
                 timing = time_model(subject.model, _STOCK[rival], subject.feeds, seconds=seconds)
                 times[rival] = timing.resident
-            elif subject.calls and pytorch.is_rival(subject.calls) and pytorch.is_installed():
-                times[rival] = _time_pytorch(subject, seconds)
-        except UnavailableError as error:
-            warnings.append(f"{RIVALS[rival]} was not timed: {error}")
-    kernel_us = _time_kernels(subject, optimized)
-    return replace(result, times=times, kernel_us=kernel_us, warnings=tuple(warnings))
-
-
-def _time_pytorch(subject: Subject, seconds: float) -> Latency:
-    torch = importlib.import_module("torch")
-    if subject.graph is None or not torch.cuda.is_available():
-        raise UnavailableError("this build of it cannot use the GPU")
-    torch.backends.cudnn.benchmark = True
-    try:
-        with torch.inference_mode():
-            run = pytorch.prepare(subject.calls, subject.graph, subject.feeds, "cuda")
-            wait = torch.cuda.current_stream().synchronize
-            return measure(lambda: (run(), wait()), seconds)
-    except RuntimeError as error:
-        raise UnavailableError(str(error).partition("\n")[0]) from error
-    finally:
-        torch.cuda.empty_cache()
-
-
-def _time_kernels(subject: Subject, optimized: Model) -> float:
-    """Return the microseconds that the launches of every region take on the GPU."""
-    tensors = dict(subject.feeds)
-    total = 0.0
-    with CudaDevice() as device:
-        for region in read_regions(optimized):
-            plan = region.plan
-            inputs = [tensors[port.name] for port in plan.inputs]
-            with PlanRun(plan, region.blobs, device, inputs) as run:
-                tensors.update(zip((port.name for port in plan.outputs), run.run(), strict=True))
-                if calls := [call for step in plan.steps for call in run.calls(step)]:
-                    total += statistics.median(device.time(calls))
-    return total
+            elif subject.graph and pytorch.is_rival(subject.calls) and pytorch.is_installed():
+                times[rival] = pytorch.time(subject.calls, subject.graph, subject.feeds, seconds)
+        except OnnxOptError as error:
+            warnings.append(f"{title} was not timed: {error}")
+    return replace(result, times=times, warnings=tuple(warnings))
 
 
 def add_rates(result: CaseResult, metrics: Sequence[Metric], ceilings: Ceilings) -> CaseResult:

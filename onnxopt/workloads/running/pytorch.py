@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
-import importlib.util
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from onnxopt.benchmark.report import Latency
+from onnxopt.benchmark.timing import measure
+from onnxopt.errors import UnavailableError
 from onnxopt.workloads.building import geometry
 from onnxopt.workloads.building.aten_elementwise import ATEN_ELEMENTWISE
 from onnxopt.workloads.building.aten_embedding import ATEN_EMBEDDING, INT8_TABLE_SCALE
@@ -23,8 +26,14 @@ _CANCELLING = ("aten.hardswish", "aten.hardsigmoid", "aten.sigmoid", "aten.silu"
 _FLOAT32_EPSILON = float(np.finfo(np.float32).eps)
 
 
+@functools.cache
 def is_installed() -> bool:
-    return importlib.util.find_spec("torch") is not None
+    """Tell whether PyTorch loads, which a clash of CUDA libraries can prevent."""
+    try:
+        importlib.import_module("torch")
+    except (ImportError, OSError):
+        return False
+    return True
 
 
 def is_oracle(calls: Sequence[Call]) -> bool:
@@ -64,6 +73,25 @@ def count_mismatches(call: Call, graph: Graph, feeds: Mapping[str, Array], ours:
     if call.op.endswith("_backward"):  # at NaN, PyTorch's vector and scalar loops disagree
         agreed |= arguments["self"].isnan().numpy()
     return int(np.size(agreed) - np.count_nonzero(agreed))
+
+
+def time(
+    calls: Sequence[Call], graph: Graph, feeds: Mapping[str, Array], seconds: float
+) -> Latency:
+    """Time a case in eager mode on the GPU. Raises UnavailableError where PyTorch cannot run it."""
+    torch = importlib.import_module("torch")
+    if not torch.cuda.is_available():
+        raise UnavailableError("this build of it cannot use the GPU")
+    torch.backends.cudnn.benchmark = True
+    try:
+        with torch.inference_mode():
+            run = prepare(calls, graph, feeds, "cuda")
+            wait = torch.cuda.current_stream().synchronize
+            return measure(lambda: (run(), wait()), seconds)
+    except RuntimeError as error:
+        raise UnavailableError(str(error).partition("\n")[0]) from error
+    finally:
+        torch.cuda.empty_cache()
 
 
 def prepare(

@@ -22,7 +22,10 @@ def run_cases(
     with CaseProcess() as process:
         machine: Machine = process.call("machine")
         if settings.tune and not machine.on_gpu:
-            raise UnavailableError("--tune measures kernels, and this machine has no GPU")
+            raise UnavailableError(
+                "--tune times kernels, and with no GPU nothing can be timed; "
+                "leave it out to check the cases on the interpreter"
+            )
         gaps = read_gaps(gaps_file, on_gpu=machine.on_gpu)
         report = RunReport(machine.executor, machine.ceilings, len(cases), left_out, ())
         yield report

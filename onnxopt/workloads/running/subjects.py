@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import onnx
 
 from onnxopt.errors import InvalidInputError
 from onnxopt.external_data import byte_count
+from onnxopt.graph_index import GraphIndex
 from onnxopt.model_files import Model, load
+from onnxopt.regions import PackagedRegion, restore
 from onnxopt.validation.inputs import make_inputs
+from onnxopt.validation.stock import Reference
 from onnxopt.workloads.building.chains import build_chain
 from onnxopt.workloads.building.cutting import MOST_ELEMENTS, cut_down, describe_cut
 from onnxopt.workloads.building.data import Array, generate
@@ -30,6 +34,16 @@ class Subject:
     calls: tuple[Call, ...] = ()
     graph: Graph | None = None
 
+    def stock_values(self, names: Sequence[str]) -> list[Array]:
+        """Return tensors of the model as the stock runtime computes them."""
+        values = self.feeds
+        if missing := [name for name in names if name not in values]:
+            values = Reference(GraphIndex(self.model), values, missing).values
+        return [values[name] for name in names]
+
+    def region_inputs(self, region: PackagedRegion) -> list[Array]:
+        return self.stock_values([port.name for port in region.plan.inputs])
+
 
 def make_subject(case: Case, *, cut: bool, device_bytes: int | None) -> Subject:
     """Return what to run. With `cut`, large shapes are cut down."""
@@ -47,7 +61,7 @@ def make_subject(case: Case, *, cut: bool, device_bytes: int | None) -> Subject:
 
 
 def _from_file(file: ModelFile, cut: bool, device_bytes: int | None) -> Subject:
-    model = load(file.path)
+    model = restore(load(file.path))
     graph = model.proto.graph
     declared = {value.name: value.type.tensor_type for value in graph.input}
     for name in file.inputs:
@@ -56,7 +70,8 @@ def _from_file(file: ModelFile, cut: bool, device_bytes: int | None) -> Subject:
     inputs = _cut_batch(file.inputs, declared) if cut else file.inputs
     weights = sum(map(byte_count, graph.initializer))
     memory.check_fits(sum(tensor.nbytes for tensor in inputs.values()), weights, device_bytes)
-    feeds = make_inputs(model, shape={name: tensor.shape for name, tensor in inputs.items()})
+    shapes = {name: tensor.shape for name, tensor in inputs.items()}
+    feeds = make_inputs(model, shape=shapes, batch=1, extent=224)  # as `bench` does
     for name, tensor in inputs.items():
         if name in feeds and feeds[name].dtype != tensor.dtype:
             raise InvalidInputError(

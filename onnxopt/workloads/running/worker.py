@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import traceback
 
+import onnxruntime as ort
+
 from onnxopt.custom_ops.worker import serve
 from onnxopt.errors import InvalidInputError, OnnxOptError, UnavailableError
 from onnxopt.workloads.case import Case
@@ -38,4 +40,5 @@ class Service:
 
 
 if __name__ == "__main__":
+    ort.set_default_logger_severity(4)  # what it would log becomes the detail of a verdict
     serve(Service())

@@ -1,0 +1,121 @@
+"""The figures of cases: their way on the stand-in driver, and their size on a GPU."""
+
+import statistics
+from dataclasses import replace
+
+import pytest
+
+from onnxopt.custom_ops.cuda_device import CudaDevice
+from onnxopt.errors import OnnxOptError
+from onnxopt.workloads.case import Metric
+from onnxopt.workloads.reading.specs import read_specs, select, shipped_specs
+from onnxopt.workloads.results import CaseResult, Ceilings, MetricValue
+from onnxopt.workloads.running import checking, measuring
+from onnxopt.workloads.running.machine import measure_machine
+from onnxopt.workloads.running.settings import Settings
+from tests.cases.specs import (
+    FIXTURES,
+    conv_case,
+    partly_rewritten_case,
+    read,
+    relu_case,
+    run,
+    unsuccessful,
+)
+from tests.provider import standin
+
+# Little memory keeps the copy that measures the bandwidth short.
+on_the_stand_in = standin.child(large_tiles=True, memory=64 << 20, timeout=600)
+BRIEFLY = Settings(seconds=0.001)
+
+
+def test_rates_follow_from_the_kernel_time():
+    metric = MetricValue("gflops", 4e9, "GFLOP/s", None)
+    result = CaseResult("s", "a", "pass", kernel_us=1000, bytes_moved=10**8, metrics=(metric,))
+    for operations, share in ((10**9, 0.1), (5 * 10**10, 0.5)):
+        counted = replace(result, operations=operations)
+        rated = measuring.add_rates(
+            counted, [Metric("gflops", "gflops", 4e9)], Ceilings(1e12, 1e14)
+        )
+        assert (rated.metrics[0].rate, rated.roofline_share) == pytest.approx((4000, share))
+
+
+def assert_timed(result):
+    assert (result.verdict, result.detail, result.mismatches, result.cut) == ("pass", "", 0, "")
+    assert {"ours", "stock_cpu"} <= result.times.keys()
+    assert result.kernel_us > 0 and result.roofline_share > 0
+
+
+@on_the_stand_in
+def test_a_case_gets_every_figure():
+    machine = measure_machine()
+    assert machine.ceilings.operations_per_second
+    (case,) = read(relu_case(bench={"metrics": [{"type": "bandwidth", "value": 64}]}))
+    result = checking.run_case(case, machine, BRIEFLY)
+    assert_timed(result)
+    assert result.metrics[0].rate == pytest.approx(64 / result.kernel_us / 1000)
+    assert standin.count("launches")
+
+    def fail(*arguments):
+        raise OnnxOptError("an illegal address")
+
+    CudaDevice.time = fail  # this process is the test's own
+    result = checking.run_case(case, machine, BRIEFLY)
+    assert (result.verdict, result.mismatches) == ("fail", 0)
+    assert result.detail.endswith("when timed: an illegal address")
+
+
+@pytest.mark.slow
+@on_the_stand_in
+def test_every_kind_of_case_is_timed(tmp_path):
+    machine = measure_machine()
+    cases = read_specs([FIXTURES / "rows.txt", FIXTURES / "trace.txt"]).cases
+    for case in (*cases, *read(partly_rewritten_case(tmp_path))):
+        assert_timed(checking.run_case(case, machine, BRIEFLY))
+
+
+def shipped(**selection):
+    return select(read_specs(shipped_specs()).cases, **selection)
+
+
+def timed(cases, **settings):
+    report = run(cases, **settings)
+    assert unsuccessful(report) == {}
+    return report.results
+
+
+@pytest.mark.gpu
+def test_the_smoke_preset_is_timed_on_a_gpu():
+    for result in timed(shipped(presets=["smoke"]), seconds=0.02):
+        assert_timed(result)
+
+
+@pytest.mark.gpu
+def test_tuning_reports_the_best_direct_tile():
+    (case,) = read(conv_case((1, 4, 32, 32)))
+    (result,) = timed([case], tune=True, seconds=0.02)
+    assert result.sweep.best_tile in case.tiles
+    assert result.sweep.direct_us > 0 and result.sweep.tensor_core_us > 0
+
+
+@pytest.mark.gpu
+@pytest.mark.alone
+@pytest.mark.slow
+class TestSpeed:
+    def test_large_elementwise_cases_stream_at_the_speed_of_a_copy(self):
+        names = ["hard*_f16_128x96x56x56*", "hardswish_backward_f16_128x672x14x14*"]
+        results = timed(shipped(names=[*names, "div_f16_8x12x512x512_8"]))
+        assert min(result.bytes_moved for result in results) > 64e6
+        assert {r.name: r.roofline_share for r in results if r.roofline_share < 0.9} == {}
+
+    def test_a_chain_beats_stock_cuda(self):
+        results = timed(shipped(tags=["chain"], names=["*_128x96x56x56"]))
+        if not any("stock_cuda" in result.times for result in results):
+            pytest.skip(results[0].warnings[0])
+        gains = {result.name: result.speedup("stock_cuda") for result in results}
+        assert min(gains.values()) >= 1.8, gains
+
+    def test_single_convolutions_beat_the_faster_stock_provider(self):
+        cases = [case for case in shipped() if case.spec == "qlinearconv.spec.json"]
+        gains = {result.name: result.stock_speedup for result in timed(cases)}
+        assert min(gains.values()) > 1 and statistics.geometric_mean(gains.values()) >= 5, gains
