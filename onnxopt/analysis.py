@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +14,9 @@ from onnxopt.errors import InvalidInputError
 from onnxopt.graph_index import GraphIndex, label
 from onnxopt.model_files import Model
 from onnxopt.passes import stock
+from onnxopt.passes.constants import is_pure
 from onnxopt.passes.fuse import fuse
+from onnxopt.passes.hoist import hoist
 from onnxopt.passes.normalize import normalize
 from onnxopt.passes.partition import partition
 from onnxopt.passes.refusal import Refusal
@@ -36,11 +39,18 @@ class Analysis:
     stock: dict[int, Refusal]
     frozen: frozenset[str]  # initializers that must stop being inputs
 
+    @functools.cached_property
+    def region_of(self) -> dict[str, Region]:
+        """The region that has each tensor as an output."""
+        return {y.name: region for region in self.regions for y in region.outputs}
+
 
 def analyze(model: Model, *, freeze_initializers: bool = False) -> Analysis:
     """Analyze a model that holds no region of ours."""
     index = GraphIndex(model)
-    listed = frozenset(v.name for v in model.proto.graph.input if v.name in index.initializers)
+    listed = frozenset(
+        value.name for value in model.proto.graph.input if value.name in index.stored
+    )
     freeze = freeze_initializers or model.proto.ir_version < _OVERRIDABLE_FROM_IR_VERSION
     graph = WorkingGraph(index, () if freeze else listed)
     normalize(graph)
@@ -49,8 +59,7 @@ def analyze(model: Model, *, freeze_initializers: bool = False) -> Analysis:
     for position, reason in parts.stock.items():
         if reason.malformed:
             _reject_unless_stock_runs(translation.values, index.nodes[position], reason)
-            break
-    regions = [tabulate(fuse(region), index) for region in parts.regions]
+    regions = [hoist(tabulate(fuse(region), translation.values)) for region in parts.regions]
     return Analysis(
         index, translation.values, regions, parts.stock, listed if freeze else frozenset()
     )
@@ -59,13 +68,15 @@ def analyze(model: Model, *, freeze_initializers: bool = False) -> Analysis:
 def _reject_unless_stock_runs(values: Values, node: onnx.NodeProto, reason: Refusal) -> None:
     """A node that breaks ONNX's rules may stay, but only if the stock runtime can run it."""
     index = values.graph.index
-    feeds = {}
-    for name in index.free_names(index.between(values.named, node.output[:1])):
+    feeds, part = {}, index.between(values.named, node.output[:1])
+    if not all(is_pure(index.nodes[position]) for position in part):
+        return
+    for name in index.free_names(part):
         if name in values.named:
             tensor = values.named[name]
             shape = [n if isinstance(n, int) else _PROBE_EXTENT for n in tensor.shape]
             feeds[name] = np.zeros(shape, tensor.dtype)
-        elif name not in index.initializers:
+        elif name not in index.stored:
             kind = next(v for v in index.model.proto.graph.input if v.name == name).type.tensor_type
             if not kind.elem_type or not kind.HasField("shape"):
                 return

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 
+import numpy as np
 import onnx
 
+from onnxopt.custom_ops.tensor import Array
 from onnxopt.model_files import Model
+
+_NO_NAMES = ("none", "null", "unknown", "dynamic")
 
 
 def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
@@ -36,6 +40,11 @@ def label(node: onnx.NodeProto) -> str:
     return node.name or next((name for name in node.output if name), node.op_type)
 
 
+def is_name(dim_param: str) -> bool:
+    """Tell whether a dimension is named. Exporters write "?" or "None" for one that is not."""
+    return any(map(str.isalpha, dim_param)) and dim_param.lower() not in _NO_NAMES
+
+
 class GraphIndex:
     """The main graph of a model, indexed by tensor name. Nodes are known by their position."""
 
@@ -45,9 +54,21 @@ class GraphIndex:
         self.nodes = list(graph.node)
         self.reads = [reads(node) for node in self.nodes]
         self.initializers = {tensor.name: tensor for tensor in graph.initializer}
+        self._sparse = {tensor.values.name: tensor for tensor in graph.sparse_initializer}
+        self.stored = {*self.initializers, *self._sparse}
         self.producers = {
             name: index for index, node in enumerate(self.nodes) for name in node.output if name
         }
+
+    def array(self, name: str) -> Array:
+        """Return the value of an initializer, dense or sparse."""
+        if name in self.initializers:
+            return self.model.array(self.initializers[name])
+        sparse = self._sparse[name]
+        values, places = self.model.array(sparse.values), self.model.array(sparse.indices)
+        dense = np.zeros(tuple(sparse.dims), values.dtype)
+        dense[np.unravel_index(places, dense.shape) if places.ndim == 1 else (*places.T,)] = values
+        return dense
 
     def between(self, given: Container[str], wanted: Iterable[str]) -> list[int]:
         """Return the nodes that compute `wanted` from `given`, each after those that it reads.
@@ -99,7 +120,6 @@ class GraphIndex:
                 if tensor.data_location == onnx.TensorProto.EXTERNAL:
                     tensor = onnx.numpy_helper.from_array(self.model.array(tensor), name)
                 part.graph.initializer.append(tensor)
-            else:
-                sparse = source.graph.sparse_initializer
-                part.graph.sparse_initializer.extend(t for t in sparse if t.values.name == name)
+            elif name in self._sparse:
+                part.graph.sparse_initializer.append(self._sparse[name])
         return part

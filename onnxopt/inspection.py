@@ -8,10 +8,9 @@ from dataclasses import dataclass
 import onnx
 
 from onnxopt.analysis import Analysis, analyze
-from onnxopt.custom_ops.lowering.context import Hint
 from onnxopt.custom_ops.lowering.region import lower
 from onnxopt.custom_ops.plan import DOMAIN, Plan
-from onnxopt.custom_ops.sizes import evaluate, product
+from onnxopt.custom_ops.sizes import Hint, evaluate, product
 from onnxopt.graph_index import label
 from onnxopt.model_files import Model, ModelSource, load
 from onnxopt.packaging import region_name, with_source_nodes

@@ -8,8 +8,10 @@ from typing import Any
 import onnx
 import onnxruntime as ort
 
+from onnxopt.custom_ops.device import Device
 from onnxopt.custom_ops.execution import PlanRun
 from onnxopt.custom_ops.interpreter import Interpreter
+from onnxopt.custom_ops.plan import DOMAIN
 from onnxopt.custom_ops.tensor import Array
 from onnxopt.errors import InvalidInputError
 from onnxopt.graph_index import GraphIndex
@@ -20,25 +22,28 @@ from onnxopt.regions import read_regions
 def interpret(model: ModelSource | Model, feeds: Mapping[str, Array]) -> list[Array]:
     """Return what `session(model).run(None, feeds)` would. It is exact, and slow."""
     loaded = load(model)
-    regions = read_regions(loaded)
-    if not regions:
+    if not any(node.domain == DOMAIN for node in loaded.proto.graph.node):
         raise InvalidInputError("the model has no region of onnxopt's; `inspect` says why")
     with Interpreter(large_tiles=True) as device:
-        known = _checked(loaded, feeds)
-        index = GraphIndex(loaded)
-        for region in regions:
-            inputs = _compute(index, known, [port.name for port in region.plan.inputs])
-            with PlanRun(region.plan, region.blobs, device, inputs) as run:
-                known.update(zip(region.node.output, run.run(), strict=True))
-    return _compute(index, known, [value.name for value in loaded.proto.graph.output])
+        return run_on(device, loaded, feeds)
 
 
-def _checked(model: Model, feeds: Mapping[str, Array]) -> dict[str, Any]:
-    names = [value.name for value in model.proto.graph.input]
-    optional = {tensor.name for tensor in model.proto.graph.initializer}
+def run_on(device: Device, model: Model, feeds: Mapping[str, Array]) -> list[Array]:
+    """Return the outputs of an optimized model, with its plans run on `device`."""
+    index = GraphIndex(model)
+    known = _checked(index, feeds)
+    for region in read_regions(model):
+        inputs = _compute(index, known, [port.name for port in region.plan.inputs])
+        with PlanRun(region.plan, region.blobs, device, inputs) as run:
+            known.update(zip(region.node.output, run.run(), strict=True))
+    return _compute(index, known, [value.name for value in model.proto.graph.output])
+
+
+def _checked(index: GraphIndex, feeds: Mapping[str, Array]) -> dict[str, Any]:
+    names = [value.name for value in index.model.proto.graph.input]
     if unknown := [name for name in feeds if name not in names]:
         raise InvalidInputError(f"the model has no input {unknown[0]!r}; its inputs are {names}")
-    if missing := [name for name in names if name not in feeds and name not in optional]:
+    if missing := [name for name in names if name not in feeds and name not in index.stored]:
         raise InvalidInputError(f"no data is given for the input {missing[0]!r}")
     return dict(feeds)
 

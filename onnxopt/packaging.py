@@ -15,6 +15,7 @@ from onnxopt.custom_ops.lowering.plan_builder import onnx_type
 from onnxopt.custom_ops.lowering.region import Lowered
 from onnxopt.custom_ops.plan import DOMAIN, Binary, Plan, Span, Target
 from onnxopt.custom_ops.sizes import round_up
+from onnxopt.custom_ops.tensor import Tensor
 from onnxopt.graph_index import label
 from onnxopt.model_files import Model
 from onnxopt.protos import copy_without
@@ -64,9 +65,17 @@ def _joined(pieces: Sequence[tuple[int, Bytes]]) -> Bytes:
 def with_source_nodes(plan: Plan, analysis: Analysis) -> Plan:
     """Return the plan with the labels of each step's source nodes."""
     index, constants = analysis.index, analysis.values.graph.constants
+    region = analysis.region_of[plan.outputs[0].name]
+    # A step whose output the original lacks shares its `inputs` with the step that reads it.
+    earlier: dict[Tensor, set[int]] = {}
     steps = []
-    for step in plan.steps:
-        nodes = (index.nodes[i] for i in index.between(step.inputs, [step.output]))
+    for step, op in zip(plan.steps, region.ops, strict=True):
+        made = [stage.output.name for stage in op.stages if stage.output.name]
+        positions = index.between(step.inputs, made)
+        listed = {position for x in op.reads for position in earlier.get(x, ())}
+        if not step.output:
+            earlier[op.output] = listed.union(positions)
+        nodes = (index.nodes[position] for position in positions if position not in listed)
         labels = tuple(label(node) for node in nodes if node.output[0] not in constants)
         steps.append(replace(step, nodes=labels))
     return replace(plan, steps=tuple(steps))
@@ -122,7 +131,7 @@ def _add_function(
         )
 
     plan, blobs = assemble(lowered, code, len(inputs) + len(weights))
-    originals = (index.model.array(index.initializers[tensor]) for tensor in weights)
+    originals = map(index.array, weights)
     digest = fingerprint(function.node, (x for part in (originals, blobs.values()) for x in part))
     text = replace(with_source_nodes(plan, analysis), fingerprint=digest).to_bytes()
     extras = {f"data{number}": blob for number, blob in enumerate(blobs.values())}

@@ -25,18 +25,18 @@ class PackagedRegion:
     node: onnx.NodeProto
     plan: Plan
     blobs: Mapping[int, Bytes]
-    model: Model
+    index: GraphIndex  # of the model that holds it
     function: onnx.FunctionProto
 
     @property
     def intact(self) -> bool:
         """Whether the body, its weights and the plan's data are as they were written."""
-        initializers = {tensor.name: tensor for tensor in self.model.proto.graph.initializer}
         names = self.node.input[len(self.plan.inputs) : -1]
-        if not all(name in initializers for name in names):
+        if not self.index.stored.issuperset(names):
             return False
-        arrays = (self.model.array(initializers[name]) for name in names)
-        return fingerprint(self.function.node, arrays) == self.plan.fingerprint
+        return (
+            fingerprint(self.function.node, map(self.index.array, names)) == self.plan.fingerprint
+        )
 
 
 def fingerprint(body: Sequence[onnx.NodeProto], constants: Iterable[Array]) -> str:
@@ -55,7 +55,10 @@ def fingerprint(body: Sequence[onnx.NodeProto], constants: Iterable[Array]) -> s
 
 def read_regions(model: Model) -> list[PackagedRegion]:
     """Return the regions of a model, in the order of its graph."""
-    initializers = {tensor.name: tensor for tensor in model.proto.graph.initializer}
+    if not (calls := _calls(model)):
+        return []
+    index = GraphIndex(model)
+    initializers = index.initializers
 
     def data(node: onnx.NodeProto, position: int) -> Bytes:
         name = node.input[position] if -len(node.input) <= position < len(node.input) else ""
@@ -64,11 +67,11 @@ def read_regions(model: Model) -> list[PackagedRegion]:
         return model.array(initializers[name]).reshape(-1)
 
     regions = []
-    for node, function in _calls(model):
+    for node, function in calls:
         plan = Plan.from_bytes(data(node, -1).tobytes())
         spans = [*plan.constants, *(b.code for target in plan.targets for b in target.binaries)]
         blobs = {position: data(node, position) for position in {span.position for span in spans}}
-        regions.append(PackagedRegion(node, plan, blobs, model, function))
+        regions.append(PackagedRegion(node, plan, blobs, index, function))
     return regions
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 import numpy as np
+import onnx
 
 from onnxopt.custom_ops.tensor import Array
 from onnxopt.graph_index import GraphIndex, subgraphs
@@ -13,6 +14,12 @@ from onnxopt.passes.refusal import Refusal
 
 _PURE_DOMAINS = ("", "ai.onnx", "com.microsoft")
 _RANDOM_PREFIXES = ("Random", "Bernoulli", "Multinomial", "Dropout")
+
+
+def is_pure(node: onnx.NodeProto) -> bool:
+    """Tell whether the stock runtime can compute a node now, and always gives the same result."""
+    is_random = node.op_type.startswith(_RANDOM_PREFIXES)
+    return node.domain in _PURE_DOMAINS and not is_random and not any(subgraphs(node))
 
 
 class Constants:
@@ -24,11 +31,10 @@ class Constants:
         self._index = index
         self._values: dict[str, Array] = {}
         # Each tensor that follows from initializers alone, and an overridable one among those.
-        self._blockers = {name: name if name in overridable else "" for name in index.initializers}
+        self._blockers = {name: name if name in overridable else "" for name in index.stored}
         for position in order:
             node, reads = index.nodes[position], index.reads[position]
-            is_pure = node.domain in _PURE_DOMAINS and not node.op_type.startswith(_RANDOM_PREFIXES)
-            if is_pure and not any(subgraphs(node)) and all(n in self._blockers for n in reads):
+            if all(name in self._blockers for name in reads) and is_pure(node):
                 blocker = max((self._blockers[name] for name in reads), default="")
                 self._blockers.update((name, blocker) for name in node.output if name)
 
@@ -56,9 +62,9 @@ class Constants:
         index = self._index
         while name in index.producers:
             node = index.nodes[index.producers[name]]
-            if node.op_type == "Constant" and node.attribute[0].name == "value":
+            if node.op_type == "Constant" and [a.name for a in node.attribute] == ["value"]:
                 return index.model.array(node.attribute[0].t)
             if node.op_type != "Identity":
                 return np.asarray(stock.evaluate(index, {}, name, fused=False))
             name = node.input[0]
-        return index.model.array(index.initializers[name])
+        return index.array(name)

@@ -1,4 +1,4 @@
-"""Merge a region's operators, so that each kernel has one producer and as long an epilogue as can be.
+"""Merge a region's operators, so that each kernel has one producer and a long epilogue.
 
 An operator joins its readers' kernel when they are all in one kernel, its tensor is not needed in
 memory, and that kernel's output has its shape. A dequantization is cheaper than its float tensor,
@@ -15,7 +15,7 @@ from onnxopt.custom_ops.epilogue import Result
 from onnxopt.custom_ops.ops import FusedOp, Region, Stage
 from onnxopt.custom_ops.tensor import Tensor
 
-_MOST_STAGES = 48  # keeps a kernel's arguments, and the time to compile it, in bounds
+MOST_STAGES = 48  # keeps a kernel's arguments, and the time to compile it, in bounds
 
 
 @dataclass(eq=False)
@@ -23,7 +23,7 @@ class _Kernel:
     members: list[FusedOp] = field(default_factory=list)  # the last to run comes first
 
     def takes(self, op: FusedOp) -> bool:
-        if len(self.members) >= _MOST_STAGES or op.output.shape != self.members[0].output.shape:
+        if len(self.members) >= MOST_STAGES or op.output.shape != self.members[0].output.shape:
             return False
         has_producer = any(member.producer for member in self.members)
         return not op.producer or not (has_producer or isinstance(op.producer, ops.Movement))
@@ -47,9 +47,9 @@ def fuse(region: Region) -> Region:
     for op in reversed(region.ops):
         homes = list(readers[op.output])
         is_stored = op.output in in_memory
-        if op.role != "dequantize" and homes:
-            if is_stored or len(homes) > 1 or not homes[0].takes(op):
-                homes, is_stored = [], True
+        can_join = not is_stored and len(homes) == 1 and homes[0].takes(op)
+        if homes and not can_join and op.role != "dequantize":
+            homes, is_stored = [], True
         if is_stored:
             kernels.append(_Kernel())
             homes.append(kernels[-1])

@@ -7,13 +7,14 @@ follows it, then its `Quantize`. Where a step is refused, the node keeps the rea
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from onnxscript.rewriter import pattern
+from onnxscript.rewriter import RewriteRule, RewriteRuleSet, pattern
 
 from onnxopt.custom_ops.tensor import BYTES, Array
 from onnxopt.passes.normal_form import (
@@ -23,7 +24,7 @@ from onnxopt.passes.normal_form import (
     dequantized,
     quantization_of,
 )
-from onnxopt.passes.refusal import Refusal
+from onnxopt.passes.refusal import Refusal, reading_a_node
 from onnxopt.passes.working_graph import OURS, WorkingGraph, attribute, is_op, operand
 
 PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
@@ -31,18 +32,21 @@ _POOLS = ("AveragePool", "GlobalAveragePool", "ReduceMean", "ReduceSum")
 _ADVICE = "Quantize the float convolutions and matrix products, inputs and weights alike."
 
 
-def form_groups(graph: WorkingGraph, *, quantized_only: Sequence[str] = ()) -> None:
-    """Rewrite the graph. `quantized_only` are operators that need a `Quantize` to be a group."""
+def form_groups(graph: WorkingGraph) -> None:
+    """Rewrite the graph."""
     rules = [
         *(_Product(graph, op_type) for op_type in PRODUCTS),
-        *(_Pool(graph, op_type) for op_type in _POOLS),
+        *(_Pool(graph, op_type) for op_type in (*_POOLS, "Resize", "Upsample")),
         *(_MatMulBias(graph, "Add", position) for position in (0, 1)),
-        _RoundTrip(graph, ""),
+        _RoundTrip(graph, "Quantize"),
         *(_Clamp(graph, op_type) for op_type in ("Relu", "Clip")),
         *(_QuantizedOutput(graph, op_type) for op_type in (*PRODUCTS, *_POOLS)),
-        *(_WholeGroup(graph, op_type) for op_type in quantized_only),
+        *(_WholeGroup(graph, op_type) for op_type in ("Add", "Mul", "Softmax")),
     ]
-    pattern.RewriteRuleSet([rule.build() for rule in rules]).apply_to_model(graph.model)
+    present = {"Quantize", *(node.op_type for node in graph.graph)}
+    needed = [rule.build() for rule in rules if rule.op_type in present]
+    RewriteRuleSet(needed).apply_to_model(graph.model)
+    graph.remove_unread()
 
 
 class _Rule:
@@ -57,17 +61,18 @@ class _Rule:
     def rewrite(self, op: Any, root: ir.Node, inner: ir.Node) -> ir.Value:
         raise NotImplementedError
 
-    def build(self) -> pattern.RewriteRule:
+    def build(self) -> RewriteRule:
         def attempt(op: Any, inner: ir.Value, root: ir.Value | None = None, **_: Any) -> Any:
-            nodes = [value.producer() for value in (root or inner, inner)]
-            assert nodes[0] and nodes[1]
+            nodes = _node_of(root or inner), _node_of(inner)
             try:
-                return None if self.graph.is_constant(inner) else self.rewrite(op, *nodes)
+                with reading_a_node():
+                    is_plain = len(nodes[1].outputs) == 1 and not self.graph.is_constant(inner)
+                    return self.rewrite(op, *nodes) if is_plain else None
             except Refusal as refusal:
                 nodes[1].meta["no group"] = refusal
                 return None
 
-        return pattern.RewriteRule(self.pattern, attempt)
+        return RewriteRule(self.pattern, attempt)
 
     def _op(self, op: Any, x: Any, domain: str) -> Any:
         match = getattr(op, self.op_type)
@@ -90,7 +95,7 @@ class _Product(_Rule):
 
 
 class _Pool(_Rule):
-    """A mean or a sum of dequantized bytes."""
+    """A mean, a sum or a blend of dequantized bytes."""
 
     def rewrite(self, op: Any, root: ir.Node, inner: ir.Node) -> ir.Value:
         x, quantization = _per_tensor_source(inner.inputs[0])
@@ -109,7 +114,8 @@ class _MatMulBias(_Rule):
         bias = _bias(self.graph, root.inputs[1 - self.position])
         values = bias.values if isinstance(bias, QuantizedConstant) else bias
         assert group.weights and values is not None
-        if group.output or group.bias is not None or values.shape != group.weights.values.shape[1:]:
+        is_vector = values.ndim == 1 and values.shape == group.weights.values.shape[1:]
+        if group.output or group.bias is not None or not is_vector:
             raise Refusal("what is added to it is not a bias")
         return _emit(op, inner, inner.inputs, replace(group, bias=bias))
 
@@ -125,8 +131,7 @@ class _RoundTrip(_Rule):
         after = quantization_of(inner)
         # Far from float's limits, the two roundings stay within a fraction of a step.
         is_safe = 1e-30 < before.scale < 1e30 and before.float_type == np.float32
-        parameters = [(q.integer_type, q.scale, q.zero_point) for q in (before, after)]
-        if not (is_safe and after.is_per_tensor and parameters[0] == parameters[1]):
+        if not (is_safe and before.same_as(after)):
             raise Refusal("it changes the quantization")
         result: ir.Value = op.Identity(x)
         return result
@@ -139,11 +144,11 @@ class _Clamp(_Rule):
         return self._quantized(op, x, "")
 
     def rewrite(self, op: Any, root: ir.Node, inner: ir.Node) -> ir.Value:
-        quantization, x = quantization_of(root), inner.inputs[0]
-        bounds = clamp_bounds(self.graph, inner)
-        if not x or not quantization.is_per_tensor or quantization.integer_type not in BYTES:
-            raise Refusal("its output is not quantized to bytes with one scale")
-        low, high = (quantization.quantize(bound) for bound in bounds)
+        quantization, x = _per_tensor_output(root), inner.inputs[0]
+        bounds = _clamp_bounds(self.graph, inner)
+        if not x:
+            raise Refusal("it has no input", malformed=True)
+        low, high = (int(quantization.quantize(bound)) for bound in bounds)
         saturates = high - low == 255
         # Clamping afterwards would lift NaN off the lowest byte, and an integer sum is never NaN.
         if not saturates and not is_op(x.producer(), OURS, *PRODUCTS):
@@ -162,8 +167,12 @@ class _QuantizedOutput(_Rule):
         return self._quantized(op, x, OURS)
 
     def rewrite(self, op: Any, root: ir.Node, inner: ir.Node) -> ir.Value:
-        group = replace(inner.meta["group"], output=_per_tensor_output(root))
-        return _emit(op, inner, inner.inputs, group)
+        group, output = inner.meta["group"], _per_tensor_output(root)
+        if group.output:
+            raise Refusal("it quantizes what is quantized already")
+        if self.op_type == "AveragePool":
+            _require_one_type(group.inputs, output)
+        return _emit(op, inner, inner.inputs, replace(group, output=output))
 
 
 class _WholeGroup(_Rule):
@@ -175,12 +184,16 @@ class _WholeGroup(_Rule):
     def rewrite(self, op: Any, root: ir.Node, inner: ir.Node) -> ir.Value:
         inputs, quantizations = zip(*map(_per_tensor_source, inner.inputs), strict=True)
         output = _per_tensor_output(root)
-        if any(q.integer_type not in (None, output.integer_type) for q in quantizations):
-            raise Refusal("its inputs and its output differ in type")
+        _require_one_type(quantizations, output)
         return _emit(op, inner, inputs, Group(quantizations, output))
 
 
-def clamp_bounds(graph: WorkingGraph, node: ir.Node) -> tuple[float, float]:
+def _require_one_type(inputs: Sequence[Quantization], output: Quantization) -> None:
+    if any(q.integer_type is not None and q.integer_type != output.integer_type for q in inputs):
+        raise Refusal("its inputs and its output differ in type")
+
+
+def _clamp_bounds(graph: WorkingGraph, node: ir.Node) -> tuple[float, float]:
     """Return the bounds of a Relu or a Clip."""
     bounds = [attribute(node, "min", -np.inf), attribute(node, "max", np.inf)]
     for position in (1, 2):
@@ -205,7 +218,7 @@ def _emit(op: Any, like: ir.Node, inputs: Sequence[ir.Value | None], group: Grou
 
 def _per_tensor_source(value: ir.Value | None) -> tuple[ir.Value, Quantization]:
     source = dequantized(value)
-    if not source or not source[1].is_per_tensor or source[1].integer_type not in (None, *BYTES):
+    if not source or not source[1].is_per_tensor or not source[1].may_be_bytes:
         raise Refusal("an input is not dequantized from bytes with one scale")
     return source
 
@@ -238,10 +251,30 @@ def _quantized_constant(
         axis = order.index(before.quantization.axis % rank)
         values = before.values.transpose(order)
         return QuantizedConstant(values, replace(before.quantization, axis=axis))
+    if value and node and is_op(node, "", "Reshape", "Flatten", "Squeeze", "Unsqueeze"):
+        if not (before := _quantized_constant(graph, node.inputs[0], what)):
+            return None
+        shape, quantization = (
+            graph.constants.value(graph.name(value), what).shape,
+            before.quantization,
+        )
+        if not quantization.is_per_tensor:
+            quantization = replace(quantization, axis=_same_axis(before, shape))
+        return QuantizedConstant(before.values.reshape(shape), quantization)
     source = dequantized(value)
     if not source:
         return None
     return QuantizedConstant(graph.constants.value(graph.name(source[0]), what), source[1])
+
+
+def _same_axis(constant: QuantizedConstant, shape: tuple[int, ...]) -> int:
+    """Return the axis along which the scales lie once the constant has another shape."""
+    old = constant.values.shape
+    axis = constant.quantization.axis % len(old)
+    for candidate, extent in enumerate(shape):
+        if (extent, math.prod(shape[:candidate])) == (old[axis], math.prod(old[:axis])):
+            return candidate
+    raise Refusal("its weights are reshaped across the axis of their scales")
 
 
 def _bias(graph: WorkingGraph, value: ir.Value | None) -> QuantizedConstant | Array | None:

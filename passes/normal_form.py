@@ -13,9 +13,9 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnxopt.custom_ops.tensor import FLOAT32, FLOATS, UINT8, Array, DType
+from onnxopt.custom_ops.tensor import BYTES, FLOAT32, FLOATS, UINT8, Array, DType
 from onnxopt.passes.refusal import Refusal
-from onnxopt.passes.working_graph import OURS, WorkingGraph, attribute, is_op
+from onnxopt.passes.working_graph import OURS, WorkingGraph, attribute, is_op, operand
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +32,10 @@ class Quantization:
     def is_per_tensor(self) -> bool:
         return self.scale.ndim == self.zero_point.ndim == 0
 
+    @property
+    def may_be_bytes(self) -> bool:
+        return self.integer_type is None or self.integer_type in BYTES
+
     def along(self, rank: int) -> tuple[Array, Array]:
         """Return the scale and the zero point, shaped to broadcast over a tensor of this rank."""
         if self.is_per_tensor:
@@ -41,12 +45,22 @@ class Quantization:
         shape = (-1,) + (1,) * (rank - 1 - self.axis % rank)
         return self.scale.reshape(shape), self.zero_point.reshape(shape)
 
-    def quantize(self, number: float) -> int:
-        """Return what QuantizeLinear makes of a number."""
+    def same_as(self, other: Quantization) -> bool:
+        """Tell whether both have one scale, and read the same integers as the same floats."""
+        a, b = ((q.integer_type, q.float_type, q.scale, q.zero_point) for q in (self, other))
+        return self.is_per_tensor and other.is_per_tensor and a == b
+
+    def quantize(self, numbers: Array | float) -> Array:
+        """Return what QuantizeLinear makes of floats, given one scale."""
         limits: Any = np.iinfo(self.integer_type or UINT8)
         with np.errstate(over="ignore"):
-            steps = np.rint(np.float32(number) / self.scale)
-        return int(np.clip(steps + self.zero_point, limits.min, limits.max))
+            steps = np.rint(np.asarray(numbers, FLOAT32) / self.scale) + self.zero_point
+        return np.asarray(np.fmin(np.fmax(steps, limits.min), limits.max), limits.dtype)
+
+    def dequantize(self, integers: Array) -> Array:
+        """Return what DequantizeLinear makes of integers, in float32."""
+        scale, zero_point = self.along(integers.ndim)
+        return np.asarray((integers.astype(np.int64) - zero_point).astype(FLOAT32) * scale)
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,10 +69,6 @@ class QuantizedConstant:
 
     values: Array
     quantization: Quantization
-
-    def dequantized(self) -> Array:
-        scale, zero_point = self.quantization.along(self.values.ndim)
-        return np.asarray((self.values.astype(np.int64) - zero_point).astype(FLOAT32) * scale)
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,9 +93,11 @@ def read_quantization(
         raise Refusal("it is quantized in blocks")
     if scale.dtype not in FLOATS or attribute(node, "precision", 0):
         raise Refusal("it computes in a type other than float32 or float16")
-    if not (valid := np.isfinite(scale) & (scale > 0)).all():
-        wrong = scale[~valid].flat[0]
-        raise Refusal(f"its scale is {wrong}, and a scale must be positive", malformed=True)
+    # Rules move a quantization because it keeps order. A constant's, as of pruned weights, stays.
+    before = operand(node, position - 1) if position in (1, 4) else None
+    is_of_constant = before is not None and graph.is_constant(before)
+    if not (valid := np.isfinite(scale) & ((scale > 0) | is_of_constant)).all():
+        raise Refusal(f"its scale is {scale[~valid].flat[0]:g}, and onnxopt needs a positive one")
     integer_type = None if zero_point is None else zero_point.dtype
     if integer_type is not None and "int" not in integer_type.name:
         raise Refusal(f"it is quantized to {integer_type}, which is not an integer type")

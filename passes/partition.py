@@ -23,6 +23,8 @@ Item = TypeVar("Item")
 
 _NOT_WORTH = Refusal("it would save less time on the GPU than its copies there and back cost")
 _AT_THE_EDGE = Refusal("it converts for a node on the stock runtime, and bytes are cheaper to copy")
+_SHAPE = Refusal("it computes a shape that is needed as a tensor")
+_CONSTANT = Refusal("it computes a constant, which the stock runtime does only once")
 _SIBLING = Refusal("another output of the same node is needed on the stock runtime")
 
 
@@ -71,9 +73,8 @@ class _Partitioner:
             if not op.output.name or (op.role == "dequantize" and all(x.name for x in op.reads))
         }
         for name, op in list(self.ours.items()):
-            if op.output in self.copied and name not in outputs:
-                self._give_up(name, _AT_THE_EDGE)
-            elif op.role == "quantize" and any(map(self._is_from_stock_node, op.reads)):
+            is_entry = op.role == "quantize" and any(map(self._is_from_stock_node, op.reads))
+            if is_entry or (op.output in self.copied and name not in outputs):
                 self._give_up(name, _AT_THE_EDGE)
         self.parts = {name: self._part(op) for name, op in self.ours.items()}
 
@@ -187,14 +188,13 @@ class _Partitioner:
         """A node inside a group, or one that computes a shape, stays for its reader's reason."""
         reasons: dict[int, Refusal] = {}
         inherited: dict[str, Refusal] = {}
+        is_all_constant = all(name in self.graph.constants for name in self.graph.outputs)
         for position in reversed(dict.fromkeys(stock)):
             outputs = [name for name in self.index.nodes[position].output if name]
             known = [r[name] for r in (self.refusals, inherited) for name in outputs if name in r]
-            reason = (
-                known[0] if known else Refusal("it computes a shape that is needed as a tensor")
-            )
+            reason = known[0] if known else _SHAPE if self._does_work(position) else _CONSTANT
             for name in self.index.reads[position]:
-                inherited.setdefault(name, reason)
-            if self._does_work(position) or reason.malformed:
+                inherited.setdefault(name, _NOT_WORTH if reason is _AT_THE_EDGE else reason)
+            if self._does_work(position) or reason.malformed or is_all_constant:
                 reasons[position] = reason
         return dict(sorted(reasons.items()))

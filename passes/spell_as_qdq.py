@@ -22,16 +22,18 @@ from onnxopt.passes.normal_form import (
     quantization_node,
     read_quantization,
 )
-from onnxopt.passes.refusal import Refusal
+from onnxopt.passes.refusal import Refusal, reading_a_node
 from onnxopt.passes.working_graph import WorkingGraph, attribute, operand
 
 
 def spell_as_qdq(graph: WorkingGraph) -> None:
     """Rewrite the graph."""
     for node in list(graph.graph):
-        if node.domain in ("", "com.microsoft") and node.op_type in _SPELLINGS:
+        if node.domain in ("", "com.microsoft") and node.op_type in SPELLINGS:
             try:
-                nodes = _SPELLINGS[node.op_type](graph, node)
+                with reading_a_node():
+                    (_,) = node.outputs
+                    nodes = SPELLINGS[node.op_type](graph, node)
             except Refusal as refusal:
                 node.meta["refusal"] = refusal
             else:
@@ -99,7 +101,7 @@ def _product(
     return _group(node, inputs, read_quantization(graph, node, output) if quantized else None)
 
 
-_SPELLINGS: dict[str, Callable[[WorkingGraph, ir.Node], list[ir.Node]]] = {
+SPELLINGS: dict[str, Callable[[WorkingGraph, ir.Node], list[ir.Node]]] = {
     "QuantizeLinear": _quantize,
     "DequantizeLinear": _dequantize,
     "QLinearConv": lambda graph, node: _product(graph, node, 0, bias=8, output=6),

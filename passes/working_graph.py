@@ -14,12 +14,14 @@ import onnx
 import onnx_ir as ir
 
 from onnxopt.custom_ops.tensor import Array
-from onnxopt.graph_index import GraphIndex
+from onnxopt.graph_index import GraphIndex, subgraphs
 from onnxopt.passes.constants import Constants
+from onnxopt.passes.refusal import Refusal
 
 OURS = "ai.onnxopt.normal"
 """The domain of the normal form's operators, which never reach a file."""
 
+_INVALID = "ai.onnxopt.invalid"  # the domain of nodes that break their schema: no rule matches it
 _PLAIN_ATTRIBUTES = (
     onnx.AttributeProto.INT,
     onnx.AttributeProto.INTS,
@@ -35,10 +37,13 @@ class WorkingGraph:
     def __init__(self, index: GraphIndex, overridable: Collection[str]) -> None:
         proto = index.model.proto
         self.index = index
-        self.outputs = [value.name for value in proto.graph.output]
+        self.outputs = dict.fromkeys(value.name for value in proto.graph.output)
         order = index.between((), self.outputs)
         self.constants = Constants(index, order, overridable)
         self.opsets = {_domain(entry.domain): entry.version for entry in proto.opset_import}
+        self._schemas = onnx.checker.C.CheckerContext()
+        self._schemas.ir_version = max(proto.ir_version, 3)
+        self._schemas.opset_imports = self.opsets
         self._names: dict[str | None, str] = {}
         self._values: dict[str, ir.Value] = {}
         self.graph = ir.Graph([], [], nodes=[], opset_imports={**self.opsets, OURS: 1})
@@ -64,12 +69,20 @@ class WorkingGraph:
         """Put nodes in the place of `old`. `results` take over from its outputs, names and all."""
         ir.convenience.replace_nodes_and_values(self.graph, old, [old], new, old.outputs, results)
 
+    def remove_unread(self) -> None:
+        """Remove the nodes that no output needs. `onnx_ir`'s pass would also edit the others."""
+        for node in reversed(self.graph):
+            if not any(value.uses() or value.is_graph_output() for value in node.outputs):
+                self.graph.remove(node, safe=True)
+
     def _mirror(self, node: onnx.NodeProto, reads: Sequence[str]) -> None:
         domain = _domain(node.domain)
         if (domain, node.op_type) == ("", "Constant"):
             return
         inputs = [self._value(name) if name else None for name in node.input]
-        if (domain, node.op_type) == ("", "Identity") and node.output[0] not in self.outputs:
+        refusal = self._schema_violation(node)
+        is_alias = (domain, node.op_type) == ("", "Identity") and not refusal
+        if is_alias and node.output[0] not in self.outputs:
             self._values[node.output[0]] = self._value(node.input[0])
             return
         inputs += [self._value(name) for name in reads if name not in node.input]
@@ -77,7 +90,20 @@ class WorkingGraph:
             ir.serde.deserialize_attribute(a) for a in node.attribute if a.type in _PLAIN_ATTRIBUTES
         ]
         outputs = [self._new_value(name) for name in node.output]
-        self.graph.append(ir.Node(domain, node.op_type, inputs, attributes, outputs=outputs))
+        twin = ir.Node(domain, node.op_type, inputs, attributes, outputs=outputs)
+        if refusal:
+            twin.domain, twin.meta["refusal"] = _INVALID, refusal
+        self.graph.append(twin)
+
+    def _schema_violation(self, node: onnx.NodeProto) -> Refusal | None:
+        if node.domain or any(subgraphs(node)) or not onnx.defs.has(node.op_type):
+            return None
+        try:
+            onnx.checker.check_node(node, self._schemas)
+        except onnx.checker.ValidationError as error:
+            first_line = str(error).partition("\n")[0]
+            return Refusal(f"it breaks its operator's schema: {first_line}", malformed=True)
+        return None
 
     def _value(self, name: str) -> ir.Value:
         if name not in self._values:

@@ -64,7 +64,9 @@ class GraphBuilder:
         names = [name] if outputs == 1 else [f"{name}_{i}" for i in range(outputs)]
         if domain is None and op_type in MICROSOFT_OPS:
             domain = "com.microsoft"
-        self.nodes.append(helper.make_node(op_type, inputs, names, name, None, domain, **attributes))
+        self.nodes.append(
+            helper.make_node(op_type, inputs, names, name, None, domain, **attributes)
+        )
         return name if outputs == 1 else names
 
     def __getattr__(self, op_type):

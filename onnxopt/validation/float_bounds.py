@@ -50,7 +50,8 @@ def slack(
 
 
 def _terms(node: onnx.NodeProto, operands: Sequence[Array | None], y: Array) -> float:
-    x, *others = (np.shape(operand) for operand in operands if operand is not None)
+    shapes: list[tuple[int, ...]] = [np.shape(x) for x in operands if x is not None]
+    x, *others = shapes
     match node.op_type:
         case "Conv":
             return math.prod(others[0][1:])

@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 
 from onnxopt.errors import InvalidInputError, UnavailableError
-from onnxopt.graph_index import GraphIndex
+from onnxopt.graph_index import GraphIndex, is_name
 from onnxopt.model_files import Model
 from onnxopt.validation import tracing
 from onnxopt.validation.tracing import Array as Array
@@ -145,9 +145,7 @@ class _Maker:
             if isinstance(dim, str):
                 size = batch if axis == 0 else extent if len(declared) < 5 else min(extent, 16)
                 size = (axis == 1 and self._channels(value.name)) or size
-                # Exporters write "?" or "None" for dimensions that have nothing in common.
-                named = dim.isidentifier() and dim != "None"
-                dim = self.symbols.setdefault(dim, size) if named else size
+                dim = self.symbols.setdefault(dim, size) if is_name(dim) else size
             shape.append(dim)
         return tuple(shape)
 

@@ -15,6 +15,7 @@ import onnxruntime as ort
 from onnxopt.errors import InvalidInputError
 from onnxopt.graph_index import GraphIndex
 from onnxopt.model_files import Model, embed, fits_one_file, save
+from onnxopt.validation.misreadings import misreads_a_bias
 from onnxopt.validation.tracing import Array
 from onnxopt.validation.unsigned import unsigned
 
@@ -98,12 +99,22 @@ def part(index: GraphIndex, given: Mapping[str, Array], wanted: Sequence[str]) -
     return unsigned(Model(index.extract(types, list(dict.fromkeys(wanted)))))
 
 
+def _with_open_sizes(model: Model) -> Model:
+    """ONNX infers some sizes wrongly, and the runtime then refuses a graph that it could run."""
+    for value in model.proto.graph.input:
+        for dim in value.type.tensor_type.shape.dim:
+            dim.Clear()
+    return model
+
+
 def fused(model: Model) -> Model:
     """Return `model` with each QDQ group as the integer operator that the runtime makes of it."""
     with tempfile.TemporaryDirectory(prefix="onnxopt-") as folder:
         path = Path(folder, "fused.onnx")
         _session(model, path)
         proto = embed(Model(onnx.load(path, load_external_data=False), path.parent))
+    if misreads_a_bias(GraphIndex(model), GraphIndex(Model(proto))):
+        raise StockError("its fusion ignores the scale of a bias")
     return unsigned(Model(proto))
 
 
@@ -131,9 +142,9 @@ class Reference:
         try:
             evaluate(fused(written))
         except StockError:
-            # The runtime fuses some groups that its integer kernels then refuse. They have no
-            # integer equivalent, so they mean what is written.
-            evaluate(written)
+            # The runtime fuses some groups that its integer kernels then refuse or misread. They
+            # have no integer equivalent, so they mean what is written.
+            evaluate(_with_open_sizes(written))
 
 
 @functools.cache

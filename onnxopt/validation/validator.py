@@ -9,10 +9,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from onnxopt.custom_ops.cuda_device import CudaDevice, gpus
+from onnxopt.custom_ops.device import Device
 from onnxopt.custom_ops.interpreter import Interpreter
 from onnxopt.errors import InvalidInputError
 from onnxopt.graph_index import GraphIndex, label
-from onnxopt.interpretation import interpret
+from onnxopt.interpretation import run_on
 from onnxopt.model_files import Model, ModelSource, load
 from onnxopt.progress import Progress, silent
 from onnxopt.regions import PackagedRegion, read_regions, restore
@@ -25,7 +26,7 @@ from onnxopt.validation.stepwise import RunFailure, StepChecker
 from onnxopt.validation.tracing import Array
 
 # The batch and the other open dimensions of seeded data, tried until the stock runtime runs.
-_OPEN_SIZES = ((2, 64), (1, 64), (1, 224), (1, 256), (1, 1))
+_OPEN_SIZES = ((2, 64), (1, 64), (1, 224), (1, 256), (64, 64), (1, 1))
 _MOSTLY = 0.5
 
 
@@ -114,9 +115,16 @@ class _Validation:
                 "Stock uint8 x int8 kernels saturate on this CPU, so a plain CPU session may give "
                 "wrong results here. The reference runs the equivalent uint8 x uint8 form."
             )
+        compiled = all(region.plan.targets for region in self.regions)
+        self.on_gpu = compiled and bool(gpus())
+        if not self.on_gpu:
+            cause = "No GPU is present" if compiled else "The model holds no GPU code"
+            self.notes.append(f"{cause}, so the kernels' source was checked, not compiled code.")
         try:
-            self._check_kernels()
-            self._check_end_to_end(expected)
+            with CudaDevice() if self.on_gpu else Interpreter(large_tiles=True) as device:
+                self.executor = device.name
+                self._check_kernels(device)
+                self._check_end_to_end(device, expected)
         except RunFailure as failure:
             self.failures.append(str(failure))
 
@@ -141,12 +149,7 @@ class _Validation:
     def _output_names(self) -> list[str]:
         return [value.name for value in self.original.model.proto.graph.output]
 
-    def _check_kernels(self) -> None:
-        compiled = all(region.plan.targets for region in self.regions)
-        self.on_gpu = compiled and bool(gpus())
-        if not self.on_gpu:
-            cause = "No GPU is present" if compiled else "The model holds no GPU code"
-            self.notes.append(f"{cause}, so the kernels' source was checked, not compiled code.")
+    def _check_kernels(self, device: Device) -> None:
         checker = StepChecker(self.original, self.feeds)
         total, done = sum(len(region.plan.steps) for region in self.regions), itertools.count()
 
@@ -154,17 +157,15 @@ class _Validation:
             self.progress("Checking kernels", next(done), total)
 
         advance()
-        with CudaDevice() if self.on_gpu else Interpreter(large_tiles=True) as device:
-            self.executor = device.name
-            try:
-                for region in self.regions:
-                    self.kernels += checker.check(region, device, advance)
-            finally:
-                self._name_first_divergence()
-            if self.on_gpu:
-                index = GraphIndex(self.optimized)
-                for region in self.regions:
-                    check_provider(index, region, checker.region_inputs(region), device)
+        try:
+            for region in self.regions:
+                self.kernels += checker.check(region, device, advance)
+        finally:
+            self._name_first_divergence()
+        if self.on_gpu:
+            index = GraphIndex(self.optimized)
+            for region in self.regions:
+                check_provider(index, region, checker.region_inputs(region), device)
 
     def _name_first_divergence(self) -> None:
         if diverging := [kernel for kernel in self.kernels if kernel.mismatches]:
@@ -175,9 +176,12 @@ class _Validation:
                 f"rule ({first.tolerance}); the tolerance that would pass is {first.would_pass}"
             )
 
-    def _check_end_to_end(self, expected: Mapping[str, Array]) -> None:
+    def _check_end_to_end(self, device: Device, expected: Mapping[str, Array]) -> None:
         self.progress("Running end to end", 0, 1)
-        results = (run_provider if self.on_gpu else _run_interpreter)(self.optimized, self.feeds)
+        if self.on_gpu:
+            results = run_provider(self.optimized, self.feeds)
+        else:
+            results = _run_plans(device, self.optimized, self.feeds)
         names, unoptimized = self._output_names, {}
         with contextlib.suppress(stock.StockError):  # some operators exist only once fused
             unoptimized = stock.run(stock.part(self.original, self.feeds, names), self.feeds)
@@ -202,8 +206,8 @@ class _Validation:
         self.progress("Running end to end", 1, 1)
 
 
-def _run_interpreter(model: Model, feeds: Mapping[str, Array]) -> list[Array]:
+def _run_plans(device: Device, model: Model, feeds: Mapping[str, Array]) -> list[Array]:
     try:
-        return interpret(model, feeds)
+        return run_on(device, model, feeds)
     except Exception as error:  # ours, or the runtime's from a node outside the regions
         raise RunFailure(f"the optimized model failed end to end: {error}") from error

@@ -15,6 +15,7 @@ from onnxopt.custom_ops.tensor import (
     DTYPES,
     FLOAT16,
     FLOAT32,
+    FLOAT64,
     FLOATS,
     INDICES,
     INT8,
@@ -59,6 +60,12 @@ def _elu(x: Expr, alpha: float = 1.0) -> Expr:
     return where(x >= 0.0, x, (_exp(x) - 1.0) * alpha)
 
 
+def _round(x: Expr) -> Expr:
+    magnitude = apply("abs", x)  # from 2**23 on, floats are whole, so the sum rounds ties to even
+    whole = where(magnitude < 2.0**23, magnitude + 2.0**23 - 2.0**23, magnitude)
+    return where(x < 0.0, whole * -1.0, whole)
+
+
 def _instruction(name: str) -> Callable[..., Expr]:
     return lambda *operands: apply(name, *operands)
 
@@ -80,6 +87,8 @@ FLOAT_FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "Sqrt": _instruction("sqrt"),
     "Floor": _instruction("floor"),
     "Ceil": _instruction("ceil"),
+    "Round": _round,
+    "Sign": lambda x: where(x > 0.0, 1.0, where(x < 0.0, -1.0, x)),
     "Exp": _exp,
     "Log": _instruction("log"),
     "Erf": _instruction("erf"),
@@ -187,8 +196,13 @@ def _identity(site: Site) -> Tensor:
 
 
 def _cast(site: Site) -> Tensor:
-    x, target = site.input(0, DTYPES), dtype_of(site.attribute("to"))
+    x, target = site.input(0), dtype_of(site.attribute("to"))
     value = as_expr(x)
+    if x.dtype == FLOAT64 and target in FLOATS:
+        narrow = apply("to_half", value) if target == FLOAT16 else value
+        return site.emit(apply("to_float", narrow), target, x.shape)
+    if x.dtype not in DTYPES:
+        raise Refusal(f"its input is {x.dtype}")
     if target == x.dtype:
         return _identity(site)
     if target == BOOL:

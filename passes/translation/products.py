@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from onnxopt.custom_ops import ops
 from onnxopt.custom_ops.epilogue import Expr, Result, apply, round_to_byte
-from onnxopt.custom_ops.sizes import Dim, Shape, maximum
+from onnxopt.custom_ops.sizes import Dim, Shape, maximum, product
 from onnxopt.custom_ops.tensor import BYTES, FLOAT32, INT8, INT32, Array, Tensor
 from onnxopt.passes.normal_form import Group, QuantizedConstant
 from onnxopt.passes.refusal import Refusal
@@ -63,40 +65,39 @@ def _with_channels(site: Site, x: Tensor, axis: int, channels: int) -> Tensor:
 def _split_bias(site: Site, scale: Array) -> tuple[Array, Array | None]:
     """Return the bias as integers in units of `scale`, and what must be added as floats.
 
-    Where the output is quantized this does what ORT's fusion does: it takes a bias whose scale is
-    near the product as it is, and rounds a float bias to integers.
+    ORT's fusion takes an int32 bias as it is, and rounds a float bias to integers. So does this,
+    where that moves the result by no more than half a step.
     """
     group, zeros = _group(site)[0], np.zeros(scale.size, INT32)
     bias, beta = group.bias, np.float32(site.attribute("beta", 1.0))
     if bias is None:
         return zeros, None
-    real = (bias.dequantized() if isinstance(bias, QuantizedConstant) else bias).astype(FLOAT32)
+    stored = bias if isinstance(bias, QuantizedConstant) else None
+    real = stored.quantization.dequantize(stored.values) if stored else np.asarray(bias, FLOAT32)
     is_vector = real.size == scale.size and real.shape[-1:] in ((), scale.shape)
     if not is_vector and site.node.op_type != "Gemm":
         raise Refusal(f"it has {real.size} biases for {scale.size} channels", malformed=True)
-    if not (is_vector or real.size == 1) or beta != 1:
+    if not (is_vector or real.size == 1):
         return zeros, real * beta
-    if isinstance(bias, QuantizedConstant):
-        own = bias.quantization
-        slack = 1e-6 + 1e-2 * scale if group.output else 1e-6 * scale
-        is_near = own.scale.size in (1, scale.size) and (abs(own.scale - scale) <= slack).all()
-        if bias.values.dtype == INT32 and is_near and not own.zero_point.any():
-            return zeros + bias.values.reshape(-1), None
-    elif group.output and (abs(steps := np.rint(real.reshape(-1) / scale)) < 2**30).all():
-        return steps.astype(INT32), None
-    return zeros, real.reshape(-1)
+    real = real.reshape(-1) * beta
+    with np.errstate(all="ignore"):
+        steps = stored.values.reshape(-1) if stored else np.rint(real / scale).clip(-(2**30), 2**30)
+        error = abs(steps.astype(FLOAT32) * scale - real)
+    slack = group.output.scale / 2 if group.output else abs(real) * 2.0**-21 * bool(stored)
+    return (zeros + steps.astype(INT32), None) if (error <= slack).all() else (zeros, real)
 
 
 def _emit(
     site: Site,
     x: Tensor,
     filters: _Filters,
+    groups: int,
     shape: Shape,
     window: ops.Window | None = None,
     input_dilations: tuple[int, ...] | None = None,
 ) -> Tensor:
     """Add a convolution, or with no `window` a matrix product, and its requantization."""
-    group, groups = _group(site)[0], site.attribute("group", 1)
+    group = _group(site)[0]
     source, channels = group.inputs[0], filters.values.shape[1] * groups
     input_scale = source.scale
     if not source.is_per_tensor:
@@ -171,7 +172,19 @@ def _conv(site: Site) -> Tensor:
                 ),
                 pads_after=tuple(a + b for a, b in zip(window.pads_after, after[2:], strict=True)),
             )
-    return _emit(site, x, filters, (x.shape[0], len(filters.values), *size), window)
+    return _emit(site, x, filters, groups, (x.shape[0], len(filters.values), *size), window)
+
+
+def _mirrored_filters(weights: QuantizedConstant, groups: int) -> _Filters:
+    if weights.values.shape[:2] == (groups, 1):  # depthwise: the first axis is the output's too
+        filters = _filters(weights, 0)
+    else:
+        stored = _filters(weights, 1)
+        count, channels, *kernel = stored.values.shape
+        grouped = stored.values.reshape(count, groups, channels // groups, *kernel).swapaxes(0, 1)
+        scale, zero_point = np.tile(stored.scale, groups), np.tile(stored.zero_point, groups)
+        filters = _Filters(grouped.reshape(-1, *grouped.shape[2:]), scale, zero_point)
+    return replace(filters, values=np.flip(filters.values, tuple(range(2, filters.values.ndim))))
 
 
 def _conv_transpose(site: Site) -> Tensor:
@@ -179,12 +192,8 @@ def _conv_transpose(site: Site) -> Tensor:
     weights = _group(site)[1]
     x, groups = _spatial_operands(site, weights)
     x = _with_channels(site, x, 1, len(weights.values))
-    stored, rank = _filters(weights, 1), x.rank - 2
-    kernel = stored.values.shape[2:]
-    grouped = stored.values.reshape(len(stored.values), groups, -1, *kernel).swapaxes(0, 1)
-    values = np.flip(grouped.reshape(-1, *grouped.shape[2:]), tuple(range(2, x.rank)))
-    filters = _Filters(values, np.tile(stored.scale, groups), np.tile(stored.zero_point, groups))
-
+    filters = _mirrored_filters(weights, groups)
+    kernel, rank = filters.values.shape[2:], x.rank - 2
     strides, dilations = per_axis(site, "strides", rank, 1), per_axis(site, "dilations", rank, 1)
     extra, mode = per_axis(site, "output_padding", rank, 0), auto_pad(site)
     pads = per_axis(site, "pads", 2 * rank, 0) if mode == "NOTSET" else (0,) * 2 * rank
@@ -205,19 +214,45 @@ def _conv_transpose(site: Site) -> Tensor:
         axes.append((span - before, count + before - spread, count))
     pads_before, pads_after, size = zip(*axes, strict=True)
     window = ops.Window(kernel, (1,) * rank, dilations, pads_before, pads_after)
-    return _emit(site, x, filters, (x.shape[0], len(values), *size), window, strides)
+    return _emit(
+        site, x, filters, groups, (x.shape[0], len(filters.values), *size), window, strides
+    )
+
+
+def _batch_of_products(site: Site, x: Tensor, weights: QuantizedConstant) -> Tensor:
+    """A product with a stack of matrices is a grouped one, with a group for each matrix."""
+    stored = _filters(weights, weights.values.ndim - 1)
+    *stack, depth, columns = weights.values.shape
+    x = _with_channels(site, x, x.rank - 1, depth)
+    leading, rows = site.broadcast(x.shape[:-2], tuple(stack)), x.shape[-2]
+    stack = list(itertools.dropwhile((1).__eq__, stack))
+    outer, groups = leading[: len(leading) - len(stack)], math.prod(stack)
+    if leading != (*outer, *stack):
+        raise Refusal("its weights are broadcast along an inner axis")
+    x = site.move(ops.Expand(), [x], (*leading, rows, depth))
+    x = site.transpose(site.reshape(x, (product(outer), groups, rows, depth)), [0, 2, 1, 3])
+    x = site.reshape(x, (product(outer), rows, groups * depth))
+    values = stored.values.reshape(columns, groups, depth).swapaxes(0, 1).reshape(-1, depth)
+    filters = _Filters(values, np.tile(stored.scale, groups), np.tile(stored.zero_point, groups))
+    y = _emit(site, x, filters, groups, (*x.shape[:2], groups * columns))
+    y = site.transpose(site.reshape(y, (*x.shape[:2], groups, columns)), [0, 2, 1, 3])
+    return site.reshape(y, (*leading, rows, columns))
 
 
 def _matrix_product(site: Site) -> Tensor:
     weights = _group(site)[1]
     x = site.input(0, BYTES, 2 if site.node.op_type == "Gemm" else None)
+    if weights.values.ndim > 2 and x.rank > 1 and site.node.op_type == "MatMul":
+        return _batch_of_products(site, x, weights)
     if weights.values.ndim != 2 or not x.rank:
-        raise Refusal("its weights are not one matrix")
+        raise Refusal("one of its operands is not a matrix")
+    if site.node.op_type == "Gemm":
+        site.require_equal(x.rank, 2, "its input is not a matrix")
     if site.attribute("transA", 0):
         x = site.transpose(x, [1, 0])
     filters = _filters(weights, 0 if site.attribute("transB", 0) else 1)
     x = _with_channels(site, x, x.rank - 1, filters.values.shape[1])
-    return _emit(site, x, filters, (*x.shape[:-1], len(filters.values)))
+    return _emit(site, x, filters, 1, (*x.shape[:-1], len(filters.values)))
 
 
 GROUP_TRANSLATORS: dict[str, Translator] = {

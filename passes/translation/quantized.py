@@ -10,7 +10,7 @@ from onnxopt.custom_ops.tensor import BYTES, FLOAT32, FLOATS, Array, DType, Tens
 from onnxopt.passes.normal_form import Quantization, quantization_of
 from onnxopt.passes.refusal import Refusal
 from onnxopt.passes.translation.elementwise import rounded
-from onnxopt.passes.translation.site import Site, Translator
+from onnxopt.passes.translation.site import Role, Site, Translator
 
 
 def byte_type(quantization: Quantization) -> DType:
@@ -29,18 +29,25 @@ def _parameters(site: Site, x: Tensor) -> tuple[Array, Array]:
     return scale, zero_point
 
 
+def _converted(site: Site, x: Tensor, value: Expr, dtype: DType, role: Role) -> Tensor:
+    y, quantization = site.emit(value, dtype, x.shape, role=role), quantization_of(site.node)
+    if quantization.is_per_tensor:
+        site.values.conversions[y] = x, quantization
+    return y
+
+
 def _quantize(site: Site) -> Tensor:
     x, dtype = site.input(0, FLOATS), byte_type(quantization_of(site.node))
     scale, zero_point = _parameters(site, x)
     value = round_to_byte(rounded(as_expr(x), x.dtype) / scale, dtype, zero_point)
-    return site.emit(value, dtype, x.shape, role="quantize")
+    return _converted(site, x, value, dtype, "quantize")
 
 
 def _dequantize(site: Site) -> Tensor:
     x, dtype = site.input(0, BYTES), quantization_of(site.node).float_type
     scale, zero_point = _parameters(site, x)
     value = rounded(byte_to_float(x, zero_point) * scale, dtype)
-    return site.emit(value, dtype, x.shape, role="dequantize")
+    return _converted(site, x, value, dtype, "dequantize")
 
 
 def _is_broadcast_innermost(x: Tensor, shape: Shape) -> bool:

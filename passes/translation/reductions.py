@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -24,7 +25,7 @@ from onnxopt.passes.normal_form import Group
 from onnxopt.passes.refusal import Refusal
 from onnxopt.passes.translation.quantized import byte_type
 from onnxopt.passes.translation.site import Site, Translator, checked_axis
-from onnxopt.passes.translation.windows import read_window
+from onnxopt.passes.translation.windows import per_axis, read_window
 
 
 def _input(site: Site, rank: int | None = None) -> Tensor:
@@ -58,14 +59,32 @@ def _sum_over(site: Site, x: Tensor, axes: Sequence[int], *, mean: bool = True) 
     return site.emit(value, _output_type(site, x), shape, ops.Sum(tuple(axes)), [x])
 
 
+def _maximum_over(site: Site, x: Tensor, axes: Sequence[int]) -> Tensor:
+    """A max pool whose window is these axes, with the others as its batch and its channels."""
+    kernel = [extent for axis in axes if isinstance(extent := x.shape[axis], int)]
+    if len(kernel) < len(axes):
+        raise Refusal("the size of the axes that it reduces is not fixed")
+    kept = [axis for axis in range(x.rank) if axis not in axes]
+    outer = [x.shape[axis] for axis in kept]
+    if len(kept) > 1 and not isinstance(outer[-1], int):
+        outer.append(1)
+    shape = (product(outer[:-1]), product(outer[-1:]))
+    rows = site.reshape(site.transpose(x, [*kept, *axes]), (*shape, length := math.prod(kernel)))
+    pool = ops.Pool("max", ops.Window((length,), (1,), (1,), (0,), (0,)))
+    y = site.emit(Result(), x.dtype, (*shape, 1), pool, [rows])
+    return site.reshape(y, [1 if axis in axes else n for axis, n in enumerate(x.shape)])
+
+
 def _reduce(site: Site) -> Tensor:
-    x = _input(site)
+    is_maximum = site.node.op_type == "ReduceMax"
+    x = site.input(0, BYTES + FLOATS) if is_maximum else _input(site)
     axes = sorted({checked_axis(axis, x.rank) for axis in site.integers(1, "axes") or ()})
     if not axes and not site.attribute("noop_with_empty_axes", 0):
         axes = list(range(x.rank))
     if any(x.shape[axis] == 0 for axis in axes):
         raise Refusal("it reduces an empty axis")
-    y = _sum_over(site, x, axes, mean=site.node.op_type == "ReduceMean")
+    mean = site.node.op_type == "ReduceMean"
+    y = _maximum_over(site, x, axes) if is_maximum else _sum_over(site, x, axes, mean=mean)
     if site.attribute("keepdims", 1):
         return y
     return site.reshape(y, [extent for axis, extent in enumerate(y.shape) if axis not in axes])
@@ -79,15 +98,18 @@ def _global_average_pool(site: Site) -> Tensor:
 
 def _window(site: Site, x: Tensor) -> tuple[ops.Window, ops.Window, tuple[Dim, ...]]:
     """Return the window as written, the window as a kernel must guard it, and the output shape."""
-    kernel = site.attribute("kernel_shape", ())
-    if len(kernel) != x.rank - 2 or min(kernel, default=0) < 1:
-        raise Refusal(f"its kernel_shape {list(kernel)} does not fit its input", malformed=True)
+    site.require(x.rank - 3, "its input has no spatial axis")
+    kernel = per_axis(site, "kernel_shape", x.rank - 2, 1)
     window, size = read_window(site, kernel, x.shape[2:])
     if site.attribute("auto_pad", "").startswith("SAME") and max(window.dilations) > 1:
         raise Refusal("runtimes disagree on how auto_pad pads a dilated pool")
-    overhang = [(s - 1) * site.attribute("ceil_mode", 0) for s in window.strides]
-    after = tuple(a + b for a, b in zip(window.pads_after, overhang, strict=True))
-    return window, replace(window, pads_after=after), (*x.shape[:2], *size)
+    after = []
+    for axis, count in enumerate(size):
+        end = (count - 1) * window.strides[axis] + (kernel[axis] - 1) * window.dilations[axis] + 1
+        overhang = end - window.pads_before[axis] - x.shape[axis + 2] - window.pads_after[axis]
+        most = overhang if isinstance(overhang, int) else window.strides[axis] - 1
+        after.append(window.pads_after[axis] + max(most, 0))
+    return window, replace(window, pads_after=tuple(after)), (*x.shape[:2], *size)
 
 
 def _max_pool(site: Site) -> Tensor:
@@ -98,12 +120,8 @@ def _max_pool(site: Site) -> Tensor:
 
 def _global_max_pool(site: Site) -> Tensor:
     x = site.input(0, BYTES + FLOATS)
-    kernel = tuple(extent for extent in x.shape[2:] if isinstance(extent, int) and extent)
-    if not kernel or len(kernel) != x.rank - 2:
-        raise Refusal("the size of its input is not fixed")
-    ones, zeros = (1,) * len(kernel), (0,) * len(kernel)
-    pool = ops.Pool("max", ops.Window(kernel, ones, ones, zeros, zeros))
-    return site.emit(Result(), x.dtype, (*x.shape[:2], *ones), pool, [x])
+    site.require(-(x.rank < 3 or 0 in x.shape[2:]), "its input has no pixels")
+    return _maximum_over(site, x, range(2, x.rank))
 
 
 def _taps_inside(x: Tensor, window: ops.Window, *, with_pads: bool) -> Expr:
@@ -129,7 +147,9 @@ def _average_pool(site: Site) -> Tensor:
         return _sum_over(site, x, range(2, x.rank))
     with_pads = bool(site.attribute("count_include_pad", 0))
     is_full = {*guarded.pads_before, *guarded.pads_after} == {0}
-    is_full |= with_pads and guarded == window
+    # QLinearAveragePool, which has no dilations, counts even the taps beyond the padding.
+    is_integer = bool(group and group.output and not site.attribute("dilations"))
+    is_full |= with_pads and (guarded == window or is_integer)
     taps = product(window.kernel)
     count = as_expr(taps) if is_full else _taps_inside(x, window, with_pads=with_pads)
     value, pool = Result() / apply("to_float", count), ops.Pool("sum", guarded)
@@ -150,7 +170,7 @@ def _byte_softmax(group: Group, axis: int, length: Dim) -> tuple[ops.Softmax, Ex
     if not isinstance(length, int) or not length:
         raise Refusal("the length of its axis is not fixed")
     scale, largest = float(group.inputs[0].scale), np.finfo(FLOAT32).max
-    shift = (np.log(np.float64(largest / np.float32(length))) - 5) / scale
+    shift = (float(np.log(np.float64(largest / np.float32(length)))) - 5) / scale
     exponentials = np.exp((shift - np.arange(256)) * scale).astype(FLOAT32)
     gain = float(np.floor(1 / group.output.scale))
     if float(exponentials[0]) * gain > float(largest):
@@ -162,7 +182,8 @@ def _byte_softmax(group: Group, axis: int, length: Dim) -> tuple[ops.Softmax, Ex
 def _softmax(site: Site) -> Tensor:
     x = original = _input(site)
     flattens = site.attribute("opset", site.opset) < 13
-    axis = checked_axis(site.attribute("axis", 1 if flattens else -1), x.rank)
+    default = 1 if flattens and not site.attribute("opset") else -1  # QLinearSoftmax has an opset
+    axis = checked_axis(site.attribute("axis", default), x.rank)
     if flattens and axis < x.rank - 1:
         x = site.reshape(x, (*x.shape[:axis], product(x.shape[axis:])))
     softmax: ops.Softmax = ops.Softmax(axis)
@@ -180,4 +201,9 @@ GROUP_TRANSLATORS: dict[str, Translator] = {
     "ReduceSum": _reduce,
     "Softmax": _softmax,
 }
-TRANSLATORS = {**GROUP_TRANSLATORS, "MaxPool": _max_pool, "GlobalMaxPool": _global_max_pool}
+TRANSLATORS = {
+    **GROUP_TRANSLATORS,
+    "MaxPool": _max_pool,
+    "GlobalMaxPool": _global_max_pool,
+    "ReduceMax": _reduce,
+}

@@ -1,10 +1,10 @@
-"""Pad, Gather and Resize: expressions that compute where to load, and so fuse like any other."""
+"""Pad, Gather, Tile and Resize: expressions that compute where to load, and fuse like any other."""
 
 from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from fractions import Fraction
 
 import numpy as np
@@ -20,9 +20,10 @@ from onnxopt.custom_ops.epilogue import (
     clip,
     where,
 )
-from onnxopt.custom_ops.sizes import Dim, is_nonnegative, minimum, product
+from onnxopt.custom_ops.sizes import Dim, is_nonnegative, maximum, minimum, product
 from onnxopt.custom_ops.tensor import BYTES, DTYPES, FLOATS, INDICES, Tensor
 from onnxopt.passes.refusal import Refusal
+from onnxopt.passes.translation.elementwise import rounded
 from onnxopt.passes.translation.movement import part_of
 from onnxopt.passes.translation.site import Site, Translator, checked_axis
 
@@ -96,6 +97,20 @@ def _gather(site: Site) -> Tensor:
     return site.emit(Load(x, (*range(axis), clip(given, 0, extent - 1), *later)), x.dtype, shape)
 
 
+def _tile(site: Site) -> Tensor:
+    x, repeats = site.input(0, DTYPES), site.sizes(1, "repeats") or []
+    site.require_equal(len(repeats), x.rank, "it does not have a count for each axis")
+    for count in repeats:
+        site.require(count, "one of its counts is negative")
+    indices = {
+        axis: apply("remainder", Coordinate(axis), maximum(x.shape[axis], 1))
+        for axis, count in enumerate(repeats)
+        if count != 1
+    }
+    shape = [extent * count for extent, count in zip(x.shape, repeats, strict=True)]
+    return site.emit(_sample(x, indices), x.dtype, shape)
+
+
 def _to_float(size: Dim) -> Expr:
     return apply("to_float", size)
 
@@ -144,12 +159,9 @@ def _resized_axes(site: Site, x: Tensor) -> dict[int, tuple[Dim, Expr]]:
     return {axis: resized[axis] for axis, scale in zip(axes, scales, strict=True) if scale != 1}
 
 
-def _resize(site: Site) -> Tensor:
-    x, mode, is_old = (
-        site.input(0, BYTES + FLOATS),
-        site.attribute("mode", "nearest"),
-        site.opset < 11,
-    )
+def _modes(site: Site) -> tuple[str, str, str]:
+    is_old = site.opset < 11
+    mode = site.attribute("mode", "nearest")
     transform = site.attribute(
         "coordinate_transformation_mode", "asymmetric" if is_old else "half_pixel"
     )
@@ -163,53 +175,92 @@ def _resize(site: Site) -> Tensor:
             raise Refusal(f"its mode {choice!r} has no kernel")
     if site.attribute("antialias", 0):
         raise Refusal("it antialiases")
-    resized = _resized_axes(site, x)
+    return mode, transform, rounding
+
+
+def _resize(site: Site) -> Tensor:
+    x = site.input(0, BYTES if site.group else BYTES + FLOATS)
+    dtype = site.group.inputs[0].float_type if site.group else x.dtype
+    (mode, transform, rounding), resized = _modes(site), _resized_axes(site, x)
     shape = [resized[axis][0] if axis in resized else n for axis, n in enumerate(x.shape)]
     _require_content(site, x, shape)
     if tuple(shape) == x.shape:
-        return site.emit(as_expr(x), x.dtype, shape, role="copy")
-    if mode == "linear" and min(resized) >= x.rank - 2 >= 0:  # ORT then blends along both
-        for axis in (x.rank - 2, x.rank - 1):
-            resized.setdefault(axis, (x.shape[axis], as_expr(1.0)))
-    elif mode == "linear" and (x.dtype in BYTES or len(resized) > 3):
-        raise Refusal("it interpolates along other axes than the last two")
+        return site.emit(
+            _number(site, as_expr(x)), dtype, shape, role="other" if site.group else "copy"
+        )
     places = {
         axis: _COORDINATES[transform](
             apply("to_float", Coordinate(axis)), scale, _to_float(x.shape[axis]), _to_float(size)
         )
-        for axis, (size, scale) in sorted(resized.items())
+        for axis, (size, scale) in resized.items()
     }
-    if mode == "linear":
-        return site.emit(_interpolated(x, places), x.dtype, shape)
-    nearest = {
-        a: apply("to_int", _ROUNDINGS[rounding](p, resized[a][1])) for a, p in places.items()
-    }
-    return site.emit(_sample(x, nearest), x.dtype, shape)
+    if mode == "nearest":
+        nearest = {
+            axis: apply("to_int", _ROUNDINGS[rounding](place, resized[axis][1]))
+            for axis, place in places.items()
+        }
+        return site.emit(_number(site, _sample(x, nearest)), dtype, shape)
+    axes = _blended_axes(x.rank, set(resized))
+    places = {axis: places.get(axis, apply("to_float", Coordinate(axis))) for axis in axes}
+    if dtype in BYTES:
+        return site.emit(_blend_bytes(x, places), dtype, shape)
+    terms = [weight * _number(site, value) for weight, value in _corners(x, places, _float_weights)]
+    return site.emit(functools.reduce(Expr.__add__, terms), dtype, shape)
 
 
-def _interpolated(x: Tensor, places: dict[int, Expr]) -> Expr:
-    """Blend the neighbours in ORT's order, which bytes show, since their result is truncated."""
+def _number(site: Site, element: Expr) -> Expr:
+    """Dequantize an element, if the node has taken in its Dequantize."""
+    if not site.group:
+        return element
+    source = site.group.inputs[0]
+    return rounded(byte_to_float(element, source.zero_point) * source.scale, source.float_type)
+
+
+def _blended_axes(rank: int, resized: set[int]) -> range:
+    """ORT blends along a whole image, also where one of its axes keeps its size."""
+    images = [range(max(rank - 2, 0), rank), range(1, 3) if rank == 4 else range(rank - 3, rank)]
+    for axes in images:
+        if resized.issubset(axes):
+            return axes
+    raise Refusal("it interpolates along axes that are not those of an image")
+
+
+def _float_weights(place: Expr, low: Expr, high: Expr) -> list[Expr]:
+    return [where(low < high, weight, 0.5) for weight in (high - place, place - low)]
+
+
+def _fixed_point_weights(place: Expr, low: Expr, high: Expr) -> list[Expr]:
+    fraction = apply("to_int", (place - low) * 1024.0)
+    return [1024 - fraction, fraction]
+
+
+def _corners(
+    x: Tensor, places: dict[int, Expr], weigh: Callable[[Expr, Expr, Expr], list[Expr]]
+) -> Iterator[tuple[Expr, Expr]]:
+    """Yield the weight and the value of each neighbour, in ORT's order."""
     neighbours = []
     for axis, place in places.items():
         last = _to_float(x.shape[axis] - 1)
         place = clip(place, 0.0, last)
         low = apply("floor", place)
         high = clip(low + 1.0, None, last)
-        weights = (where(low < high, w, 0.5) for w in (high - place, place - low))
         indices = (apply("to_int", index) for index in (low, high))
-        neighbours.append(list(zip(indices, weights, strict=True)))
-    terms = []
+        neighbours.append(list(zip(indices, weigh(place, low, high), strict=True)))
     for corner in itertools.product(*neighbours):
-        value = _sample(x, {axis: index for axis, (index, _) in zip(places, corner, strict=True)})
         weight = functools.reduce(Expr.__mul__, [weight for _, weight in reversed(corner)])
-        terms.append(weight * (byte_to_float(value) if x.dtype in BYTES else value))
+        yield weight, _sample(x, {axis: i for axis, (i, _) in zip(places, corner, strict=True)})
+
+
+def _blend_bytes(x: Tensor, places: dict[int, Expr]) -> Expr:
+    """ORT truncates the result, and for a channels-last image computes in fixed point."""
+    if x.rank - 1 in places:
+        terms = [w * byte_to_float(value) for w, value in _corners(x, places, _float_weights)]
+        return apply("to_int", functools.reduce(Expr.__add__, terms))
+    terms = [w * value for w, value in _corners(x, places, _fixed_point_weights)]
     total = functools.reduce(Expr.__add__, terms)
-    return apply("to_int", total) if x.dtype in BYTES else total
+    magnitude = apply("quotient", apply("abs", total), 2**20)
+    return where(total < 0, 0 - magnitude, magnitude)
 
 
-TRANSLATORS: dict[str, Translator] = {
-    "Pad": _pad,
-    "Gather": _gather,
-    "Resize": _resize,
-    "Upsample": _resize,
-}
+GROUP_TRANSLATORS: dict[str, Translator] = {"Resize": _resize, "Upsample": _resize}
+TRANSLATORS = {**GROUP_TRANSLATORS, "Pad": _pad, "Gather": _gather, "Tile": _tile}

@@ -2,30 +2,68 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
 
-from onnxopt.custom_ops.sizes import Dim, is_nonnegative
-from onnxopt.custom_ops.tensor import FLOAT32, INDICES, Array
+from onnxopt.custom_ops.sizes import Dim, is_nonnegative, maximum, minimum, product
+from onnxopt.custom_ops.tensor import BOOL, FLOAT32, INDICES, INT64, Array, DType, Tensor
+from onnxopt.passes import stock
+from onnxopt.passes.constants import is_pure
 from onnxopt.passes.normal_form import dtype_of
-from onnxopt.passes.refusal import Refusal
+from onnxopt.passes.refusal import Refusal, reading_a_node
 from onnxopt.passes.translation.movement import reshaped, sliced
 from onnxopt.passes.translation.site import Site, checked_axis
+from onnxopt.passes.translation.values import Sizes
 
 
-def follow_sizes(site: Site) -> Array | None:
-    """Return the node's output as an array of `Dim`, or None if it does not follow from shapes."""
+def follow_sizes(site: Site) -> list[Sizes] | None:
+    """Return the node's outputs, or None if they do not follow from shapes and constants."""
     node = site.node
-    reads_sizes = any(value in site.values.sizes for value in node.inputs)
-    if node.domain or node.op_type not in OPERATORS or not (reads_sizes or node.op_type == "Shape"):
+    if node.op_type not in ("Shape", "Size") and site.values.sizes.keys().isdisjoint(node.inputs):
         return None
     try:
-        return np.asarray(OPERATORS[node.op_type](site), object)
+        with reading_a_node():
+            if folded := _fold(site):
+                return folded
+            if not node.domain and node.op_type in OPERATORS:
+                array = np.asarray(OPERATORS[node.op_type](site), object)
+                return [Sizes.of(array, _result_type(site), site.shape_sources)]
     except Refusal:
         site.shape_sources.clear()
         site.requirements.clear()
+    return None
+
+
+def _fold(site: Site) -> list[Sizes] | None:
+    """Have the stock runtime compute a node whose sizes are all known, whatever its operator."""
+    graph, feeds, sources = site.values.graph, {}, list[Tensor]()
+    for value in site.node.inputs:
+        if value is not None and not graph.is_constant(value):
+            sizes = site.values.sizes.get(value)
+            if not sizes or not sizes.is_known:
+                return None
+            feeds[graph.name(value)] = sizes.array
+            sources += sizes.sources
+    names = [graph.name(value) for value in site.node.outputs]
+    if not all(names) or not is_pure(graph.index.nodes[graph.index.producers[names[0]]]):
         return None
+    arrays = [stock.evaluate(graph.index, feeds, name, fused=False) for name in names]
+    return [Sizes.of(array, array.dtype, sources) for array in arrays]
+
+
+def _result_type(site: Site) -> DType:
+    op_type = site.node.op_type
+    if op_type == "Cast":
+        return dtype_of(site.attribute("to"))
+    fixed = {"Shape": INT64, "Size": INT64, "Equal": BOOL}
+    return fixed[op_type] if op_type in fixed else _type(site, int(op_type == "Where"))
+
+
+def _type(site: Site, position: int) -> DType:
+    sizes = site.values.sizes.get(site.node.inputs[position])
+    return sizes.dtype if sizes else site.input(position).dtype
 
 
 def _operand(site: Site, position: int = 0) -> Array:
@@ -43,9 +81,13 @@ def _known(sizes: list[Dim] | tuple[Dim, ...]) -> list[int]:
 
 
 def _shape(site: Site) -> Array:
-    x = site.input(0)
-    site.shape_sources.append(x)
-    return np.array(x.shape[site.attribute("start", 0) : site.attribute("end")], object)
+    if sizes := site.values.sizes.get(site.node.inputs[0]):
+        shape, sources = sizes.array.shape, sizes.sources
+    else:
+        x = site.input(0)
+        shape, sources = x.shape, (x,)
+    site.shape_sources += sources
+    return np.array(shape[site.attribute("start", 0) : site.attribute("end")], object)
 
 
 def _gather(site: Site) -> Array:
@@ -81,26 +123,62 @@ def _cast(site: Site) -> Array:
     return _operand(site)
 
 
-def _divide(site: Site) -> Array:
-    a, b = _operand(site), _operand(site, 1)
-    # An integer Div truncates, which is the floor only from zero on.
-    if site.input(1).dtype not in INDICES or not all(map(is_nonnegative, (*a.flat, *b.flat))):
-        raise Refusal("it does not divide whole numbers from zero on")
-    if 0 in list(b.flat):
-        raise Refusal("it divides by zero", malformed=True)
-    return a // b
+def _quotient(a: Dim, b: Dim) -> Dim:
+    """An integer Div truncates, which is the floor only from zero on."""
+    return a // b if is_nonnegative(a) else maximum(a, 0) // b - maximum(-a, 0) // b
+
+
+def _equal(a: Dim, b: Dim) -> bool:
+    if a != b and not is_nonnegative(a - b - 1) and not is_nonnegative(b - a - 1):
+        raise Refusal("it compares sizes that are not known")
+    return a == b
+
+
+def _elementwise(function: Callable[[Dim, Dim], Dim]) -> Callable[[Site], Array]:
+    def follow(site: Site) -> Array:
+        operands = (_operand(site, position) for position in range(len(site.node.inputs)))
+        return np.asarray(functools.reduce(np.frompyfunc(function, 2, 1), operands), object)
+
+    return follow
+
+
+def _division(function: Callable[[Dim, Dim], Dim]) -> Callable[[Site], Array]:
+    def follow(site: Site) -> Array:
+        is_positive = all(b != 0 and is_nonnegative(b) for b in _operand(site, 1).flat)
+        if _type(site, 0) not in INDICES or not is_positive or site.attribute("fmod", 0):
+            raise Refusal("it does not divide whole numbers by positive ones")
+        return _elementwise(function)(site)
+
+    return follow
+
+
+def _product(site: Site) -> Array:
+    data = _operand(site)
+    if data.ndim != 1 or site.attribute("noop_with_empty_axes", 0):
+        raise Refusal("it does not reduce a vector")
+    return np.full((1,) * site.attribute("keepdims", 1), product(data.flat), object)
 
 
 OPERATORS: dict[str, Callable[[Site], Array]] = {
     "Shape": _shape,
+    "Size": lambda site: np.asarray(product(_shape(site).flat), object),
     "Gather": _gather,
     "Slice": _slice,
     "Concat": _concat,
     "Cast": _cast,
-    "Floor": _operand,
-    "Div": _divide,
-    "Add": lambda site: _operand(site) + _operand(site, 1),
-    "Sub": lambda site: _operand(site) - _operand(site, 1),
-    "Mul": lambda site: _operand(site) * _operand(site, 1),
+    "ReduceProd": _product,
+    "Where": lambda site: np.where(
+        _operand(site).astype(bool), *(_operand(site, i) for i in (1, 2))
+    ),
+    "Neg": lambda site: -_operand(site),
+    "Add": _elementwise(lambda a, b: a + b),
+    "Sub": _elementwise(lambda a, b: a - b),
+    "Mul": _elementwise(lambda a, b: a * b),
+    "Min": _elementwise(minimum),
+    "Max": _elementwise(maximum),
+    "Equal": _elementwise(_equal),
+    "Div": _division(_quotient),
+    "Mod": _division(lambda a, b: a - a // b * b),
+    **dict.fromkeys(["Floor", "Ceil"], _operand),
     **dict.fromkeys(["Reshape", "Squeeze", "Unsqueeze"], _reshape),
 }

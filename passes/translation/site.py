@@ -61,7 +61,8 @@ class Site:
         quantization = self.group.inputs[0] if self.group else self.node.meta.get("quantization")
         reads_integers = quantization and position == 0 and self.node.op_type != "Quantize"
         dtype = quantization.integer_type if quantization and reads_integers else None
-        tensor = self.values.tensor(value, dtype, rank)
+        known = self._known_sizes(position)
+        tensor = self.values.tensor(value, dtype, rank) if known is None else Tensor.of(known)
         if dtypes is not None and tensor.dtype not in dtypes:
             is_wide = tensor.dtype.kind in "iu" and tensor.dtype.itemsize == 2
             advice = "Quantize activations to 8 bits." if is_wide else ""
@@ -73,17 +74,24 @@ class Site:
 
     def constant(self, position: int, what: str) -> Array | None:
         """Return an input that must be constant, or None if it is omitted."""
-        return self.values.graph.constant(self.node, position, what)
+        known = self._known_sizes(position)
+        return self.values.graph.constant(self.node, position, what) if known is None else known
+
+    def _known_sizes(self, position: int) -> Array | None:
+        sizes = self.values.sizes.get(operand(self.node, position))
+        if sizes is None or not sizes.is_known:
+            return None
+        self.shape_sources += sizes.sources
+        return sizes.array
 
     def size_array(self, position: int, what: str) -> Array | None:
         """Return an input that must follow from shapes and constants, as an array of `Dim`."""
-        value = operand(self.node, position)
-        if value in self.values.sizes:
-            array, sources = self.values.sizes[value]
-            self.shape_sources += sources
-            return array
+        sizes = self.values.sizes.get(operand(self.node, position))
+        if sizes and not sizes.is_known:
+            self.shape_sources += sizes.sources
+            return sizes.array
         data = self.constant(position, what)
-        if data is not None and (data.dtype.kind not in "iuf" or (data != np.rint(data)).any()):
+        if data is not None and (data.dtype.kind not in "biuf" or (data != np.rint(data)).any()):
             raise Refusal(f"its {what} is not made of whole numbers")
         return None if data is None else data.astype(np.int64).astype(object)
 

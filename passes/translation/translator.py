@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 import onnx_ir as ir
 
 from onnxopt.custom_ops.ops import FusedOp
-from onnxopt.custom_ops.tensor import INT64, Tensor
+from onnxopt.custom_ops.tensor import Tensor
 from onnxopt.graph_index import label
-from onnxopt.passes.refusal import Refusal
+from onnxopt.passes.refusal import Refusal, reading_a_node
 from onnxopt.passes.translation import (
     elementwise,
     movement,
@@ -27,6 +27,7 @@ from onnxopt.passes.working_graph import OURS, WorkingGraph
 CanRun = Callable[[FusedOp], str | None]
 """Returns why no kernel can run an operator, or None."""
 
+OPSETS = range(7, 30)
 _MICROSOFT_ACTIVATIONS = ("Gelu", "QuickGelu")
 _PLAIN = {
     **elementwise.TRANSLATORS,
@@ -41,6 +42,7 @@ TRANSLATORS: dict[str, dict[str, Translator]] = {
         **quantized.GROUP_TRANSLATORS,
         **products.GROUP_TRANSLATORS,
         **reductions.GROUP_TRANSLATORS,
+        **sampling.GROUP_TRANSLATORS,
     },
 }
 _DYNAMIC = ("DynamicQuantizeLinear", "ConvInteger", "MatMulInteger", "DynamicQuantizeMatMul")
@@ -63,13 +65,14 @@ def translate(graph: WorkingGraph, can_run: CanRun) -> Translation:
         if graph.is_constant(node.outputs[0]):
             continue
         site = Site(node, values, _label(graph, node))
-        if (sizes := follow_sizes(site)) is not None:
-            values.sizes[node.outputs[0]] = sizes, site.shape_sources
-            if node.op_type == "Shape":
-                values.define(node.outputs[0], Tensor(INT64, sizes.shape))
+        if followed := follow_sizes(site):
+            for value, sizes in zip(node.outputs, followed, strict=True):
+                values.sizes[value] = sizes
+                values.define(value, Tensor(sizes.dtype, sizes.array.shape))
             continue
         try:
-            results = _translate(site, can_run)
+            with reading_a_node():
+                results = _translate(site, can_run)
         except Refusal as refusal:
             for value in node.outputs:
                 values.define(value, refusal)
@@ -89,10 +92,9 @@ def _translate(site: Site, can_run: CanRun) -> list[Tensor]:
     translator = TRANSLATORS.get(node.domain, {}).get(node.op_type)
     if not translator:
         raise node.meta.get("refusal") or node.meta.get("no group") or _unknown(node)
-    if site.opset < 7:
-        raise Refusal(
-            f"the model's opset is {site.opset}", advice="Convert it to opset 7 or later."
-        )
+    if site.opset not in OPSETS:
+        advice = f"Convert the model to an opset from {OPSETS[0]} to {OPSETS[-1]}."
+        raise Refusal(f"the model's opset is {site.opset}", advice=advice)
     result = translator(site)
     results = [result] if isinstance(result, Tensor) else list(result)
     if any(value.uses() or value.is_graph_output() for value in node.outputs[len(results) :]):

@@ -3,18 +3,43 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from dataclasses import dataclass
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnxopt.custom_ops.sizes import Dim, Shape, symbol, symbol_name
+from onnxopt.custom_ops.sizes import Dim, Formula, Shape, symbol, symbol_name
 from onnxopt.custom_ops.tensor import Array, DType, Tensor
-from onnxopt.passes.normal_form import dtype_of
+from onnxopt.graph_index import is_name
+from onnxopt.passes.normal_form import Quantization, dtype_of
 from onnxopt.passes.refusal import Refusal
 from onnxopt.passes.working_graph import WorkingGraph
 
+_INFERENCE_FAILURES = (
+    onnx.defs.SchemaError, onnx.shape_inference.InferenceError, onnx.checker.ValidationError,
+    Refusal, RuntimeError, LookupError, ValueError,
+)  # fmt: skip
 _SMALL_CONSTANT = 64  # elements; inference needs the values of shapes, axes and the like
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """A tensor that follows from constants and the shapes of `sources`."""
+
+    array: Array  # of `Dim` if it has any that is not known yet, and else of `dtype`
+    dtype: DType
+    sources: tuple[Tensor, ...]
+
+    @staticmethod
+    def of(array: Array, dtype: DType, sources: list[Tensor]) -> Sizes:
+        if array.dtype == object and not any(isinstance(size, Formula) for size in array.flat):
+            array = np.asarray(array, dtype)
+        return Sizes(array, dtype, tuple(dict.fromkeys(sources)))
+
+    @property
+    def is_known(self) -> bool:
+        return bool(self.array.dtype != object)
 
 
 class Values:
@@ -25,7 +50,9 @@ class Values:
         self.graph = graph
         self.named: dict[str, Tensor] = {}
         self.origins: dict[str, tuple[Tensor, int]] = {}  # the first place of each symbol
-        self.sizes: dict[ir.Value | None, tuple[Array, Sequence[Tensor]]] = {}
+        self.sizes: dict[ir.Value | None, Sizes] = {}
+        # What each Quantize or Dequantize with one scale reads, and how it converts that.
+        self.conversions: dict[Tensor, tuple[Tensor, Quantization]] = {}
         # Each constant Pad's input, its amounts before and after, and its value.
         self.paddings: dict[Tensor, tuple[Tensor, Shape, Shape, float]] = {}
         self._unnamed: dict[ir.Value, Tensor | Refusal] = {}
@@ -78,8 +105,8 @@ class Values:
             if dim.HasField("dim_value") and dim.dim_value >= 0:
                 shape.append(dim.dim_value)
                 continue
-            # One name on two axes ("?" for height and width) is no promise that they are equal.
-            key = f"{dim.dim_param}[{axis}]" if dim.dim_param else f"{name}.shape[{axis}]"
+            # One name on two axes ("size" for height and width) is no promise that they are equal.
+            key = f"{dim.dim_param}[{axis}]" if is_name(dim.dim_param) else f"{name}.shape[{axis}]"
             key = dim.dim_param if dim.dim_param in self.origins else key
             self.origins.setdefault(key, (tensor, axis))
             shape.append(symbol(key))
@@ -100,8 +127,7 @@ class Values:
         model, inferred = self.graph.index.model.proto, {}
         types = {name: self._type(name) for name in node.input if name}
         domain = "" if node.domain == "ai.onnx" else node.domain
-        failures = (onnx.defs.SchemaError, onnx.shape_inference.InferenceError, Refusal)
-        with contextlib.suppress(*failures, onnx.checker.ValidationError, ValueError):
+        with contextlib.suppress(*_INFERENCE_FAILURES):
             schema = onnx.defs.get_schema(node.op_type, self.graph.opsets.get(domain, 1), domain)
             data = {
                 name: onnx.numpy_helper.from_array(self.graph.constants.value(name, "input"))
@@ -118,8 +144,21 @@ class Values:
                 kind.CopyFrom(self._declared[name])
                 for dim in kind.tensor_type.shape.dim:  # declared sizes are often stale
                     dim.Clear()
+            if _rounds_sizes(node):
+                for dim in kind.tensor_type.shape.dim[2:]:
+                    dim.Clear()
             self._types[name] = kind
             self._known.add(name)
+
+
+def _rounds_sizes(node: onnx.NodeProto) -> bool:
+    """Tell whether ONNX's inference may give a node other spatial sizes than the runtime does."""
+    if node.op_type in ("Resize", "Upsample"):
+        return not any(node.input[3:])
+    is_window = node.op_type == "ConvTranspose" or node.op_type.endswith("Pool")
+    return is_window and any(
+        (a.name == "ceil_mode" and a.i) or a.s.startswith(b"SAME") for a in node.attribute
+    )
 
 
 def _is_small(kind: onnx.TypeProto) -> bool:

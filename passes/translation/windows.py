@@ -13,7 +13,7 @@ from onnxopt.passes.translation.site import Site
 def per_axis(site: Site, name: str, count: int, least: int) -> tuple[int, ...]:
     """Return an attribute that has `count` values, each `least` (its default) or more."""
     values = tuple(site.attribute(name) or [least] * count)
-    if len(values) != count or min(values) < least:
+    if len(values) != count or not all(isinstance(n, int) and n >= least for n in values):
         raise Refusal(
             f"its {name} are {list(values)}, and must be {count} numbers from {least} on",
             malformed=True,
@@ -52,8 +52,10 @@ def read_window(site: Site, kernel: Sequence[int], size: Shape) -> tuple[Window,
             )
             continue
         room = extent + before + after - span
-        site.require(room, "its input is smaller than its kernel")
-        count = room // stride + 1
+        # ORT's pools give one window that hangs over the end by less than a stride.
+        overhang = (stride - 1) * (site.node.op_type != "Conv" and span - before - after > 1)
+        site.require(room + overhang, "its input is smaller than its kernel")
+        count = (maximum(room, 0) if overhang else room) // stride + 1
         if site.attribute("ceil_mode", 0):  # but no window starts in the padding at the far end
             count = minimum(ceil_div(room, stride) + 1, ceil_div(extent + before, stride))
         axes.append((before, after, count))

@@ -153,7 +153,7 @@ def test_another_graph_fails(edit, message):
 
 def test_an_unchanged_model_passes_and_says_that_no_kernel_ran():
     b = GraphBuilder()
-    model = b.model(b.node("Mine", b.input(np.float32, [2]), domain="example"))
+    model = b.model(b.dq(b.node("Mine", b.input(np.uint8, [2]), domain="example")))
     report = onnxopt.validate(model, model)
     assert (report.passed, report.executor, report.kernels) == (True, "none", ())
     assert "No kernel ran" in report.notes[0]

@@ -1,0 +1,83 @@
+"""Optimize a model, and hold the result to the stock runtime."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+
+import onnxopt
+from onnxopt.inspection import InspectReport
+from onnxopt.validation.report import ValidationReport
+from tests.builders import GraphBuilder
+
+
+@dataclass
+class Outcome:
+    optimized: onnx.ModelProto
+    report: InspectReport
+    validation: ValidationReport
+
+    @property
+    def kernels(self):
+        """The kind of each step that launches, in order."""
+        return [s.kind for region in self.report.regions for s in region.steps if s.launches]
+
+    @property
+    def stock(self):
+        return [node.op_type for node in self.report.stock]
+
+    @property
+    def is_identical(self):
+        """Whether every kernel and every output has the stock runtime's bits."""
+        return not any(kernel.different for kernel in self.validation.kernels) and all(
+            output.ours.identical_samples == output.ours.samples
+            for output in self.validation.outputs
+        )
+
+
+def validated(model, feeds, **options):
+    """Optimize and validate, wherever the nodes end up."""
+    optimized = onnxopt.optimize(model, arch=(), **options)
+    validation = onnxopt.validate(model, optimized, inputs=feeds)
+    assert validation.passed, validation.failures
+    assert not [note for note in validation.notes if "has shape" in note]
+    return Outcome(optimized, onnxopt.inspect(optimized), validation)
+
+
+def build(make, **options):
+    """Return the model of `make(builder)`, which names one output or several, and its inputs."""
+    b = GraphBuilder(**options)
+    outputs = make(b)
+    return b.model(*([outputs] if isinstance(outputs, str) else outputs)), b.feeds
+
+
+def on_gpu(make, **options):
+    """Check a model that must become one region, with nothing left over."""
+    outcome = validated(*build(make, **options))
+    assert not outcome.report.stock, outcome.report.stock
+    assert len(outcome.report.regions) == 1
+    assert outcome.validation.kernels
+    assert not all(output.constant for output in outcome.validation.outputs)
+    return outcome
+
+
+def reasons(make, **options):
+    """Return why each kind of node stays on the stock runtime."""
+    report = onnxopt.inspect(build(make, **options)[0])
+    return {node.op_type: node.reason for node in report.stock}
+
+
+def run_stock(model, feeds, *, optimize=True):
+    options = ort.SessionOptions()
+    options.log_severity_level = 4
+    options.intra_op_num_threads = 1
+    if not optimize:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
+    return ort.InferenceSession(source, options, ["CPUExecutionProvider"]).run(None, feeds)
+
+
+def assert_same_bits(found, expected):
+    for ours, theirs in zip(found, expected, strict=True):
+        np.testing.assert_array_equal(ours, theirs, strict=True)

@@ -1,0 +1,83 @@
+"""ONNX's own tests of the operators that we claim, through our kernels."""
+
+import functools
+import re
+import warnings
+
+import numpy as np
+import onnx
+import pytest
+from numpy.testing import assert_allclose
+from onnx import numpy_helper
+from onnx.backend.test.loader import load_model_tests
+
+import onnxopt
+from onnxopt.passes.spell_as_qdq import SPELLINGS
+from onnxopt.passes.translation.translator import OPSETS, TRANSLATORS
+from tests.passes.checks import run_stock
+
+CLAIMED = sorted(
+    name for name in {*TRANSLATORS[""], *SPELLINGS} if onnx.defs.has(name) and name != "Upsample"
+)
+# How many inputs are data. The others are parameters, which become constants.
+DATA_INPUTS = {
+    **dict.fromkeys(["Concat", "Max", "Min", "Sum", "Where"], None),
+    **dict.fromkeys(["Add", "Sub", "Mul", "Div", "PRelu", "Gather", "And", "Or", "Xor"], 2),
+    **dict.fromkeys(["Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal"], 2),
+}
+
+# Every reason for which one of these tests may stay on the stock runtime.
+LIMITS = [
+    r"(is|handles|to) (float[468]|bfloat16|u?int[24]\b|u?int16|uint32|uint64|object)",
+    r"its input is (u?int8|int32|int64|bool)",
+    "quantized in blocks", "type or the rank of its input", "optional outputs", "training mode",
+    "inference-time", "dilated pool", "crops in the mode", "exponent is not", "an empty axis",
+    "'(cubic|tf_crop_and_resize|half_pixel_symmetric)' has no kernel", "antialiases",
+    "aspect ratio",
+]  # fmt: skip
+# Here ONNX Runtime counts fewer taps than ONNX's test does, and we follow the runtime.
+STOCK_DIFFERS = ["test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"]
+
+
+@functools.cache
+def node_tests():
+    with warnings.catch_warnings(action="ignore"):
+        return [test for test in load_model_tests(kind="node") if "expanded" not in test.name]
+
+
+def as_array(value):
+    return numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
+
+
+def load(test):
+    """Return a test's model with its parameters made constant, its inputs and its outputs."""
+    model = onnx.ModelProto()
+    model.CopyFrom(test.model)
+    model.opset_import[0].version = max(model.opset_import[0].version, OPSETS[0])
+    inputs, outputs = ([as_array(value) for value in part] for part in test.data_sets[0])
+    feeds = dict(zip([value.name for value in model.graph.input], inputs, strict=True))
+    count = DATA_INPUTS.get(model.graph.node[0].op_type, 1) or len(feeds)
+    for name in list(feeds)[count:]:
+        model.graph.initializer.append(numpy_helper.from_array(np.asarray(feeds.pop(name)), name))
+    del model.graph.input[count:]
+    return model, feeds, outputs
+
+
+@pytest.mark.parametrize("op_type", CLAIMED)
+def test_operator(op_type):
+    ran = 0
+    for test in node_tests():
+        if [node.op_type for node in test.model.graph.node] != [op_type]:
+            continue
+        model, feeds, expected = load(test)
+        fast = onnxopt.optimize(model, arch=())
+        if stock := onnxopt.inspect(fast).stock:
+            assert re.search("|".join(LIMITS), stock[0].reason), test.name
+            continue
+        if test.name in STOCK_DIFFERS:
+            expected = run_stock(model, feeds)
+        found = onnxopt.interpret(fast, {name: np.asarray(x) for name, x in feeds.items()})
+        for ours, theirs in zip(found, expected, strict=True):
+            assert_allclose(ours, theirs, test.rtol, test.atol, strict=True, err_msg=test.name)
+        ran += 1
+    assert ran
