@@ -37,13 +37,21 @@ class Weights:
         self.taps = math.prod(conv.window.kernel)
         self.kernel = conv.window.kernel
         self.input_zero = conv.input_zero - 128 * input_is_flipped
-        filters = conv.weights.reshape(self.columns, self.group_channels, self.taps)
-        self._centred = filters.astype(np.int16) - conv.weight_zero.astype(np.int16)[:, None, None]
+        # A dense layer may fill much of the memory, so nothing on its way widens or copies it.
+        self._filters = conv.weights.reshape(self.columns, self.group_channels, self.taps)
+        self._zero = conv.weight_zero.astype(np.int16)
         self._signed_zero = conv.weight_zero - 128 * (conv.weights.dtype == UINT8)
         self._group = np.arange(self.columns) // (self.columns // self.groups)
-        zeros = self.input_zero.reshape(self.groups, -1)[self._group]
-        share = (self._centred.sum(axis=2, dtype=np.int32) * zeros).sum(axis=1, dtype=np.int64)
+        zeros = self.input_zero.reshape(self.groups, -1).astype(np.int64)
+        grouped = self._filters.reshape(self.groups, -1, self.group_channels, self.taps)
+        share = np.einsum("gnct,gc->gn", grouped, zeros).reshape(-1)
+        share -= self.taps * zeros.sum(axis=1)[self._group] * self._zero
         self._bias = (conv.bias - share).astype(np.int32)
+
+    @property
+    def _centred(self) -> Array:
+        centred: Array = self._filters - self._zero[:, None, None]
+        return centred
 
     def bias(self, columns: int) -> Array:
         """Return the bias, with the input zero point's share, for `columns` channels."""
@@ -71,7 +79,8 @@ class Weights:
         """
         grouping = self.grouping()
         columns = grouping.columns * grouping.groups
-        fits = self._centred.min() >= -128 and self._centred.max() <= 127
+        low, high = (end(self._filters, axis=(1, 2)) - self._zero for end in (np.min, np.max))
+        fits = low.min() >= -128 and high.max() <= 127
         zero = np.pad(self._signed_zero * (not fits), (0, columns - self.columns))
         depth = self.taps * grouping.channels
         packed = np.empty((columns, round_up(depth, VECTOR_BYTES)), np.int8)
@@ -82,7 +91,8 @@ class Weights:
             rows = slice(group * group_columns, (group + 1) * group_columns)
             start = group % (self.groups // grouping.groups) * self.group_channels
             block = blocks[rows, :, start : start + self.group_channels]
-            np.add(block, self._centred[rows].transpose(0, 2, 1), out=block, casting="unsafe")
+            shift = (zero[rows] - self._zero[rows]).astype(np.int8)[:, None, None]
+            np.add(self._filters[rows].transpose(0, 2, 1).view(np.int8), shift, out=block)
         return packed, None if fits else zero.astype(np.int32)
 
     def for_depthwise(self) -> Array:

@@ -62,6 +62,7 @@ def bench(
         except UnavailableError as error:
             rivals.append(Contender(name, provider, None, str(error)))
     progress("Timing", len(entries) + 1, len(entries) + 1)
+    launches, ceilings = profile_launches(source, fast, feeds) if profile else ((), None)
     return BenchReport(
         gpu=gpu.name,
         driver=f"CUDA {driver_version()}",
@@ -72,7 +73,8 @@ def bench(
         ours=Contender("optimized", "onnxopt", ours),
         rivals=tuple(rivals),
         verdict=verdict(ours, rivals),
-        profile=profile_launches(source, fast, feeds) if profile else (),
+        profile=launches,
+        ceilings=ceilings,
     )
 
 

@@ -20,8 +20,8 @@ _TILE = ("BLOCK_ROWS", "BLOCK_COLUMNS", "BLOCK_DEPTH", "STRIP")
 
 def profile_launches(
     original: Model, optimized: Model, feeds: Mapping[str, Array]
-) -> tuple[LaunchProfile, ...]:
-    """Return every launch of a run on `feeds`, ordered by the time that it loses."""
+) -> tuple[tuple[LaunchProfile, ...], Ceilings]:
+    """Return every launch of a run on `feeds`, ordered by the time that it loses, and the roof."""
     index = GraphIndex(original)
     rows: list[LaunchProfile] = []
     with CudaDevice() as device:
@@ -32,7 +32,7 @@ def profile_launches(
             values = Reference(index, feeds, inner).values if inner else feeds
             with PlanRun(region.plan, region.blobs, device, [values[n] for n in names]) as run:
                 rows += _launches(label(region.node), run, device, ceilings)
-    return tuple(sorted(rows, key=lambda row: -row.lost_microseconds))
+    return tuple(sorted(rows, key=lambda row: -row.lost_microseconds)), ceilings
 
 
 def _launches(

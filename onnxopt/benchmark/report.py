@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from onnxopt.benchmark.roofline import Ceilings
 from onnxopt.validation.report import ValidationReport
 
 Provider = Literal["onnxopt", "cpu", "cuda", "tensorrt"]
@@ -75,3 +76,4 @@ class BenchReport:
     rivals: tuple[Contender, ...]
     verdict: str  # in words, against the fastest rival
     profile: tuple[LaunchProfile, ...] = ()  # where it was asked for; the most time lost first
+    ceilings: Ceilings | None = None  # from which the profile's floors follow

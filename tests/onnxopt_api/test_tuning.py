@@ -82,7 +82,7 @@ def test_a_machine_with_no_gpu_tunes_from_a_copied_file(measured, tmp_path):
     foreign = {"schedule": Schedule("depthwise", 128, 10**6, 1)}
     for number, change in enumerate([*stale, foreign]):
         file.append(tmp_path / str(number), replace(entry, **change))
-        with pytest.raises(onnxopt.UnavailableError, match="no GPU.*holds no measurement"):
+        with pytest.raises(onnxopt.UnavailableError, match=r"no GPU.*holds no measurement"):
             tuned(tmp_path / str(number))
 
 

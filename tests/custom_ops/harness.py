@@ -1,0 +1,63 @@
+"""Lower a model that is one region, and run it with the tiles that a GPU would get."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxopt.analysis import analyze
+from onnxopt.custom_ops.execution import PlanRun
+from onnxopt.custom_ops.lowering.region import lower
+from onnxopt.custom_ops.lowering.schedules import by_rule
+from onnxopt.graph_index import GraphIndex
+from onnxopt.model_files import load
+from onnxopt.packaging import assemble
+from onnxopt.shape_hints import symbol_values
+from onnxopt.validation.stock import Reference
+
+
+def lowered(model, shape=None, schedule=None):
+    """With `schedule`, every convolution takes it."""
+
+    def choose(task):
+        return (schedule,) if schedule and task.op.kind != "sum" else by_rule(task)
+
+    analysis = analyze(load(model))
+    assert len(analysis.regions) == 1 and not analysis.stock, analysis.stock
+    return lower(analysis.regions[0], symbol_values(analysis, shape), choose)
+
+
+def launched(plan, shapes):
+    """Return the kernel of each launch of a run on inputs of these shapes."""
+    sizes = plan.evaluate(shapes)
+    launches = (launch for step in plan.steps for launch in step.launches)
+    return [plan.kernels[launch.kernel] for launch in launches if sizes[launch.blocks]]
+
+
+def stock(model, feeds):
+    names = [output.name for output in model.graph.output]
+    values = Reference(GraphIndex(load(model)), feeds, names).values
+    return [values[name] for name in names]
+
+
+def assert_identical(ours, expected):
+    for a, b in zip(ours, expected, strict=True):
+        np.testing.assert_array_equal(a, b, strict=True)
+
+
+@dataclass
+class Executor:
+    device: object
+    arch: str | None
+    compiler: object
+    producers: tuple = ()  # of the latest run's launches
+
+    def run(self, model, feeds, *, shape=None, schedule=None):
+        shape = shape or {name: [max(n, 1) for n in x.shape] for name, x in feeds.items()}
+        part = lowered(model, shape, schedule)
+        jobs = [self.compiler.submit(k, self.arch) for k in part.plan.kernels if self.arch]
+        plan, blobs = assemble(part, {self.arch: [job.result() for job in jobs]} if jobs else {})
+        inputs = [feeds[port.name] for port in plan.inputs]
+        self.producers = tuple(k.producer for k in launched(plan, [x.shape for x in inputs]))
+        with PlanRun(plan, blobs, self.device, inputs) as run:
+            results = dict(zip((port.name for port in plan.outputs), run.run(), strict=True))
+        return [results[output.name] for output in model.graph.output]

@@ -1,0 +1,86 @@
+"""Layouts, memory and the choice of kernels. Nothing here runs a kernel."""
+
+import itertools
+import json
+
+import numpy as np
+import pytest
+
+from onnxopt.custom_ops.lowering.schedules import SHARED_BYTES, Gemm
+from onnxopt.custom_ops.plan import Plan
+from onnxopt.errors import InvalidInputError
+from tests.builders import GraphBuilder
+from tests.custom_ops.harness import launched, lowered
+
+U8 = np.uint8
+
+
+def start(channels=16, size=14):
+    b = GraphBuilder()
+    return b, b.input(U8, (1, channels, size, size), declared=["n", channels, size, size])
+
+
+def producers(b, y):
+    shapes = [x.shape for x in b.feeds.values()]
+    return [kernel.producer for kernel in launched(lowered(b.model(y)).plan, shapes)]
+
+
+def test_a_chain_of_any_length_needs_two_buffers():
+    b, x = start()
+    for _ in range(12):
+        x = b.qlinear_conv(x, 16, 16)
+    plan = lowered(b.model(x)).plan
+    sizes = plan.evaluate([(5, 16, 14, 14)])
+    assert [sizes[size] for size in plan.scratch] == [5 * 16 * 14 * 14] * 2
+    assert len(plan.kernels) <= 5  # layers that differ only in their numbers share code
+
+
+def test_concat_and_slice_of_channels_copy_nothing():
+    b, x = start()
+    joined = b.Concat(b.qlinear_conv(x, 16, 32), b.qlinear_conv(x, 16, 24), axis=1)
+    y = b.qlinear_conv(b.Slice(joined, [16], [56], [1]), 40, 16)
+    assert producers(b, y) == ["elementwise", "conv", "conv", "conv"]
+
+
+def test_a_channels_last_model_pays_for_no_transpose():
+    b = GraphBuilder()
+    x = b.Transpose(b.q(b.input(np.float32, (1, 8, 8, 3))), perm=[0, 3, 1, 2])
+    y = b.dq(b.Transpose(b.qlinear_conv(x, 3, 16), perm=[0, 2, 3, 1]))
+    assert producers(b, y)[:2] == ["elementwise", "conv"]
+    assert len(producers(b, y)) <= 3
+
+
+def test_exactly_one_variant_runs_and_tiles_grow_with_the_batch():
+    b, x = start(512, 7)
+    plan = lowered(b.model(b.qlinear_conv(x, 512, 512, (3, 3), pads=[1] * 4))).plan
+    widths = []
+    for batch in (1, 2, 8, 32, 128, 1000):
+        (conv,) = (k for k in launched(plan, [(batch, 512, 7, 7)]) if k.producer == "conv")
+        widths.append(dict(conv.constants)["BLOCK_COLUMNS"])
+    assert widths == sorted(widths)
+    assert widths[0] == 16 and widths[3] == 128
+
+
+def test_every_tile_fits_every_supported_gpu():
+    choices = (1, 49, 3136, 400_000), (16, 80, 2048), (4, 32, 144, 2048), (1, 9), [1], (False, True)
+    for gemm in itertools.starmap(Gemm, itertools.product(*choices)):
+        for tile in (gemm.default(), *gemm.candidates()):
+            assert (tile.rows + tile.columns) * tile.depth * tile.stages <= SHARED_BYTES, gemm
+
+
+def test_a_batch_whose_rows_pass_32_bits_is_refused():
+    b, x = start(size=1024)
+    plan = lowered(b.model(b.qlinear_conv(x, 16, 16))).plan
+    plan.evaluate([(2000, 16, 1024, 1024)])
+    with pytest.raises(InvalidInputError, match="split the batch"):
+        plan.evaluate([(2048, 16, 1024, 1024)])
+
+
+def test_a_plan_survives_storage_and_refuses_another_version():
+    b, x = start()
+    plan = lowered(b.model(b.qlinear_conv(x, 16, 16))).plan
+    assert Plan.from_bytes(plan.to_bytes()) == plan
+    data = json.loads(plan.to_bytes())
+    for change, message in [({"version": 2}, "upgrade onnxopt"), ({"sizes": 3}, "plan.sizes is 3")]:
+        with pytest.raises(InvalidInputError, match=message):
+            Plan.from_bytes(json.dumps(data | change).encode())
