@@ -5,16 +5,10 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass
 
-import numpy as np
-import onnx
-
 from onnxopt.custom_ops.lowering.region import refusal
 from onnxopt.custom_ops.ops import Region
-from onnxopt.errors import InvalidInputError
-from onnxopt.graph_index import GraphIndex, label
+from onnxopt.graph_index import GraphIndex
 from onnxopt.model_files import Model
-from onnxopt.passes import stock
-from onnxopt.passes.constants import is_pure
 from onnxopt.passes.fuse import fuse
 from onnxopt.passes.hoist import hoist
 from onnxopt.passes.normalize import normalize
@@ -24,9 +18,9 @@ from onnxopt.passes.tabulate import tabulate
 from onnxopt.passes.translation.translator import translate
 from onnxopt.passes.translation.values import Values
 from onnxopt.passes.working_graph import WorkingGraph
+from onnxopt.trial_run import reject_what_cannot_run
 
 _OVERRIDABLE_FROM_IR_VERSION = 4
-_PROBE_EXTENT = 32
 
 
 @dataclass(frozen=True)
@@ -56,35 +50,8 @@ def analyze(model: Model, *, freeze_initializers: bool = False) -> Analysis:
     normalize(graph)
     translation = translate(graph, refusal)
     parts = partition(translation)
-    for position, reason in parts.stock.items():
-        if reason.malformed:
-            _reject_unless_stock_runs(translation.values, index.nodes[position], reason)
+    reject_what_cannot_run(translation.values, parts.stock)
     regions = [hoist(tabulate(fuse(region), translation.values)) for region in parts.regions]
     return Analysis(
         index, translation.values, regions, parts.stock, listed if freeze else frozenset()
     )
-
-
-def _reject_unless_stock_runs(values: Values, node: onnx.NodeProto, reason: Refusal) -> None:
-    """A node that breaks ONNX's rules may stay, but only if the stock runtime can run it."""
-    index = values.graph.index
-    feeds, part = {}, index.between(values.named, node.output[:1])
-    if not all(is_pure(index.nodes[position]) for position in part):
-        return
-    for name in index.free_names(part):
-        if name in values.named:
-            tensor = values.named[name]
-            shape = [n if isinstance(n, int) else _PROBE_EXTENT for n in tensor.shape]
-            feeds[name] = np.zeros(shape, tensor.dtype)
-        elif name not in index.stored:
-            kind = next(v for v in index.model.proto.graph.input if v.name == name).type.tensor_type
-            if not kind.elem_type or not kind.HasField("shape"):
-                return
-            shape = [d.dim_value if d.dim_value > 0 else _PROBE_EXTENT for d in kind.shape.dim]
-            feeds[name] = np.zeros(shape, onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type))
-    try:
-        stock.evaluate(index, feeds, node.output[0], fused=False)
-    except Refusal:
-        raise InvalidInputError(
-            f"node {label(node)!r} ({node.op_type}) is not valid: {reason.reason}"
-        ) from None

@@ -45,6 +45,12 @@ def is_name(dim_param: str) -> bool:
     return any(map(str.isalpha, dim_param)) and dim_param.lower() not in _NO_NAMES
 
 
+def tensor_type(array: Array) -> onnx.TypeProto:
+    """Return the type and static shape of `array`."""
+    kind = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+    return onnx.helper.make_tensor_type_proto(kind, array.shape)
+
+
 class GraphIndex:
     """The main graph of a model, indexed by tensor name. Nodes are known by their position."""
 
@@ -97,6 +103,11 @@ class GraphIndex:
         made = {name for index in nodes for name in self.nodes[index].output}
         used = (name for index in nodes for name in self.reads[index])
         return list(dict.fromkeys(name for name in used if name not in made))
+
+    def extract_for(self, given: Mapping[str, Array], wanted: Sequence[str]) -> onnx.ModelProto:
+        """Like `extract`, for inputs with the types and shapes of these arrays."""
+        used = [*self.free_names(self.between(given, wanted)), *wanted]
+        return self.extract({n: tensor_type(given[n]) for n in used if n in given}, wanted)
 
     def extract(
         self, given: Mapping[str, onnx.TypeProto], wanted: Sequence[str]

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import onnx
 import onnxruntime as ort
 
 from onnxopt.custom_ops.device import Device
@@ -14,7 +13,7 @@ from onnxopt.custom_ops.interpreter import Interpreter
 from onnxopt.custom_ops.plan import DOMAIN
 from onnxopt.custom_ops.tensor import Array
 from onnxopt.errors import InvalidInputError
-from onnxopt.graph_index import GraphIndex
+from onnxopt.graph_index import GraphIndex, tensor_type
 from onnxopt.model_files import Model, ModelSource, load
 from onnxopt.regions import read_regions
 
@@ -52,10 +51,7 @@ def _compute(index: GraphIndex, known: dict[str, Any], names: Sequence[str]) -> 
     """Return tensors, running the stock nodes that make those not yet known."""
     if wanted := [name for name in dict.fromkeys(names) if name not in known]:
         types = {value.name: value.type for value in index.model.proto.graph.input}
-        for name in known.keys() - types.keys():
-            kind = onnx.helper.np_dtype_to_tensor_dtype(known[name].dtype)
-            types[name] = onnx.helper.make_tensor_type_proto(kind, known[name].shape)
-        part = index.extract({name: types[name] for name in known}, wanted)
+        part = index.extract({n: types.get(n) or tensor_type(known[n]) for n in known}, wanted)
         options = ort.SessionOptions()
         options.log_severity_level = 3
         session = ort.InferenceSession(part.SerializeToString(), options, ["CPUExecutionProvider"])

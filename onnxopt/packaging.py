@@ -17,12 +17,12 @@ from onnxopt.custom_ops.plan import DOMAIN, Binary, Plan, Span, Target
 from onnxopt.custom_ops.sizes import round_up
 from onnxopt.custom_ops.tensor import Tensor
 from onnxopt.graph_index import label
-from onnxopt.model_files import Model
+from onnxopt.model_files import Model, with_initializers
 from onnxopt.protos import copy_without
 from onnxopt.regions import fingerprint, set_nodes
 
 _FUNCTIONS_FROM_IR_VERSION = 8
-_BLOB_BYTES = 1 << 26  # far below protobuf's limit on a tensor, and cheap to copy
+_BLOB_BYTES = 1 << 20  # small pieces share an initializer, and large ones are never copied
 _ALIGNMENT = 256
 
 Code = Mapping[str, Sequence[Compiled]]
@@ -102,18 +102,24 @@ def package(analysis: Analysis, lowered: Sequence[Lowered], code: Sequence[Code]
         graph.value_info.append(
             onnx.helper.make_tensor_value_info(y.name, onnx_type(y.dtype), dims)
         )
+    data: dict[str, Bytes] = {}
     calls = [
-        _add_function(proto, analysis, region_name(number), *parts)
+        _add_function(proto, data, analysis, region_name(number), *parts)
         for number, parts in enumerate(zip(lowered, code, strict=True))
     ]
     set_nodes(proto, [*analysis.index.nodes, *calls])
-    return Model(proto, analysis.index.model.folder)
+    return with_initializers(Model(proto, analysis.index.model.folder), data)
 
 
 def _add_function(
-    proto: onnx.ModelProto, analysis: Analysis, name: str, lowered: Lowered, code: Code
+    proto: onnx.ModelProto,
+    data: dict[str, Bytes],
+    analysis: Analysis,
+    name: str,
+    lowered: Lowered,
+    code: Code,
 ) -> onnx.NodeProto:
-    """Add a region's function and initializers to the model, and return the node that calls it."""
+    """Add a region's function to `proto` and its initializers to `data`. Return its call."""
     index = analysis.index
     inputs, outputs = (
         [port.name for port in p] for p in (lowered.plan.inputs, lowered.plan.outputs)
@@ -137,9 +143,6 @@ def _add_function(
     extras = {f"data{number}": blob for number, blob in enumerate(blobs.values())}
     extras["plan"] = np.frombuffer(text, np.uint8)
     names = [f"{DOMAIN}/{name}/{suffix}" for suffix in extras]
-    for tensor, data in zip(names, extras.values(), strict=True):
-        proto.graph.initializer.add(
-            name=tensor, data_type=onnx.TensorProto.UINT8, dims=data.shape, raw_data=data.tobytes()
-        )
+    data.update(zip(names, extras.values(), strict=True))
     function.input.extend([*inputs, *weights, *names])
     return onnx.helper.make_node(name, function.input, outputs, name, domain=DOMAIN)

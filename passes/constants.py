@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-import numpy as np
 import onnx
 
 from onnxopt.custom_ops.tensor import Array
@@ -32,11 +31,17 @@ class Constants:
         self._values: dict[str, Array] = {}
         # Each tensor that follows from initializers alone, and an overridable one among those.
         self._blockers = {name: name if name in overridable else "" for name in index.stored}
+        self.from_shapes: set[str] = set()  # tensors that follow from shapes and constants
         for position in order:
             node, reads = index.nodes[position], index.reads[position]
             if all(name in self._blockers for name in reads) and is_pure(node):
                 blocker = max((self._blockers[name] for name in reads), default="")
                 self._blockers.update((name, blocker) for name in node.output if name)
+            elif node.op_type in ("Shape", "Size") or all(map(self._is_static, reads)):
+                self.from_shapes.update(node.output if is_pure(node) else ())
+
+    def _is_static(self, name: str) -> bool:
+        return name in self.from_shapes or name in self
 
     def __contains__(self, name: str) -> bool:
         return self._blockers.get(name) == ""
@@ -65,6 +70,6 @@ class Constants:
             if node.op_type == "Constant" and [a.name for a in node.attribute] == ["value"]:
                 return index.model.array(node.attribute[0].t)
             if node.op_type != "Identity":
-                return np.asarray(stock.evaluate(index, {}, name, fused=False))
+                return stock.evaluate(index, {}, name, fused=False)
             name = node.input[0]
         return index.array(name)

@@ -193,6 +193,8 @@ class _Partitioner:
             outputs = [name for name in self.index.nodes[position].output if name]
             known = [r[name] for r in (self.refusals, inherited) for name in outputs if name in r]
             reason = known[0] if known else _SHAPE if self._does_work(position) else _CONSTANT
+            if reason is _NOT_WORTH and outputs[0] in self.graph.constants.from_shapes:
+                reason = _SHAPE
             for name in self.index.reads[position]:
                 inherited.setdefault(name, _NOT_WORTH if reason is _AT_THE_EDGE else reason)
             if self._does_work(position) or reason.malformed or is_all_constant:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-import onnx
+import numpy as np
 import onnxruntime as ort
 
 from onnxopt.custom_ops.tensor import Array
@@ -14,13 +14,19 @@ from onnxopt.passes.refusal import Refusal
 
 def evaluate(index: GraphIndex, feeds: Mapping[str, Array], name: str, *, fused: bool) -> Array:
     """Return the tensor `name`. With `fused`, QDQ groups run as the integer operators they mean."""
-    types = {
-        key: onnx.helper.make_tensor_type_proto(
-            onnx.helper.np_dtype_to_tensor_dtype(array.dtype), array.shape
-        )
-        for key, array in feeds.items()
-    }
-    part = index.extract(types, [name])
+    part = index.extract_for(feeds, [name])
+    needed = {x.name: feeds[x.name] for x in part.graph.input}
+    try:
+        (result,) = session(part.SerializeToString(), fused=fused).run(None, needed)
+    except Exception as error:  # ORT's errors share no other base
+        raise Refusal(f"the stock runtime cannot compute {name!r}: {error}") from error
+    if not isinstance(result, np.ndarray):
+        raise Refusal(f"{name!r} is not a tensor")
+    return result
+
+
+def session(model: bytes, *, fused: bool) -> ort.InferenceSession:
+    """Return a quiet session on one core."""
     options = ort.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = 1
@@ -30,9 +36,4 @@ def evaluate(index: GraphIndex, feeds: Mapping[str, Array], name: str, *, fused:
     )
     options.add_session_config_entry("session.qdqisint8allowed", "1")
     options.add_session_config_entry("session.disable_double_qdq_remover", "1")
-    try:
-        session = ort.InferenceSession(part.SerializeToString(), options, ["CPUExecutionProvider"])
-        result: Array = session.run(None, {x.name: feeds[x.name] for x in part.graph.input})[0]
-    except Exception as error:  # ORT's errors share no other base
-        raise Refusal(f"the stock runtime cannot compute {name!r}: {error}") from error
-    return result
+    return ort.InferenceSession(model, options, ["CPUExecutionProvider"], enable_fallback=False)

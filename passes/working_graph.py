@@ -89,6 +89,9 @@ class WorkingGraph:
         attributes = [
             ir.serde.deserialize_attribute(a) for a in node.attribute if a.type in _PLAIN_ATTRIBUTES
         ]
+        for a in node.attribute:  # its data may be external, which only the model can read
+            if node.op_type == "ConstantOfShape" and a.HasField("t"):
+                attributes.append(ir.AttrTensor(a.name, ir.tensor(self.index.model.array(a.t))))
         outputs = [self._new_value(name) for name in node.output]
         twin = ir.Node(domain, node.op_type, inputs, attributes, outputs=outputs)
         if refusal:

@@ -9,12 +9,12 @@ import onnxruntime as ort
 
 from onnxopt.custom_ops.device import Device
 from onnxopt.custom_ops.execution import PlanRun
-from onnxopt.graph_index import GraphIndex, label
+from onnxopt.graph_index import GraphIndex, label, tensor_type
 from onnxopt.model_files import Model, fits_one_file
 from onnxopt.regions import PackagedRegion
 from onnxopt.runtime import session
 from onnxopt.validation.stepwise import RunFailure
-from onnxopt.validation.stock import session_source, tensor_type
+from onnxopt.validation.stock import session_source
 from onnxopt.validation.tracing import Array
 
 
@@ -44,7 +44,7 @@ def check_provider(
         planned = run.run()
     feeds = {node.input[port.position]: inputs[port.name] for port in plan.inputs}
     names = [node.output[port.position] for port in plan.outputs]
-    alone = optimized.extract({name: tensor_type(x) for name, x in feeds.items()}, names)
+    alone = optimized.extract_for(feeds, names)
     for output, array in zip(alone.graph.output, planned, strict=True):
         output.CopyFrom(onnx.helper.make_value_info(output.name, tensor_type(array)))
     for name, a, b in zip(names, run_provider(Model(alone), feeds), planned, strict=True):

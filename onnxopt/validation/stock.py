@@ -13,7 +13,7 @@ import onnx
 import onnxruntime as ort
 
 from onnxopt.errors import InvalidInputError
-from onnxopt.graph_index import GraphIndex
+from onnxopt.graph_index import GraphIndex, tensor_type
 from onnxopt.model_files import Model, embed, fits_one_file, save
 from onnxopt.validation.misreadings import misreads_a_bias
 from onnxopt.validation.tracing import Array
@@ -48,7 +48,7 @@ def _stock_errors() -> Iterator[None]:
 def session_source(model: Model) -> Iterator[bytes | str]:
     """Yield what an InferenceSession opens: bytes, or a path for a model too large for them."""
     if fits_one_file(model):
-        yield (embed(model) if model.folder else model.proto).SerializeToString()
+        yield model.to_bytes()
         return
     with tempfile.TemporaryDirectory(prefix="onnxopt-") as folder:
         save(model, Path(folder, "model.onnx"))
@@ -87,16 +87,9 @@ def run(model: Model, feeds: Mapping[str, Array]) -> dict[str, Array]:
         return dict(zip(names, session.run(names, needed, options), strict=True))
 
 
-def tensor_type(array: Array) -> onnx.TypeProto:
-    """Return the type and static shape of `array`."""
-    kind = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
-    return onnx.helper.make_tensor_type_proto(kind, array.shape)
-
-
 def part(index: GraphIndex, given: Mapping[str, Array], wanted: Sequence[str]) -> Model:
     """Return the piece of a graph that computes `wanted`, in a form that cannot saturate."""
-    types = {name: tensor_type(array) for name, array in given.items()}
-    return unsigned(Model(index.extract(types, list(dict.fromkeys(wanted)))))
+    return unsigned(Model(index.extract_for(given, list(dict.fromkeys(wanted)))))
 
 
 def _with_open_sizes(model: Model) -> Model:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
-from onnxopt.graph_index import GraphIndex
+from onnxopt.graph_index import GraphIndex, tensor_type
 from onnxopt.model_files import Model
 from onnxopt.validation import float_bounds, stock
 from onnxopt.validation.agreement import differs, distance, largest
@@ -196,7 +196,7 @@ class Tolerance:
         graph = onnx.helper.make_graph(
             [node],
             "node",
-            [onnx.helper.make_value_info(name, stock.tensor_type(x)) for name, x in feeds.items()],
+            [onnx.helper.make_value_info(name, tensor_type(x)) for name, x in feeds.items()],
             [onnx.ValueInfoProto(name=name) for name in node.output if name],
         )
         source = self._model.proto

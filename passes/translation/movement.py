@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from onnxopt.custom_ops import ops
 from onnxopt.custom_ops.sizes import Dim, Shape, ceil_div, is_nonnegative, maximum, minimum, product
 from onnxopt.custom_ops.tensor import Tensor
@@ -154,6 +156,14 @@ def _expand(site: Site) -> Tensor:
     )
 
 
+def _constant_of_shape(site: Site) -> Tensor:
+    fill, shape = site.attribute("value"), site.sizes(0, "shape") or []
+    for extent in shape:
+        site.require(extent, "its shape has a negative size")
+    data = np.zeros((), np.float32) if fill is None else fill.numpy().reshape(())
+    return site.move(ops.Expand(), [Tensor.of(data)], shape)
+
+
 def _shuffle_blocks(site: Site) -> Tensor:
     x, block = site.input(0, None, 4), site.attribute("blocksize", 0)
     site.require(min(block - 1, -abs(x.rank - 4)), "it needs four axes and a block size")
@@ -180,4 +190,5 @@ TRANSLATORS: dict[str, Translator] = {
     "Split": _split,
     "Concat": _concat,
     "Expand": _expand,
+    "ConstantOfShape": _constant_of_shape,
 }

@@ -1,4 +1,4 @@
-"""Pad, Gather, Tile and Resize: expressions that compute where to load, and fuse like any other."""
+"""Pad, Gather, Resize and others that compute with coordinates, and fuse like any expression."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from onnxopt.custom_ops.epilogue import (
     clip,
     where,
 )
-from onnxopt.custom_ops.sizes import Dim, is_nonnegative, maximum, minimum, product
+from onnxopt.custom_ops.sizes import Dim, ceil_div, is_nonnegative, maximum, minimum, product
 from onnxopt.custom_ops.tensor import BYTES, DTYPES, FLOATS, INDICES, Tensor
 from onnxopt.passes.refusal import Refusal
 from onnxopt.passes.translation.elementwise import rounded
@@ -109,6 +109,15 @@ def _tile(site: Site) -> Tensor:
     }
     shape = [extent * count for extent, count in zip(x.shape, repeats, strict=True)]
     return site.emit(_sample(x, indices), x.dtype, shape)
+
+
+def _range(site: Site) -> Tensor:
+    (start,), (limit,) = (site.sizes(position, "bound") or [] for position in (0, 1))
+    (step,) = site.integers(2, "delta") or []
+    site.require(abs(step) - 1, "its step is zero")
+    count = maximum(ceil_div((limit - start) * (1 if step > 0 else -1), abs(step)), 0)
+    value, dtype = Coordinate(0) * step + start, site.input(2, INDICES + FLOATS).dtype
+    return site.emit(apply("to_float", value) if dtype in FLOATS else value, dtype, [count])
 
 
 def _to_float(size: Dim) -> Expr:
@@ -263,4 +272,4 @@ def _blend_bytes(x: Tensor, places: dict[int, Expr]) -> Expr:
 
 
 GROUP_TRANSLATORS: dict[str, Translator] = {"Resize": _resize, "Upsample": _resize}
-TRANSLATORS = {**GROUP_TRANSLATORS, "Pad": _pad, "Gather": _gather, "Tile": _tile}
+TRANSLATORS = {**GROUP_TRANSLATORS, "Pad": _pad, "Gather": _gather, "Tile": _tile, "Range": _range}

@@ -8,24 +8,24 @@ from collections.abc import Callable
 import numpy as np
 
 from onnxopt.custom_ops.sizes import Dim, is_nonnegative, maximum, minimum, product
-from onnxopt.custom_ops.tensor import BOOL, FLOAT32, INDICES, INT64, Array, DType, Tensor
+from onnxopt.custom_ops.tensor import BOOL, FLOAT32, INDICES, INT64, Array, DType
 from onnxopt.passes import stock
-from onnxopt.passes.constants import is_pure
 from onnxopt.passes.normal_form import dtype_of
 from onnxopt.passes.refusal import Refusal, reading_a_node
 from onnxopt.passes.translation.movement import reshaped, sliced
 from onnxopt.passes.translation.site import Site, checked_axis
-from onnxopt.passes.translation.values import Sizes
+from onnxopt.passes.translation.values import Sizes, Values
 
 
 def follow_sizes(site: Site) -> list[Sizes] | None:
     """Return the node's outputs, or None if they do not follow from shapes and constants."""
-    node = site.node
-    if node.op_type not in ("Shape", "Size") and site.values.sizes.keys().isdisjoint(node.inputs):
+    node, graph = site.node, site.values.graph
+    names = [graph.name(value) for value in node.outputs]
+    if not graph.constants.from_shapes.issuperset(names):
         return None
     try:
         with reading_a_node():
-            if folded := _fold(site):
+            if folded := _fold(site.values, names):
                 return folded
             if not node.domain and node.op_type in OPERATORS:
                 array = np.asarray(OPERATORS[node.op_type](site), object)
@@ -36,20 +36,17 @@ def follow_sizes(site: Site) -> list[Sizes] | None:
     return None
 
 
-def _fold(site: Site) -> list[Sizes] | None:
-    """Have the stock runtime compute a node whose sizes are all known, whatever its operator."""
-    graph, feeds, sources = site.values.graph, {}, list[Tensor]()
-    for value in site.node.inputs:
-        if value is not None and not graph.is_constant(value):
-            sizes = site.values.sizes.get(value)
-            if not sizes or not sizes.is_known:
-                return None
-            feeds[graph.name(value)] = sizes.array
-            sources += sizes.sources
-    names = [graph.name(value) for value in site.node.outputs]
-    if not all(names) or not is_pure(graph.index.nodes[graph.index.producers[names[0]]]):
+def _fold(values: Values, names: list[str]) -> list[Sizes] | None:
+    """Have the stock runtime compute what follows from known sizes, whatever the operators."""
+    index = values.graph.index
+    read = index.free_names(index.between(values.named, names))
+    read = [name for name in read if name not in values.graph.constants]
+    given = {name: values.sizes[name] for name in read if name in values.sizes}
+    if len(given) < len(read) or not all(sizes.is_known for sizes in given.values()):
         return None
-    arrays = [stock.evaluate(graph.index, feeds, name, fused=False) for name in names]
+    feeds = {name: sizes.array for name, sizes in given.items()}
+    sources = [x for sizes in given.values() for x in sizes.sources]
+    arrays = [stock.evaluate(index, feeds, name, fused=False) for name in names]
     return [Sizes.of(array, array.dtype, sources) for array in arrays]
 
 
@@ -62,7 +59,7 @@ def _result_type(site: Site) -> DType:
 
 
 def _type(site: Site, position: int) -> DType:
-    sizes = site.values.sizes.get(site.node.inputs[position])
+    sizes = site.values.sizes_of(site.node.inputs[position])
     return sizes.dtype if sizes else site.input(position).dtype
 
 
@@ -81,7 +78,7 @@ def _known(sizes: list[Dim] | tuple[Dim, ...]) -> list[int]:
 
 
 def _shape(site: Site) -> Array:
-    if sizes := site.values.sizes.get(site.node.inputs[0]):
+    if sizes := site.values.sizes_of(site.node.inputs[0]):
         shape, sources = sizes.array.shape, sizes.sources
     else:
         x = site.input(0)
@@ -170,6 +167,7 @@ OPERATORS: dict[str, Callable[[Site], Array]] = {
     "Where": lambda site: np.where(
         _operand(site).astype(bool), *(_operand(site, i) for i in (1, 2))
     ),
+    "Transpose": lambda site: _operand(site).transpose(site.attribute("perm")),
     "Neg": lambda site: -_operand(site),
     "Add": _elementwise(lambda a, b: a + b),
     "Sub": _elementwise(lambda a, b: a - b),

@@ -78,7 +78,7 @@ class Site:
         return self.values.graph.constant(self.node, position, what) if known is None else known
 
     def _known_sizes(self, position: int) -> Array | None:
-        sizes = self.values.sizes.get(operand(self.node, position))
+        sizes = self.values.sizes_of(operand(self.node, position))
         if sizes is None or not sizes.is_known:
             return None
         self.shape_sources += sizes.sources
@@ -86,7 +86,7 @@ class Site:
 
     def size_array(self, position: int, what: str) -> Array | None:
         """Return an input that must follow from shapes and constants, as an array of `Dim`."""
-        sizes = self.values.sizes.get(operand(self.node, position))
+        sizes = self.values.sizes_of(operand(self.node, position))
         if sizes and not sizes.is_known:
             self.shape_sources += sizes.sources
             return sizes.array
@@ -97,7 +97,7 @@ class Site:
 
     def sizes(self, position: int, name: str) -> list[Dim] | None:
         """Return a list of sizes that older opsets give as the attribute `name`."""
-        array = self.size_array(position, name)
+        array = self.size_array(position, f"{name} input")
         given = self.attribute(name) if array is None else array.reshape(-1)
         return None if given is None else list(given)
 

@@ -50,7 +50,7 @@ class Values:
         self.graph = graph
         self.named: dict[str, Tensor] = {}
         self.origins: dict[str, tuple[Tensor, int]] = {}  # the first place of each symbol
-        self.sizes: dict[ir.Value | None, Sizes] = {}
+        self.sizes: dict[str, Sizes] = {}
         # What each Quantize or Dequantize with one scale reads, and how it converts that.
         self.conversions: dict[Tensor, tuple[Tensor, Quantization]] = {}
         # Each constant Pad's input, its amounts before and after, and its value.
@@ -68,6 +68,10 @@ class Values:
         elif isinstance(result, Tensor):
             result.name, self.named[name] = name, result
             self._known.add(name)
+
+    def sizes_of(self, value: ir.Value | None) -> Sizes | None:
+        """Return a value's sizes, if it follows from shapes."""
+        return None if value is None else self.sizes.get(self.graph.name(value))
 
     def tensor(self, value: ir.Value, dtype: DType | None, rank: int | None) -> Tensor:
         """Return the tensor of a value. `dtype` and `rank` stand in where nothing tells them."""

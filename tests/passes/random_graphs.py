@@ -48,12 +48,9 @@ class RandomGraph(GraphBuilder):
             declared[axis] = f"size{axis}"
         x = self.input(np.float32, shape, declared=declared)
         self.known.update(self.feeds)
-        self.other_feeds = {
-            x: self.random(
-                np.float32,
-                [n + 2 * isinstance(d, str) for n, d in zip(shape, declared, strict=True)],
-            )
-        }
+        larger = [n + 2 * isinstance(d, str) for n, d in zip(shape, declared, strict=True)]
+        data = self.random(np.float32, larger)
+        self.other_feeds = {x: data} if larger != shape else None
         self.values = [self.rounded(Value(x, self.feeds[x]))]
         for _ in range(self.between(3, 12)):
             self.grow()

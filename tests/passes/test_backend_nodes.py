@@ -16,8 +16,9 @@ from onnxopt.passes.spell_as_qdq import SPELLINGS
 from onnxopt.passes.translation.translator import OPSETS, TRANSLATORS
 from tests.passes.checks import run_stock
 
+# Range and ConstantOfShape run only on sizes, which their tests do not give them.
 CLAIMED = sorted(
-    name for name in {*TRANSLATORS[""], *SPELLINGS} if onnx.defs.has(name) and name != "Upsample"
+    filter(onnx.defs.has, {*TRANSLATORS[""], *SPELLINGS} - {"Range", "ConstantOfShape"})
 )
 # How many inputs are data. The others are parameters, which become constants.
 DATA_INPUTS = {

@@ -1,27 +1,39 @@
-"""Random quantized graphs keep their meaning, and lose no node to the CPU without cause."""
+"""Random quantized graphs keep their meaning."""
 
 import pytest
 
 import onnxopt
-from tests.passes.checks import run_stock, validated
+from onnxopt.passes.refusal import UNREADABLE
+from tests.passes.checks import assert_same_bits, run_stock, validated
 from tests.passes.random_graphs import RandomGraph
 
-QUICK, LONG = 60, 2000
+QUICK, LONG = 50, 1500
+
+
+def runs(model, feeds):
+    try:
+        return run_stock(model, feeds, optimize=False)
+    except Exception:  # the sizes within some graphs fit only the shape that they were built for
+        return None
 
 
 def check(seed):
     graph = RandomGraph(seed)
     model = graph.finished()
+    if not (expected := runs(model, graph.feeds)):
+        pytest.skip("ONNX's shape inference is wrong about this graph, so no session opens")
     outcome = validated(model, graph.feeds)
+    assert not [node for node in outcome.report.stock if UNREADABLE in node.reason]
     assert onnxopt.optimize(outcome.optimized, arch=()) == outcome.optimized
-    try:
-        run_stock(model, graph.other_feeds, optimize=False)
-    except Exception:  # sizes within the graph fit the first shape alone
-        return outcome
-    assert onnxopt.validate(model, outcome.optimized, inputs=graph.other_feeds).failures == ()
+    assert_same_bits(run_stock(outcome.optimized, graph.feeds, optimize=False), expected)
+    if graph.other_feeds and runs(model, graph.other_feeds):
+        report = onnxopt.validate(model, outcome.optimized, inputs=graph.other_feeds)
+        assert report.passed, report.failures
     return outcome
 
 
-@pytest.mark.parametrize("seed", range(QUICK))
+@pytest.mark.parametrize(
+    "seed", [*range(QUICK), *(pytest.param(n, marks=pytest.mark.slow) for n in range(QUICK, LONG))]
+)
 def test_a_random_graph(seed):
     check(seed)

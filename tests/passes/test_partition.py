@@ -1,0 +1,102 @@
+"""Which nodes form regions."""
+
+import numpy as np
+
+from tests.passes.checks import build, on_gpu, validated
+
+
+def conv(b, x=None):
+    return b.qlinear_conv(x or b.input(np.uint8, (1, 4, 5, 5)), 4, 4)
+
+
+def detour(b, x):
+    return b.q(b.Sin(b.dq(x)))
+
+
+def test_a_residual_around_a_stock_node_makes_no_cycle():
+    def make(b):
+        x = conv(b)
+        return b.q(b.Add(b.dq(conv(b, detour(b, x))), b.dq(x)))
+
+    outcome = validated(*build(make))
+    first, second = outcome.report.regions
+    assert set(first.outputs) < set(second.inputs)
+    assert outcome.is_identical
+
+
+def test_bytes_cross_to_the_stock_runtime_and_back():
+    outcome = validated(*build(lambda b: conv(b, detour(b, conv(b)))))
+    assert outcome.stock == ["DequantizeLinear", "Sin", "QuantizeLinear"]
+    assert "bytes are cheaper to copy" in outcome.report.stock[0].reason
+
+
+def test_a_lone_activation_between_stock_nodes_is_not_worth_its_copies():
+    outcome = validated(*build(lambda b: b.Sin(b.Relu(b.Sin(b.dq(conv(b)))))))
+    assert outcome.stock == ["DequantizeLinear", "Sin", "Relu", "Sin"]
+    assert "less time on the GPU than its copies" in outcome.report.stock[2].reason
+
+
+def test_a_lone_activation_that_is_the_whole_graph_is_a_region():
+    assert on_gpu(lambda b: b.Relu(b.input(np.float32, [9]))).kernels == ["elementwise"]
+
+
+def test_parallel_branches_share_their_regions():
+    def make(b):
+        x = conv(b)
+        return b.Concat(*(conv(b, detour(b, conv(b, x))) for _ in range(3)), axis=1)
+
+    outcome = validated(*build(make))
+    assert len(outcome.report.regions) == 2
+    assert outcome.is_identical
+
+
+def test_one_dequantization_serves_both_sides():
+    def make(b):
+        x = b.dq(conv(b))
+        return b.Sin(x), b.q(b.Conv(x, b.weights((4, 4, 1, 1))))
+
+    outcome = validated(*build(make))
+    assert outcome.stock == ["DequantizeLinear", "Sin"]
+    assert outcome.kernels == ["conv", "conv"]
+
+
+def test_a_refused_node_between_q_and_dq_leaves_the_convolutions_around_it():
+    def make(b):
+        shape = b.input(np.int64, [4], data=[1, 4, 25, 1])
+        return conv(b, b.q(b.Reshape(b.dq(conv(b)), shape)))
+
+    outcome = validated(*build(make))
+    assert "Reshape" in outcome.stock
+    assert outcome.kernels == ["conv", "conv"]
+
+
+def test_intermediates_inputs_and_constants_may_be_outputs():
+    def make(b):
+        x = b.input(np.uint8, (1, 4, 5, 5))
+        floats = b.Conv(b.dq(first := conv(b, x)), b.weights((4, 4, 1, 1)))
+        y = b.q(b.Relu(floats))
+        return y, x, floats, first, b.Identity(y), b.Neg([1.0, 2.0]), b.dq(first)
+
+    outcome = validated(*build(make))
+    assert outcome.report.full_gpu
+    assert len(outcome.validation.outputs) == 7
+
+
+def test_a_very_long_chain_is_cut_into_kernels_of_bounded_size():
+    def make(b):
+        x = b.input(np.float32, [9])
+        for _ in range(100):
+            x = b.Add(x, 0.25)
+        return x
+
+    assert len(on_gpu(make).kernels) == 3
+
+
+def test_an_epilogue_reaches_its_convolution_past_reshapes_and_transposes():
+    def make(b):
+        y = b.Conv(b.dq(b.input(np.uint8, (2, 4, 1, 9))), b.weights((6, 4, 1, 3)))
+        y = b.Add(b.Transpose(b.Squeeze(y, [2]), perm=[0, 2, 1]), b.random(np.float32, [6]))
+        y = b.q(b.HardSwish(b.Add(y, b.dq(b.input(np.uint8, (7, 6))))))
+        return b.Sigmoid(b.Reshape(b.dq(y), [2, 14, 3]))
+
+    assert on_gpu(make).kernels == ["conv"]

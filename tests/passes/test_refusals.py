@@ -1,0 +1,189 @@
+"""What cannot run on the GPU stays where it was, and says why."""
+
+import numpy as np
+import onnx
+import pytest
+
+import onnxopt
+from onnxopt.errors import InvalidInputError
+from tests.passes.checks import build, reasons, run_stock, validated
+from tests.passes.random_graphs import RandomGraph
+
+SHAPE = (1, 4, 6, 6)
+SCALES = np.float32([0.01, 0.02, 0.03, 0.04])
+
+
+def image(b, **options):
+    return b.dq(b.input(np.uint8, SHAPE, **options))
+
+
+def open_image(b):
+    return image(b, declared=["n", 4, "h", "w"])
+
+
+def conv(b, x=None, w=None, bias=None, **attributes):
+    return b.q(b.Conv(x or image(b), w or b.weights((4, 4, 1, 1)), bias, **attributes))
+
+
+def dynamic_quantization(b):
+    x, _, zero = b.DynamicQuantizeLinear(b.input(np.float32, SHAPE), outputs=3)
+    return b.ConvInteger(x, b.random(np.uint8, (4, 4, 1, 1)), zero)
+
+
+def resize(b, x=None, factor=2.0, **attributes):
+    return b.Resize(x or image(b), None, [1.0, 1.0, factor, factor], **attributes)
+
+
+def with_input(dtype, *parameters):
+    return lambda b: conv(b, b.dq(b.input(dtype, SHAPE), *parameters))
+
+
+def with_weights(dtype, *parameters, **attributes):
+    return lambda b: conv(b, w=b.dq(b.random(dtype, (4, 4, 1, 1)), *parameters, **attributes))
+
+
+def run_time_scale(b):
+    return conv(b, b.dq(b.input(np.uint8, SHAPE), b.input(np.float32, [], data=0.1)))
+
+
+def four_dimensions(b):
+    return conv(b, b.dq(b.input(np.uint8, (1, 4, 2, 2, 2, 2))), b.weights((4, 4, 1, 1, 1, 1)))
+
+
+def run_time_shape(b):
+    return b.Reshape(image(b), b.input(np.int64, [1], data=[-1]))
+
+
+def pool_with_indices(b):
+    return b.MaxPool(image(b), kernel_shape=[2, 2], outputs=2)
+
+
+CONVOLUTIONS = {
+    "its input is not quantized": lambda b: conv(b, b.Sigmoid(image(b))),
+    "its weights are not quantized": lambda b: conv(b, w=b.constant(np.ones((4, 4, 1, 1), "f"))),
+    "its input is uint16": with_input(np.uint16, 1e-3, np.uint16(0)),
+    "its weights are int16": with_weights(np.int16, 1e-4, np.int16(0)),
+    "weight tensor is computed at run time": lambda b: conv(b, w=image(b)),
+    "bias is computed at run time": lambda b: conv(b, bias=b.input(np.float32, [4])),
+    "scale is computed at run time": run_time_scale,
+    "its scale is -0.05,": with_input(np.uint8, -0.05),
+    "scale for each input channel": with_weights(np.int8, SCALES, None, axis=1),
+    "it is not depthwise": with_input(np.uint8, SCALES, None),
+    "in blocks": with_weights(np.int8, np.ones((4, 2, 1, 1), "f"), None, block_size=2),
+    "more than three spatial axes": four_dimensions,
+}
+NEAR_MISSES = [
+    *(("Conv", reason, make) for reason, make in CONVOLUTIONS.items()),
+    ("ConvInteger", "dynamic quantization", dynamic_quantization),
+    ("MatMul", "computed at run time", lambda b: b.MatMul(image(b), image(b))),
+    ("Resize", "'cubic' has no kernel", lambda b: resize(b, mode="cubic")),
+    ("Resize", "it antialiases", lambda b: resize(b, mode="linear", antialias=1)),
+    ("Resize", "rounds a size that is not fixed", lambda b: resize(b, open_image(b), 1.3)),
+    ("Reshape", "shape input is computed at run time", run_time_shape),
+    ("Squeeze", "rank of its output depends", lambda b: b.Squeeze(open_image(b))),
+    ("MaxPool", "optional outputs are used", pool_with_indices),
+    ("ReduceMax", "is not fixed", lambda b: b.ReduceMax(open_image(b), [2])),
+    ("Softmax", "axis is not fixed", lambda b: b.q(b.Softmax(open_image(b)), 1 / 256)),
+    ("Pow", "exponent is not 2 or 3", lambda b: b.Pow(b.Abs(image(b)), 2.5)),
+    ("Add", "its input is float64", lambda b: b.Add(b.input(np.float64, [3]), np.float64(1))),
+    ("Dropout", "training mode", lambda b: b.Dropout(image(b), 0.0, True)),
+    ("Sin", "no kernel for Sin", lambda b: b.Sin(image(b))),
+    ("DequantizeLinear", "computes a constant", lambda b: b.dq(np.uint8([1, 2]))),
+]
+
+
+@pytest.mark.parametrize(
+    ("op_type", "reason", "make"), NEAR_MISSES, ids=[f"{a}: {b}" for a, b, _ in NEAR_MISSES]
+)
+def test_a_near_miss_passes_through_unchanged(op_type, reason, make):
+    assert reason in reasons(make, opset=21)[op_type]
+    model, feeds = build(make, opset=21)
+    assert onnxopt.optimize(model, arch=()) == model
+    run_stock(model, feeds, optimize=False)
+
+
+@pytest.mark.parametrize("opset", [6, 99])
+def test_an_opset_whose_meaning_we_do_not_know(opset):
+    found = reasons(lambda b: b.Relu(b.input(np.float32, [3])), opset=opset)
+    assert found == {"Relu": f"the model's opset is {opset}"}
+
+
+def test_an_operator_of_another_domain_is_not_taken_for_ours():
+    model, _ = build(lambda b: b.q(b.node("Relu", b.dq(conv(b)), domain="example")))
+    report = onnxopt.inspect(model)
+    assert "onnxopt has no kernel for example.Relu" in [node.reason for node in report.stock]
+    assert len(report.regions) == 1
+
+
+def test_the_report_says_how_much_is_left_and_what_to_change():
+    def make(b):
+        return b.Conv(b.dq(conv(b)), b.random(np.float32, (12, 4, 1, 1)))
+
+    report = validated(*build(make)).report
+    assert report.gpu_share == pytest.approx(0.25, abs=0.02)
+    assert not report.full_gpu
+    assert [advice[:32] for advice in report.advice] == ["Quantize the float convolutions "]
+
+
+MALFORMED = [
+    ("kernel_shape is", lambda b: conv(b, kernel_shape=[3, 3])),
+    ("3 groups do not divide", lambda b: conv(b, group=3)),
+    ("strides are", lambda b: conv(b, strides=[0, 1])),
+    ("3 biases for 4 channels", lambda b: conv(b, bias=[1.0] * 3)),
+    ("3 weight scales for 4", with_weights(np.int8, SCALES[:3], None, axis=0)),
+    ("the 5 channels", lambda b: b.qlinear_conv(b.input(np.uint8, (1, 4, 6, 6)), 5, 4)),
+    ("schema", lambda b: b.Relu(b.dq(conv(b)), alpha=1.0)),
+    ("do not broadcast", lambda b: b.Add(b.dq(conv(b)), [1.0] * 5)),
+]
+
+
+@pytest.mark.parametrize(("message", "make"), MALFORMED, ids=[case[0] for case in MALFORMED])
+def test_a_node_that_no_runtime_can_run_is_an_error(message, make):
+    with pytest.raises(InvalidInputError, match=f"is not valid: .*{message}"):
+        onnxopt.optimize(build(make)[0], arch=())
+
+
+def damage(model, rng):
+    """Make one random edit that a careless producer might."""
+
+    def pick(choices):
+        return choices[rng.integers(len(choices))]
+
+    node, tensor = pick(model.graph.node), pick(model.graph.initializer)
+    data = onnx.numpy_helper.to_array(tensor)
+    match rng.integers(7):
+        case 0:
+            node.input[rng.integers(len(node.input))] = pick(["", tensor.name, "x0"])
+        case 1:
+            node.input.pop()
+        case 2:
+            node.op_type = pick(model.graph.node).op_type
+        case 3:
+            name = pick([a.name for n in model.graph.node for a in n.attribute] or ["axis"])
+            value = pick([-1, 0, 7, 2**40, 0.5, "x", [1], [0, 0], [-3] * 4, [2**33] * 2, [0.5]])
+            kept = [a for a in node.attribute if a.name != name]
+            del node.attribute[:]
+            node.attribute.extend([*kept, onnx.helper.make_attribute(name, value)])
+        case 4:
+            data = data.astype(pick([np.float16, np.float64, np.int32, np.uint8, np.bool_]))
+        case 5:
+            data = pick([data[None], data.ravel(), data.ravel()[:0], np.stack([data] * 2)])
+        case 6:
+            data = np.full_like(data, pick([0, 1, 100]))
+    tensor.CopyFrom(onnx.numpy_helper.from_array(data, tensor.name))
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(3), *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 100))]
+)
+def test_no_damage_crashes_the_optimizer(seed):
+    graph = RandomGraph(seed)
+    for _ in range(10):
+        model = graph.finished()
+        damage(model, graph.rng)
+        try:
+            report = onnxopt.inspect(onnxopt.optimize(model, arch=()))
+        except InvalidInputError as error:
+            assert "is not valid" in str(error)
+        else:
+            assert report.regions or report.stock
