@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.metadata
 import signal
 import sys
+import warnings
 from typing import Annotated, Any
 
 import onnxruntime as ort
@@ -69,13 +70,19 @@ def _run(app: typer.Typer, name: str) -> None:
     # An exception, unlike the signal's default, removes staged files and ends the workers.
     earlier = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
-        app(prog_name=name)
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            app(prog_name=name)
     except MemoryError:
         _fail(UnavailableError("this machine ran out of memory"))
     except OnnxOptError as error:
         _fail(error)
     finally:
         signal.signal(signal.SIGTERM, earlier)
+
+
+def _show_warning(message: Warning | str, *where: object, **more: object) -> None:
+    error_console.print(plain(f"warning: {message}", "yellow"), soft_wrap=True)
 
 
 def _fail(error: OnnxOptError) -> None:

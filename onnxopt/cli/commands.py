@@ -30,7 +30,7 @@ from onnxopt.diagnosis import doctor
 from onnxopt.errors import OnnxOptError, UnavailableError
 from onnxopt.inspection import InspectReport, inspect
 from onnxopt.model_files import load, save
-from onnxopt.optimizer import optimize_model
+from onnxopt.optimizer import TUNE_SECONDS, optimize_model
 from onnxopt.validation.report import ValidationReport
 from onnxopt.validation.validator import validate
 
@@ -68,6 +68,13 @@ def optimize_command(
         ),
     ] = None,
     tune: Annotated[bool, typer.Option("--tune", help="Measure kernels on the GPU.")] = False,
+    tune_seconds: Annotated[
+        float, typer.Option(metavar="S", help="Start no measurement after this time.")
+    ] = TUNE_SECONDS,
+    tuning_file: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Keep measurements here, and not in the cache folder."),
+    ] = None,
     freeze_initializers: Freeze = False,
     require_full_gpu: RequireFullGpu = False,
     json: JsonFile = None,
@@ -76,7 +83,7 @@ def optimize_command(
     start = time.perf_counter()
     shapes, source = shape_sets(shape), load(model)
     check_outputs([output], [], [source])
-    check_outputs([json], [model, output], [source])
+    check_outputs([json, tuning_file], [model, output], [source])
 
     def write_report(written: Path | None, inspection: InspectReport) -> None:
         seconds = round(time.perf_counter() - start, 3)
@@ -95,6 +102,8 @@ def optimize_command(
             arch=arch or None,
             shape=shapes or None,
             tune=tune,
+            tune_seconds=tune_seconds,
+            tuning_file=tuning_file,
             freeze_initializers=freeze_initializers,
             progress=progress,
         )
@@ -166,6 +175,9 @@ def bench_command(
     ] = None,
     shape: InputShapes = None,
     seconds: Annotated[float, typer.Option(help="Time spent on each timed figure.")] = 1.0,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Also time each launch alone, beside its floor.")
+    ] = False,
     json: JsonFile = None,
     html: HtmlFile = None,
 ) -> None:
@@ -176,7 +188,12 @@ def bench_command(
     check_outputs([json, html], paths, models)
     with progress_bars() as progress:
         report = bench(
-            *models[:2], baseline=baselines, shape=shapes, seconds=seconds, progress=progress
+            *models[:2],
+            baseline=baselines,
+            shape=shapes,
+            seconds=seconds,
+            profile=profile,
+            progress=progress,
         )
     write_json(json, "bench", report)
     _write_html(html, report)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from onnxopt.benchmark.report import BenchReport, Contender, Latency
+from onnxopt.benchmark.report import BenchReport, Contender, Latency, LaunchProfile
 from onnxopt.cli.output import plain, print_table, say
 from onnxopt.diagnosis import DoctorReport
 from onnxopt.inspection import InspectReport
@@ -153,10 +153,27 @@ def print_bench(report: BenchReport) -> None:
             for who, timing in timed
         ),
     )
+    if report.profile:
+        _print_profile(report.profile)
     for who in everyone:
         if who.timing is None:
             say(f"{who.model} on {who.provider} did not run: {who.reason}", "yellow")
     say(report.verdict, "bold")
+
+
+def _print_profile(launches: Sequence[LaunchProfile]) -> None:
+    labels = [(p.kernel, "x".join(map(str, p.tile)), _some(p.nodes)) for p in launches]
+    times = [(p.microseconds, p.floor_microseconds, p.lost_microseconds) for p in launches]
+    labels.append(("total", "", count(len(launches), "launch", "launches")))
+    total = [sum(column) for column in zip(*times, strict=True)]
+    print_table(
+        "Each launch alone, in microseconds",
+        ("kernel", "tile", "from nodes", ">time", ">floor", ">lost"),
+        (
+            (*label, *(f"{time:,.1f}" for time in row))
+            for label, row in zip(labels, [*times, total], strict=True)
+        ),
+    )
 
 
 def _latency_row(who: Contender, latency: Latency, speedup: float | None) -> tuple[object, ...]:

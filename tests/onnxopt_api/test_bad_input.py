@@ -25,15 +25,15 @@ READERS = (
 )
 
 
-def convolution(form="qoperator", *, scale=0.01, channels=8, biases=8, **attributes):
+def convolution(form="qoperator", *, scale=0.05, channels=8, biases=8, **attributes):
     b, zero = GraphBuilder(), np.uint8(120)
     x = b.q(b.input(np.float32, (1, 8, 6, 6)))
     weights, bias = b.random(np.int8, (8, channels, 3, 3)), b.random(np.int32, [biases])
     if form == "qoperator":
-        operands = (x, 0.05, zero, weights, scale, np.int8(0), 0.05, zero, bias)
+        operands = (x, 0.05, zero, weights, 0.01, np.int8(0), scale, zero, bias)
         return b.model(b.dq(b.QLinearConv(*operands, **attributes)))
-    operands = (b.dq(x), b.dq(weights, scale, np.int8(0)), b.dq(bias, 0.0005, np.int32(0)))
-    return b.model(b.qdq(b.Conv(*operands, **attributes)))
+    operands = (b.dq(x), b.dq(weights, 0.01, np.int8(0)), b.dq(bias, 0.0005, np.int32(0)))
+    return b.model(b.qdq(b.Conv(*operands, **attributes), scale))
 
 
 def files():
@@ -123,9 +123,8 @@ def test_weights_that_contradict_their_node_are_refused(refused, form, fault, me
 @pytest.mark.parametrize("scale", [0.0, -0.01, float("nan")])
 def test_an_odd_scale_stays_on_the_stock_runtime_which_runs_it(refused, form, scale):
     onnx.save(convolution(form, scale=scale), "bad.onnx")
-    assert exit_status(*OPTIMIZE.split()) == 0
-    (node,) = (node for node in onnxopt.inspect("out.onnx").stock if "Conv" in node.op_type)
-    assert "scale" in node.reason
+    fast = onnxopt.optimize("bad.onnx", arch=())
+    assert any(f"scale is {scale:g}" in node.reason for node in onnxopt.inspect(fast).stock)
 
 
 @pytest.mark.parametrize(
@@ -137,6 +136,8 @@ def test_an_odd_scale_stays_on_the_stock_runtime_which_runs_it(refused, form, sc
         ("optimize-model in.onnx -o none/out.onnx", "no folder"),
         ("optimize-model in.onnx -o .", "is a folder"),
         ("optimize-model in.onnx -o out.onnx --json in.onnx", "cannot write in.onnx"),
+        ("optimize-model in.onnx -o out.onnx --tune --tuning-file in.onnx", "cannot write in.onnx"),
+        ("optimize-model in.onnx -o out.onnx --tune --tune-seconds -1", "-1.0 s"),
         ("onnxopt validate in.onnx in.onnx --html in.onnx", "it is an input"),
         ("onnxopt validate in.onnx in.onnx --inputs out.onnx", "not an .npz file"),
         ("onnxopt validate in.onnx in.onnx --shape x0=1 --shape x0=2", "twice"),

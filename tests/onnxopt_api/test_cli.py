@@ -1,9 +1,13 @@
 """The commands as a user types them."""
 
+import contextlib
 import importlib.metadata
+import io
 import json
+import re
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -12,7 +16,7 @@ import pytest
 import onnxopt
 from onnxopt import records
 from onnxopt.cli.options import shape_sets
-from onnxopt.custom_ops.cuda_device import gpus
+from onnxopt.custom_ops.cuda_device import CudaDevice, gpus
 from onnxopt.demo import demo_model
 from onnxopt.validation.report import ValidationReport
 from tests.builders import GraphBuilder
@@ -131,15 +135,33 @@ def test_doctor_notices_both_wheels(monkeypatch):
     assert "overwrite each other" in finding.detail
 
 
-def test_doctor_and_bench_with_a_gpu(run):
-    assert run("optimize-model in.onnx -o out.onnx --arch sm_90").status == 0
+def test_doctor_needs_one_gpu_that_is_new_enough():
     assert standin.command("onnxopt", "doctor", gpus=["sm_90", "sm_75"]).returncode == 0
     assert standin.command("onnxopt", "doctor", gpus=["sm_75"]).returncode == 3
-    flags = ["--seconds", "0", "--json", "b.json", "--html", "b.html"]
-    done = standin.command("onnxopt", "bench", "in.onnx", "out.onnx", *flags)
-    assert done.returncode == 0, done.stderr
-    assert report("b.json")["verdict"] in done.stdout
-    assert "original on cuda did not run" in done.stdout
+
+
+def tune_and_bench():
+    """Return what the commands print. Launches are not timed, which would interpret each often."""
+    tune = "optimize-model in.onnx -o out.onnx --tune --tune-seconds 0 --tuning-file t.jsonl"
+    bench = "onnxopt bench in.onnx out.onnx --seconds 0 --profile --json b.json --html b.html"
+    with (
+        mock.patch.object(CudaDevice, "time", return_value=[2.5]),
+        mock.patch.object(CudaDevice, "copy_bandwidth", return_value=1e12),
+        contextlib.redirect_stdout(io.StringIO()) as out,
+        contextlib.redirect_stderr(io.StringIO()) as err,
+    ):
+        assert [exit_status(*command.split()) for command in (tune, bench)] == [0, 0]
+    return out.getvalue(), err.getvalue()
+
+
+def test_tuning_and_bench_with_a_gpu(run):
+    out, err = standin.run(tune_and_bench, large_tiles=True)
+    assert re.match(r"warning: .* the time ran out", err)
+    assert Path("t.jsonl").exists()
+    assert report("b.json")["verdict"] in out
+    assert "original on cuda did not run" in out
+    total = 2.5 * len(report("b.json")["profile"])
+    assert re.search(rf"total .* launch(es)? +{total:.1f} ", out)
     assert "onnxopt" in Path("b.html").read_text()
 
 

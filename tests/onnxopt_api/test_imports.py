@@ -24,7 +24,7 @@ MEMBERS = {
 }
 MAY_IMPORT = {
     "base": set(),
-    "files": {"base"},
+    "files": {"base", "definitions"},
     "definitions": {"base"},
     "passes": {"base", "files", "definitions"},
     "lowering": {"base", "definitions"},

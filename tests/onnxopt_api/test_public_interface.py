@@ -8,12 +8,14 @@ import onnxopt
 from tests.onnxopt_api.commands import all_commands
 
 SIGNATURES = {
-    "bench": "(original, optimized, *, baseline=(), shape=None, seconds=1.0, progress=...)",
+    "bench": "(original, optimized, *, baseline=(), shape=None, seconds=1.0, profile=False, "
+    "progress=...)",
     "doctor": "()",
     "inspect": "(model, *, freeze_initializers=False)",
     "interpret": "(model, feeds)",
     "library_path": "()",
-    "optimize": "(model, *, arch=None, shape=None, tune=False, freeze_initializers=False)",
+    "optimize": "(model, *, arch=None, shape=None, tune=False, tune_seconds=300.0, "
+    "tuning_file=None, freeze_initializers=False)",
     "register": "()",
     "session": "(model, *, device_id=0, stream=None, options=None)",
     "validate": "(original, optimized, *, inputs=None, shape=None, seed=0, progress=...)",
@@ -21,7 +23,8 @@ SIGNATURES = {
 EXIT_STATUSES = {"OnnxOptError": 1, "InvalidInputError": 2, "UnavailableError": 3}
 
 _OPTIMIZE = (
-    "model --output -o --arch --shape --tune --freeze-initializers --require-full-gpu --json"
+    "model --output -o --arch --shape --tune --tune-seconds --tuning-file "
+    "--freeze-initializers --require-full-gpu --json"
 )
 COMMANDS = {
     "optimize-model": _OPTIMIZE,
@@ -29,7 +32,7 @@ COMMANDS = {
     "onnxopt optimize": _OPTIMIZE,
     "onnxopt inspect": "model --freeze-initializers --require-full-gpu --json",
     "onnxopt validate": "original optimized --inputs --shape --seed --json --html",
-    "onnxopt bench": "original optimized --baseline --shape --seconds --json --html",
+    "onnxopt bench": "original optimized --baseline --shape --seconds --profile --json --html",
     "onnxopt doctor": "--json",
     "onnxopt demo": "--arch --keep --json",
     "onnxopt cases": "",
