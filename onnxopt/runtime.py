@@ -73,7 +73,8 @@ def session(
     works. `stream` is the handle of a CUDA stream to run on, such as a torch stream's
     `cuda_stream`. `options` gains the entry that records where nodes are placed.
     """
-    chosen = {"device_id": _natural("device_id", device_id)}
+    # The default is left out, because ONNX Runtime logs a warning where this option is given.
+    chosen = {"device_id": device_id} if _natural("device_id", device_id) else {}
     if stream is not None:
         # To CUDAExecutionProvider 0 means no stream, so the default stream goes by its other name.
         chosen["user_compute_stream"] = _natural("stream", stream) or 1

@@ -133,12 +133,15 @@ class ForeignTensor:
             ("rank", ctypes.c_int32),
             ("dtype", ctypes.c_uint8 * 4),
             ("shape", ctypes.POINTER(ctypes.c_int64)),
-            ("strides_offset_context_deleter", ctypes.c_uint64 * 4),
+            ("strides_offset_context", ctypes.c_uint64 * 3),
+            ("deleter", ctypes.c_void_p),
         )
 
     def __init__(self, address, batch):
         self.shape = (ctypes.c_int64 * 2)(batch, WIDTH)
         self.managed = self.Managed(address, self.__dlpack_device__(), 2, (1, 8, 1, 0), self.shape)
+        # Some builds of ONNX Runtime insist on a deleter. This one does nothing.
+        self.managed.deleter = ctypes.cast(ctypes.CDLL(None).getpid, ctypes.c_void_p)
 
     def __dlpack_device__(self):
         return (2, 0)

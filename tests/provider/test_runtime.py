@@ -1,7 +1,9 @@
 """`register`, `library_path` and `session`."""
 
+import os
 import subprocess
 import sys
+import tempfile
 import warnings
 from pathlib import Path
 
@@ -59,6 +61,18 @@ def test_a_session_from_a_model_in_any_form(tmp_path):
         session = runtime.session(source, device_id=1, options=options)
         assert_array_equal(session.run(None, {"x0": data(2)})[0], data(2) + 6)
     assert standin.count("launches on 1") == 4 * 3
+
+
+def test_the_first_gpu_is_the_default_and_nothing_is_logged():
+    assert standin.run(run_with_defaults, gpus=["sm_90", "sm_90"]) == (3, b"")
+
+
+def run_with_defaults():
+    with tempfile.TemporaryFile() as log:
+        os.dup2(log.fileno(), 2)
+        runtime.session(chain().model()).run(None, {"x0": data(2)})
+        log.seek(0)
+        return standin.count("launches on 0"), log.read()
 
 
 @pytest.mark.parametrize("default_stream", [False, True])
