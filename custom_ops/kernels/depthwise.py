@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from onnxopt.custom_ops.kernels.intrinsics import dp4a, pick_bytes
-from onnxopt.custom_ops.kernels.tiling import store
+from onnxopt.custom_ops.kernels.tiling import split_index, store
 
 
 @triton.jit
@@ -95,10 +95,10 @@ def depthwise(
     live = thread < row_count
     thread = tl.minimum(thread, row_count - 1)
     strips = (output_size[0] + STRIP - 1) // STRIP
-    word = thread % WORDS
-    column = thread // WORDS % output_size[1]
-    strip = thread // WORDS // output_size[1]
-    image, first_line = strip // strips, strip % strips * STRIP
+    pixel, word = split_index(thread, WORDS)
+    band, column = split_index(pixel, output_size[1])
+    image, strip = split_index(band, strips)
+    first_line = strip * STRIP
 
     top = first_line * STRIDES[0] - pads[0]
     left = column * STRIDES[1] - pads[1]

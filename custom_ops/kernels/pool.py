@@ -52,15 +52,14 @@ def pool(
         offset, inside = tap_position(
             origin, tap, input_size, strides, KERNEL, DILATIONS, GAPS, PADDED
         )
-        mask = inside & (columns < column_count)
+        # Triton 3.6 would give a constant `other` to only the first of every four bytes.
+        value = tl.load(x + offset, mask=inside & (columns < column_count), other=0)
         if MAXIMUM:
-            lowest = LOWEST if BYTES else float("-inf")
-            total = tl.maximum(total, tl.load(x + offset, mask=mask, other=lowest).to(total.dtype))
+            total = tl.where(inside, tl.maximum(total, value.to(total.dtype)), total)
         elif BYTES:
-            stored = tl.load(x + offset, mask=mask, other=0).to(tl.int32)
-            total += tl.where(inside, small_to_float(stored, zero_point) * scale, 0.0)
+            total += tl.where(inside, small_to_float(value.to(tl.int32), zero_point) * scale, 0.0)
         else:
-            total += tl.load(x + offset, mask=mask, other=0).to(tl.float32)
+            total += value.to(tl.float32)
     if MAXIMUM and BYTES:
         total += SHIFT
     store(EPILOGUE(total, rows, columns, rows < row_count, arguments))

@@ -15,14 +15,22 @@ def tile_position(column_count, BLOCK_COLUMNS: tl.constexpr):
 
 
 @triton.jit
+def split_index(index, extent):
+    """Return the quotient and the remainder. Unsigned, a division takes fewer instructions."""
+    outer = (index.to(tl.uint32) // tl.cast(extent, tl.uint32)).to(tl.int32)
+    return outer, index - outer * extent
+
+
+@triton.jit
 def window_origin(rows, output_size, pads, STRIDES: tl.constexpr):
     """Return the image of each output pixel, and its window's first depth, row and column."""
-    lines = rows // output_size[2]
-    planes = lines // output_size[1]
-    return planes // output_size[0], (
-        planes % output_size[0] * STRIDES[0] - pads[0],
-        lines % output_size[1] * STRIDES[1] - pads[1],
-        rows % output_size[2] * STRIDES[2] - pads[2],
+    lines, column = split_index(rows, output_size[2])
+    planes, line = split_index(lines, output_size[1])
+    image, plane = split_index(planes, output_size[0])
+    return image, (
+        plane * STRIDES[0] - pads[0],
+        line * STRIDES[1] - pads[1],
+        column * STRIDES[2] - pads[2],
     )
 
 

@@ -15,7 +15,7 @@ def channels_last(b, dtype, shape):
     return b.Transpose(x, perm=[0, 3, 1, 2]), b.feeds[x].transpose(0, 3, 1, 2)
 
 
-@pytest.mark.parametrize(("dtype", "channels"), [(U8, 64), (S8, 21), (F32, 5)])
+@pytest.mark.parametrize(("dtype", "channels"), [(S8, 64), (U8, 21), (np.float16, 8)])
 def test_max_pool(dtype, channels, executor):
     b = GraphBuilder()
     x, data = channels_last(b, dtype, (2, 9, 8, channels))
