@@ -27,13 +27,13 @@ from onnxopt.cli.output import (
 from onnxopt.errors import InvalidInputError
 from onnxopt.workloads.building.chains import build_chain
 from onnxopt.workloads.case import Case, ModelFile, Spec, shape_text
-from onnxopt.workloads.columns import columns, fit, to_csv
+from onnxopt.workloads.columns import fit, to_csv
 from onnxopt.workloads.comparison import compare
 from onnxopt.workloads.gaps import KNOWN_GAPS
 from onnxopt.workloads.messages import located
 from onnxopt.workloads.reading.specs import read_specs, select, shipped_specs
 from onnxopt.workloads.reading.text import parse_json, read_text
-from onnxopt.workloads.results import FAILURES, RunReport, describe_left_out
+from onnxopt.workloads.results import FAILURES, CaseResult, RunReport, describe_left_out
 from onnxopt.workloads.running.runner import run_cases
 from onnxopt.workloads.running.settings import Settings
 
@@ -111,7 +111,7 @@ def _print_listed(title: str, cases: list[ListedCase]) -> None:
     }
     shown, room = {}, console.width
     for header, column in cells.items():
-        needed = 3 + max(map(len, [header, *column]))
+        needed = 2 + max(map(len, [header, *column]))
         if any(column) and (needed <= room or not shown):
             shown[header] = column
             room -= needed
@@ -206,24 +206,32 @@ class _ReportFiles:
 
 
 def _print_run(report: RunReport) -> None:
-    tables = fit(columns(report), report, console.width)
     for title, results in report.by_spec().items():
-        for shown in tables:
+        for shown in fit(results, console.width):
             rows = (
                 [plain(column.text(r), "red" * (r.verdict in FAILURES)) for column in shown]
                 for r in results
             )
             print_table(title, [">" * column.numeric + column.title for column in shown], rows)
-        for result in results:
-            if result.detail:
-                text = f"{result.name}: {result.verdict}: {' '.join(result.detail.splitlines())}"
-                say(text, "red" if result.verdict in FAILURES else "yellow")
-            for warning in result.warnings:
-                say(f"{result.name}: warning: {warning}", "yellow")
+        _print_remarks(results)
     if report.left_out:
         say(describe_left_out(report.left_out))
     for line in report.summary():
         say(line, "bold")
+
+
+def _print_remarks(results: list[CaseResult]) -> None:
+    """Say why cases did not pass, and give each warning once."""
+    warned: dict[str, list[str]] = {}
+    for result in results:
+        if result.detail:
+            text = f"{result.name}: {result.verdict}: {' '.join(result.detail.splitlines())}"
+            say(text, "red" if result.verdict in FAILURES else "yellow")
+        for warning in result.warnings:
+            warned.setdefault(warning, []).append(result.name)
+    for warning, names in warned.items():
+        more = f" and {len(names) - 3} more" if names[3:] else ""
+        say(f"{', '.join(names[:3])}{more}: warning: {warning}", "yellow")
 
 
 def _print_repeats(spec: Spec) -> None:

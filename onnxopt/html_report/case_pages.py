@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from onnxopt.html_report.charts import Point, roofline_chart, speedup_chart
+from onnxopt.html_report.charts import Point, roofline, speedup_chart
 from onnxopt.html_report.markup import Markup, note_row, page, row, table, tag
 from onnxopt.workloads.columns import Column, columns
 from onnxopt.workloads.results import FAILURES, RIVALS, CaseResult, RunReport, describe_left_out
@@ -17,12 +17,16 @@ def cases_page(report: RunReport) -> str:
     headline, *rest = report.summary()
     if report.left_out:
         rest.append(describe_left_out(report.left_out))
+    points = (
+        Point(result.name, result.operations, result.bytes_moved, (result.kernel_us or 0) / 1e6)
+        for result in report.results
+    )
     return page(
         "onnxopt cases",
         tag("p", headline, class_="bad" if report.exit_status else "good"),
         *(tag("p", line) for line in rest),
         *_speedups(report),
-        *_roofline(report),
+        *roofline(points, report.ceilings),
         *_tables(report),
     )
 
@@ -44,28 +48,10 @@ def _speedups(report: RunReport) -> Iterator[Markup]:
     yield speedup_chart(series, rows[:_MOST_CHARTED])
 
 
-def _roofline(report: RunReport) -> Iterator[Markup]:
-    points = [
-        Point(result.name, result.operations, result.bytes_moved, result.kernel_us / 1e6)
-        for result in report.results
-        if result.kernel_us and result.operations and result.bytes_moved
-    ]
-    if not points or (ceilings := report.ceilings) is None:
-        return
-    caption = (
-        f"The slope is the measured copy bandwidth, {ceilings.bytes_per_second / 1e9:,.0f} GB/s"
-    )
-    if peak := ceilings.operations_per_second:
-        caption += f", and the top is the data sheet's int8 peak, {peak / 1e12:,.0f} TOPS"
-    yield tag("h2", "Roofline")
-    yield tag("p", f"{caption}. Point at a mark to see its case.", class_="faint")
-    yield roofline_chart(points, ceilings)
-
-
 def _tables(report: RunReport) -> Iterator[Markup]:
-    shown = columns(report)
-    numeric = [index for index, column in enumerate(shown) if column.numeric]
     for spec, results in report.by_spec().items():
+        shown = columns(results)
+        numeric = [index for index, column in enumerate(shown) if column.numeric]
         results.sort(key=lambda result: result.verdict not in FAILURES)
         rows = (line for result in results for line in _rows(result, shown, numeric))
         yield from (tag("h2", spec), table([column.title for column in shown], numeric, rows))

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from onnxopt.html_report.markup import Markup, tag
-from onnxopt.workloads.results import Ceilings
+from onnxopt.benchmark.roofline import Ceilings
+from onnxopt.html_report.markup import Markup, shortened, tag
 
 _WIDTH = 960
 _LABEL_WIDTH = 370
@@ -62,11 +62,6 @@ def _mark(series: int, x: float, y: float, hint: str) -> Markup:
     return tag("path", tag("title", hint), d=f"M{x:.1f},{y:.1f}{outline}", class_=f"s{series}")
 
 
-def _shortened(label: str) -> str:
-    half = _LABEL_CHARACTERS // 2
-    return label if len(label) <= _LABEL_CHARACTERS else f"{label[:half]}…{label[1 - half :]}"
-
-
 def speedup_chart(series: Sequence[str], rows: Sequence[tuple[str, Mapping[str, float]]]) -> Markup:
     """Plot each row's speed-ups, for up to three `series`, around the line where we draw."""
     top, bottom = 34, 34 + _ROW_HEIGHT * len(rows)
@@ -84,23 +79,40 @@ def speedup_chart(series: Sequence[str], rows: Sequence[tuple[str, Mapping[str, 
         for index, (label, speedups) in enumerate(rows):
             y = top + _ROW_HEIGHT * (index + 0.5)
             yield tag("line", x1=x(x.least), x2=x(x.most), y1=y, y2=y, class_="grid")
-            yield tag(
-                "g", tag("title", label), _text(_shortened(label), _LABEL_WIDTH, y + 4, "end")
-            )
+            text = _text(shortened(label, _LABEL_CHARACTERS), _LABEL_WIDTH, y + 4, "end")
+            yield tag("g", tag("title", label), text)
             for name, value in speedups.items():
                 yield _mark(series.index(name), x(value), y, f"{label}, {name}: {value:.2f}x")
 
     return _svg("Speed-up on a logarithmic scale", bottom + 26, *parts())
 
 
-def roofline_chart(points: Sequence[Point], ceilings: Ceilings) -> Markup:
+def roofline(points: Iterable[Point], ceilings: Ceilings | None) -> Iterator[Markup]:
+    """Yield the chart under its heading and caption, if there is anything to plot."""
+    plotted = [
+        point for point in points if point.operations and point.bytes_moved and point.seconds
+    ]
+    if not plotted or ceilings is None:
+        return
+    caption = (
+        f"The slope is the measured copy bandwidth, {ceilings.bytes_per_second / 1e9:,.0f} GB/s"
+    )
+    if peak := ceilings.operations_per_second:
+        caption += f", and the top is the data sheet's int8 peak, {peak / 1e12:,.0f} TOPS"
+    yield tag("h2", "Roofline")
+    yield tag("p", f"{caption}. Point at a mark to see its name.", class_="faint")
+    yield _roofline_chart(plotted, ceilings)
+
+
+def _roofline_chart(points: Sequence[Point], ceilings: Ceilings) -> Markup:
     """Plot tera-operations per second against operations per byte, under the GPU's ceilings."""
     left, right, top, bottom = 70, _WIDTH - 30, 16, 380
     slope = ceilings.bytes_per_second / 1e12
     peak = (ceilings.operations_per_second or math.inf) / 1e12
     ridge = [peak / slope] if peak < math.inf else []
     places = [(p.operations / p.bytes_moved, p.operations / p.seconds / 1e12) for p in points]
-    x = _LogScale([place[0] for place in places] + ridge, left, right)
+    around_ridge = [factor * at for at in ridge for factor in (0.5, 1.25)]
+    x = _LogScale([place[0] for place in places] + around_ridge, left, right)
     roof = [(at, min(at * slope, peak)) for at in (x.least, *ridge, x.most)]
     y = _LogScale([place[1] for place in places + roof], bottom, top)
 

@@ -22,9 +22,10 @@ p { margin: .3rem 0; } .faint { color: var(--faint); } .warn { color: var(--warn
 .scroll { overflow-x: auto; }
 table { border-collapse: collapse; width: 100%; font-size: .875rem; }
 th, td { text-align: left; vertical-align: top; padding: .3rem .6rem; overflow-wrap: normal; }
-th { color: var(--faint); white-space: nowrap; } td { border-top: 1px solid var(--line); }
+th { color: var(--faint); vertical-align: bottom; } td { border-top: 1px solid var(--line); }
 td:first-child { overflow-wrap: anywhere; min-width: 14rem; } td span { white-space: nowrap; }
-.number { text-align: right; white-space: nowrap; font-variant-numeric: tabular-nums; }
+.number { text-align: right; font-variant-numeric: tabular-nums; }
+td.number { white-space: nowrap; }
 .note td { border: 0; padding: 0 .6rem .3rem 1.6rem; }
 svg { display: block; width: 100%; min-width: 44rem; max-width: 62rem; font-size: 12px; }
 svg text { fill: var(--ink); } svg .faint { fill: var(--faint); }
@@ -52,6 +53,11 @@ def _escape(value: str | float) -> str:
     if not isinstance(value, str):
         return f"{round(value, 1):g}"
     return value if isinstance(value, Markup) else html.escape(printable(value))
+
+
+def shortened(name: str, most: int) -> str:
+    """Return a name with its middle left out, if it is too long."""
+    return name if len(name) <= most else f"{name[: most // 2]}…{name[1 - most // 2 :]}"
 
 
 def row(cells: Sequence[str], numeric: Collection[int], *, cell: str = "td") -> Markup:

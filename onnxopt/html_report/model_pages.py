@@ -4,23 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
-from onnxopt.benchmark.report import BenchReport, Contender
-from onnxopt.html_report.charts import speedup_chart
-from onnxopt.html_report.markup import Markup, note_row, page, row, table, tag
+from onnxopt.benchmark.report import BenchReport, Contender, LaunchProfile
+from onnxopt.html_report.charts import Point, roofline, speedup_chart
+from onnxopt.html_report.markup import Markup, note_row, page, row, shortened, table, tag
 from onnxopt.validation.report import Agreement, KernelResult, OutputResult, ValidationReport
 from onnxopt.workloads.case import Shape, shape_text
 from onnxopt.workloads.columns import duration_text
 
 _KERNEL_TITLES = (
-    "output",
-    "kind",
-    "nodes",
-    "rule",
-    "elements",
-    "different",
-    "mismatches",
-    "largest",
+    *("output", "kind", "nodes", "rule"),
+    *("elements", "different", "mismatches", "largest"),
 )
+_LAUNCH_TITLES = ("nodes", "kernel", "tile", "time", "floor", "lost")
 _OUTPUT_TITLES = ("output", "compared", "identical samples", "largest", "in steps", "top-1 agrees")
 _TIMING_TITLES = (
     *("contender", "settings", "median", "p99", "speed-up"),
@@ -46,6 +41,7 @@ def bench_page(report: BenchReport) -> str:
         *_speedups(report),
         tag("h2", "Times"),
         table(_TIMING_TITLES, range(2, len(_TIMING_TITLES)), rows),
+        *_profile(report),
         tag("h2", "Validation"),
         *_validation(report.validation),
     )
@@ -53,6 +49,11 @@ def bench_page(report: BenchReport) -> str:
 
 def _shapes(shapes: Mapping[str, Shape]) -> str:
     return ", ".join(f"{name} {shape_text(shape)}" for name, shape in shapes.items()) or "none"
+
+
+def _name(name: str) -> Markup:
+    """Exporters write names of hundreds of characters. Pointing at one shows it whole."""
+    return tag("div", shortened(name, 64), title=name)
 
 
 def _label(contender: Contender) -> str:
@@ -70,6 +71,24 @@ def _speedups(report: BenchReport) -> Iterator[Markup]:
         yield tag("h2", "Speed-up")
         yield tag("p", "Each rival's time over ours. Left of the line, we lose.", class_="faint")
         yield speedup_chart(series, rows)
+
+
+def _profile(report: BenchReport) -> Iterator[Markup]:
+    points = (
+        Point(", ".join(x.nodes), x.operations, x.bytes_moved, x.microseconds / 1e6)
+        for x in report.profile
+    )
+    yield from roofline(points, report.ceilings)
+    if report.profile:
+        yield tag("h2", "Launches")
+        yield tag("p", "Each is replayed alone. The most time lost comes first.", class_="faint")
+        yield table(_LAUNCH_TITLES, range(3, 6), map(_launch_row, report.profile))
+
+
+def _launch_row(launch: LaunchProfile) -> Markup:
+    times = (launch.microseconds, launch.floor_microseconds, launch.lost_microseconds)
+    cells = [_name(", ".join(launch.nodes)), launch.kernel, "x".join(map(str, launch.tile))]
+    return row([*cells, *(duration_text(time / 1000) for time in times)], range(3, 6))
 
 
 def _timing_rows(contender: Contender) -> Iterator[Markup]:
@@ -110,7 +129,7 @@ def _validation(report: ValidationReport) -> Iterator[Markup]:
 
 
 def _output_rows(output: OutputResult) -> Iterator[Markup]:
-    yield row([output.name, "ours with stock", *_agreement(output.ours)], range(2, 6))
+    yield row([_name(output.name), "ours with stock", *_agreement(output.ours)], range(2, 6))
     if output.stock_spread:
         compared = "stock, optimizations off with on"
         yield row(["", compared, *_agreement(output.stock_spread)], range(2, 6))
@@ -132,7 +151,7 @@ def _kernel_rows(kernel: KernelResult) -> Iterator[Markup]:
     rule = tag("span", kernel.rule, title=kernel.tolerance)
     counts = (f"{kernel.elements:,}", f"{kernel.different:,}", mismatches)
     largest = f"{kernel.largest_difference:.3g}"
-    yield row([kernel.output, kernel.kind, nodes, rule, *counts, largest], range(4, 8))
+    yield row([_name(kernel.output), kernel.kind, nodes, rule, *counts, largest], range(4, 8))
     if kernel.mismatches:
         text = f"expected {kernel.tolerance}; would pass: {kernel.would_pass}"
         yield note_row(f"{', '.join(kernel.nodes)}: {text}", len(_KERNEL_TITLES), "bad")

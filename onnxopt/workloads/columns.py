@@ -5,7 +5,7 @@ from __future__ import annotations
 import csv
 import io
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from onnxopt.workloads.case import shape_text
@@ -41,17 +41,11 @@ def _time_column(key: str, title: str) -> Column:
 
 
 def _metrics(result: CaseResult) -> str:
-    rates = (f"{m.rate:,.1f} {m.unit}" for m in result.metrics if m.rate is not None)
-    return ", ".join(rates)
+    return ", ".join(f"{m.rate:,.1f} {m.unit}" for m in result.metrics if m.rate is not None)
 
 
-def _sweep(result: CaseResult) -> str:
-    if (sweep := result.sweep) is None:
-        return ""
-    direct = "no direct tile fits"
-    if sweep.best_tile and sweep.direct_us is not None:
-        direct = f"direct {shape_text(sweep.best_tile)} {sweep.direct_us:.1f} µs"
-    return f"{direct}, tensor cores {sweep.tensor_core_us:.1f} µs"
+def _microseconds(time: float | None) -> str:
+    return "" if time is None else duration_text(time / 1000)
 
 
 _COLUMNS = (
@@ -61,28 +55,27 @@ _COLUMNS = (
     Column("kernel", lambda r: ", ".join(dict.fromkeys(r.kernels)), numeric=False),
     *(_time_column(key, title) for key, title in _CONTENDERS.items()),
     Column("speed-up", lambda r: f"{r.stock_speedup:.2f}x" if r.stock_speedup else ""),
-    Column(
-        "kernel time", lambda r: "" if r.kernel_us is None else duration_text(r.kernel_us / 1000)
-    ),
+    Column("kernel time", lambda r: _microseconds(r.kernel_us)),
     Column("metrics", _metrics),
-    Column("roofline", lambda r: "" if r.roofline_share is None else f"{r.roofline_share:.0%}"),
-    Column("sweep", _sweep, numeric=False),
+    Column("roofline", lambda r: "" if r.roofline_share is None else f"{r.roofline_share:.1%}"),
+    Column("best direct tile", lambda r: shape_text(r.sweep.best_tile) if r.sweep else ""),
+    Column("direct", lambda r: _microseconds(r.sweep.direct_us if r.sweep else None)),
+    Column("tensor cores", lambda r: _microseconds(r.sweep.tensor_core_us if r.sweep else None)),
 )
 
 
-def columns(report: RunReport) -> list[Column]:
+def columns(results: Sequence[CaseResult]) -> list[Column]:
     """Return the columns in which some case has something to show."""
-    return [column for column in _COLUMNS if any(map(column.text, report.results))]
+    return [column for column in _COLUMNS if any(map(column.text, results))]
 
 
-def fit(shown: list[Column], report: RunReport, width: int) -> list[list[Column]]:
-    """Split columns into tables that fit a terminal. Each starts with the first, which may fold."""
+def fit(results: Sequence[CaseResult], width: int) -> list[list[Column]]:
+    """Split columns into tables that fit a terminal. Each starts with the name, which may fold."""
 
     def needed(column: Column) -> int:
-        cells = [column.title, *map(column.text, report.results)]
-        unbroken = cells if column.numeric else " ".join(cells).split()
-        return 3 + max(map(len, unbroken), default=0)
+        return 2 + max(len(column.title), *(len(column.text(result)) for result in results))
 
+    shown = columns(results)
     tables: list[list[Column]] = []
     room = 0
     for column in shown[1:]:
@@ -140,7 +133,7 @@ def _row(result: CaseResult, executor: str) -> dict[str, str | float | None]:
         "kernel_us": result.kernel_us,
         "kernel_noise_us": result.kernel_noise_us if result.kernel_us else None,
         "roofline_share": result.roofline_share,
-        "best_tile": shape_text(sweep.best_tile) if sweep and sweep.best_tile else "",
+        "best_tile": shape_text(sweep.best_tile) if sweep else "",
         "direct_us": sweep.direct_us if sweep else None,
         "tensor_core_us": sweep.tensor_core_us if sweep else None,
     }

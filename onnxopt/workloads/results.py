@@ -7,28 +7,17 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal
 
+from onnxopt.benchmark.direct_sweep import SweepResult
 from onnxopt.benchmark.report import Latency
+from onnxopt.benchmark.roofline import Ceilings
 from onnxopt.errors import InvalidInputError, OnnxOptError, UnavailableError
-from onnxopt.workloads.case import Case, Shape, Tile
+from onnxopt.workloads.case import Case, Shape
 
 Verdict = Literal[
     "pass", "fail", "crash", "timeout", "invalid", "refused", "skip", "xfail", "xpass"
 ]
 FAILURES: tuple[Verdict, ...] = ("fail", "crash", "timeout", "invalid", "xpass")
 RIVALS = {"stock_cpu": "stock CPU", "stock_cuda": "stock CUDA", "pytorch": "PyTorch"}
-
-
-@dataclass(frozen=True)
-class Ceilings:
-    """The most that a GPU can do."""
-
-    bytes_per_second: float  # read and written by a large copy, measured
-    operations_per_second: float | None  # int8, from the data sheet, where we know it
-
-    def floor_seconds(self, operations: int, bytes_moved: int) -> float:
-        """Return the least time in which this GPU could do the work."""
-        arithmetic = operations / self.operations_per_second if self.operations_per_second else 0
-        return max(arithmetic, bytes_moved / self.bytes_per_second)
 
 
 @dataclass(frozen=True)
@@ -39,15 +28,6 @@ class MetricValue:
     amount: float
     unit: str
     rate: float | None
-
-
-@dataclass(frozen=True)
-class Sweep:
-    """The direct convolution at its best tile, beside the tensor-core kernel."""
-
-    best_tile: Tile | None
-    direct_us: float | None
-    tensor_core_us: float
 
 
 @dataclass(frozen=True)
@@ -74,7 +54,7 @@ class CaseResult:
     kernel_noise_us: float = 0  # half the range between the quartiles
     metrics: tuple[MetricValue, ...] = ()
     roofline_share: float | None = None
-    sweep: Sweep | None = None
+    sweep: SweepResult | None = None
 
     @staticmethod
     def of(case: Case, verdict: Verdict, detail: str = "") -> CaseResult:
@@ -130,6 +110,10 @@ class RunReport:
                 f"Against the faster stock provider: {statistics.geometric_mean(speedups):.2f}x in "
                 f"geometric mean, and slower in {sum(s < 1 for s in speedups)} of {len(speedups)}."
             )
+        if any("primary" in result.tags for result in self.results):
+            lines.append("A star marks a primary case.")
+        if agreed := sum(result.pytorch_mismatches == 0 for result in self.results):
+            lines.append(f"Cases that PyTorch confirmed too: {agreed}.")
         if self.ceilings is None:
             lines.append("With no GPU, nothing was timed.")
         if cut := sum(bool(result.cut) for result in self.results):

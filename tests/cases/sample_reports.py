@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
-from onnxopt.benchmark.report import BenchReport, Contender, Latency, Timing
+from onnxopt.benchmark.report import BenchReport, Contender, Latency, LaunchProfile, Timing
+from onnxopt.benchmark.roofline import Ceilings
 from onnxopt.validation.report import Agreement, KernelResult, OutputResult, ValidationReport
-from onnxopt.workloads.results import CaseResult, Ceilings, MetricValue, RunReport
+from onnxopt.workloads.results import CaseResult, MetricValue, RunReport
 
 CEILINGS = Ceilings(1e12, 1e14)
 
@@ -59,4 +60,6 @@ def bench_report(name="fp16.onnx"):
     return BenchReport(
         *("Sample GPU", "13.0", "Sample CPU", "1.30", {"x": (1, 3)}, validation_report(name)),
         *(contender("optimized", "onnxopt", 1), rivals, f"Slower than {name}."),
+        profile=(LaunchProfile("r", "conv", (64, 32, 16), (name,), 25, 10**7, 10**9, 10, 15),),
+        ceilings=CEILINGS,
     )

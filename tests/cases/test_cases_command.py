@@ -131,10 +131,10 @@ def test_compare_exits_1_on_a_regression(cases):
 
 
 def test_a_narrow_terminal_gets_several_tables():
-    report = run_report(timed("a_name_of_some_length"))
-    shown = columns(report)
-    assert fit(shown, report, 200) == [shown]
-    tables = fit(shown, report, 80)
+    results = [timed("a_name_of_some_length")]
+    shown = columns(results)
+    assert fit(results, 200) == [shown]
+    tables = fit(results, 80)
     assert len(tables) > 1 and {table[0].title for table in tables} == {"case"}
     assert [column for table in tables for column in table[1:]] == shown[1:]
 

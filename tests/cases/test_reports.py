@@ -6,11 +6,12 @@ from html.parser import HTMLParser
 
 import pytest
 
+from onnxopt.benchmark.roofline import Ceilings
 from onnxopt.errors import InvalidInputError
 from onnxopt.html_report import render
 from onnxopt.workloads.columns import to_csv
 from onnxopt.workloads.comparison import compare
-from onnxopt.workloads.results import CaseResult, Ceilings
+from onnxopt.workloads.results import CaseResult
 from tests.cases.sample_reports import bench_report, run_report, timed, validation_report
 
 MARKUP = '"><script>alert(1)</script><img src=x>\u202e\x1b'
@@ -77,7 +78,15 @@ def test_with_no_gpu_there_is_no_chart_and_cuts_are_shown():
 
 def test_pages_of_models_say_what_went_wrong():
     text = Page(bench_report()).text
-    for part in ("Slower than", "0.80x", "TensorRT is not installed", "Failed", "2 steps"):
+    for part in (
+        "Slower than",
+        "0.80x",
+        "TensorRT is not installed",
+        "Failed",
+        "2 steps",
+        "15.0 µs",
+        "40% of the roofline",
+    ):
         assert part in text
 
 

@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import pytest
 
-from onnxopt.custom_ops.cuda_device import CudaDevice
+from onnxopt.benchmark.roofline import Ceilings
+from onnxopt.custom_ops import cuda_device
 from onnxopt.errors import OnnxOptError
-from onnxopt.workloads.case import Metric
+from onnxopt.workloads.case import KNOBS, Metric
 from onnxopt.workloads.reading.specs import read_specs, select, shipped_specs
-from onnxopt.workloads.results import CaseResult, Ceilings, MetricValue
+from onnxopt.workloads.results import CaseResult, MetricValue
 from onnxopt.workloads.running import checking, measuring
 from onnxopt.workloads.running.machine import measure_machine
 from onnxopt.workloads.running.settings import Settings
@@ -25,7 +26,7 @@ from tests.cases.specs import (
 from tests.provider import standin
 
 # Little memory keeps the copy that measures the bandwidth short.
-on_the_stand_in = standin.child(large_tiles=True, memory=64 << 20, timeout=600)
+on_the_stand_in = standin.child(large_tiles=True, memory=8 << 20, timeout=300)
 BRIEFLY = Settings(seconds=0.001)
 
 
@@ -40,6 +41,11 @@ def test_rates_follow_from_the_kernel_time():
         assert (rated.metrics[0].rate, rated.roofline_share) == pytest.approx((4000, share))
 
 
+def stand_in_machine():
+    cuda_device._MOST_REPEATS = 1  # every repeat is interpreted; this process is the test's own
+    return measure_machine()
+
+
 def assert_timed(result):
     assert (result.verdict, result.detail, result.mismatches, result.cut) == ("pass", "", 0, "")
     assert {"ours", "stock_cpu"} <= result.times.keys()
@@ -48,7 +54,7 @@ def assert_timed(result):
 
 @on_the_stand_in
 def test_a_case_gets_every_figure():
-    machine = measure_machine()
+    machine = stand_in_machine()
     assert machine.ceilings.operations_per_second
     (case,) = read(relu_case(bench={"metrics": [{"type": "bandwidth", "value": 64}]}))
     result = checking.run_case(case, machine, BRIEFLY)
@@ -59,7 +65,7 @@ def test_a_case_gets_every_figure():
     def fail(*arguments):
         raise OnnxOptError("an illegal address")
 
-    CudaDevice.time = fail  # this process is the test's own
+    cuda_device.CudaDevice.time = fail
     result = checking.run_case(case, machine, BRIEFLY)
     assert (result.verdict, result.mismatches) == ("fail", 0)
     assert result.detail.endswith("when timed: an illegal address")
@@ -68,10 +74,22 @@ def test_a_case_gets_every_figure():
 @pytest.mark.slow
 @on_the_stand_in
 def test_every_kind_of_case_is_timed(tmp_path):
-    machine = measure_machine()
+    machine = stand_in_machine()
     cases = read_specs([FIXTURES / "rows.txt", FIXTURES / "trace.txt"]).cases
     for case in (*cases, *read(partly_rewritten_case(tmp_path))):
         assert_timed(checking.run_case(case, machine, BRIEFLY))
+
+
+@pytest.mark.slow
+@on_the_stand_in
+def test_tuning_sweeps_the_tiles_of_a_spec():
+    space = dict(zip(KNOBS, ([8], [8, 16], [16]), strict=True))
+    machine, settings = stand_in_machine(), replace(BRIEFLY, tune=True)
+    convolution, relu = read(conv_case(), relu_case(), tunableSpace=space)
+    sweep = checking.run_case(convolution, machine, settings).sweep
+    assert sweep.best_tile in [(8, 8, 16), (8, 16, 16)]
+    assert sweep.direct_us > 0 and sweep.tensor_core_us > 0
+    assert checking.run_case(relu, machine, settings).sweep is None
 
 
 def shipped(**selection):

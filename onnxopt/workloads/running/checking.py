@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
+from onnxopt.benchmark.direct_sweep import sweep_direct
 from onnxopt.errors import InvalidInputError, OnnxOptError
 from onnxopt.external_data import byte_count
 from onnxopt.inspection import InspectReport, inspect
@@ -40,7 +41,7 @@ def run_case(case: Case, machine: Machine, settings: Settings) -> CaseResult:
         result = measuring.add_our_times(result, subject, optimized, settings.seconds)
         result = measuring.add_rates(result, case.metrics, machine.ceilings)
         if settings.tune:
-            result = measuring.add_sweep(result, subject, case.tiles)
+            result = replace(result, sweep=sweep_direct(subject.model, case.tiles, shapes))
     except OnnxOptError as error:
         return replace(result, verdict="fail", detail=f"right, but failed when timed: {error}")
     return measuring.add_rival_times(result, subject, settings.seconds)

@@ -4,18 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from onnxopt.benchmark.roofline import Ceilings
 from onnxopt.custom_ops.cuda_device import CudaDevice, gpus
 from onnxopt.custom_ops.interpreter import Interpreter
-from onnxopt.workloads.results import Ceilings
-
-# Dense int8 operations per second and multiprocessor, by the data sheet of each family's largest
-# card: the A100, the RTX 3090, the RTX 4090 and the H100.
-_PEAK_PER_MULTIPROCESSOR = {
-    "sm_80": 624e12 / 108,
-    "sm_86": 284e12 / 82,
-    "sm_89": 660e12 / 128,
-    "sm_90": 1979e12 / 132,
-}
 
 
 @dataclass(frozen=True)
@@ -36,7 +27,4 @@ def measure_machine() -> Machine:
     if not gpus():
         return Machine(Interpreter.name)
     with CudaDevice() as device:
-        gpu = device.gpu
-        peak = _PEAK_PER_MULTIPROCESSOR.get(gpu.arch)
-        ceilings = Ceilings(device.copy_bandwidth(), peak and peak * gpu.multiprocessors)
-        return Machine(gpu.name, ceilings, device.free_memory())
+        return Machine(device.name, Ceilings.of(device), device.free_memory())

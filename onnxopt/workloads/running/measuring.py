@@ -8,14 +8,15 @@ from dataclasses import replace
 import numpy as np
 
 from onnxopt.benchmark.report import Provider
+from onnxopt.benchmark.roofline import Ceilings
 from onnxopt.benchmark.timing import time_model
 from onnxopt.custom_ops.cuda_device import CudaDevice
 from onnxopt.custom_ops.execution import PlanRun
 from onnxopt.errors import OnnxOptError
 from onnxopt.model_files import Model
 from onnxopt.regions import read_regions
-from onnxopt.workloads.case import METRIC_UNITS, Metric, Tile
-from onnxopt.workloads.results import RIVALS, CaseResult, Ceilings, Sweep
+from onnxopt.workloads.case import METRIC_UNITS, Metric
+from onnxopt.workloads.results import RIVALS, CaseResult
 from onnxopt.workloads.running import pytorch
 from onnxopt.workloads.running.subjects import Subject
 
@@ -69,13 +70,3 @@ def add_rates(result: CaseResult, metrics: Sequence[Metric], ceilings: Ceilings)
         metrics=tuple(replace(m, rate=rate) for m, rate in zip(result.metrics, rates, strict=True)),
         roofline_share=ceilings.floor_seconds(result.operations, result.bytes_moved) / seconds,
     )
-
-
-def add_sweep(result: CaseResult, subject: Subject, tiles: Sequence[Tile]) -> CaseResult:
-    """Add the best tile of the direct kernel, for a case that has a QLinearConv."""
-    from onnxopt.tuning import sweep_direct
-
-    if subject.graph is None or not any(n.op_type == "QLinearConv" for n in subject.graph.nodes):
-        return result
-    found = sweep_direct(subject.model.proto, tiles)
-    return replace(result, sweep=Sweep(found.best_tile, found.direct_us, found.tensor_core_us))
