@@ -10,14 +10,16 @@ from numpy.testing import assert_array_equal
 
 import onnxopt
 from onnxopt.demo import INPUT, demo_model
-from tests.provider import networks, standin
+from tests.provider import native, networks, standin
 from tests.provider.handmade import allocate, open_session, use_gpu, write
 from tests.provider.networks import images, reference
 
+REGRESSIONS = sorted(native.ROOT.parent.glob("shared/regressions/*.onnx"))
+
 
 @functools.cache
-def optimized(network):
-    return onnxopt.optimize(network(), arch="sm_90")
+def optimized(network, arch="sm_90"):
+    return onnxopt.optimize(network(), arch=arch)
 
 
 def numpy_feeds(model, fast, batches):
@@ -39,8 +41,8 @@ def test_numpy_feeds(gpu):
 
 
 def test_regions_between_cpu_nodes():
-    network = networks.two_regions
-    assert standin.run(numpy_feeds, network(), optimized(network), (2, 3)) == 2 * 2
+    model, fast = networks.two_regions(), optimized(networks.two_regions, "sm_80")
+    assert standin.run(numpy_feeds, model, fast, (2, 3), gpus=["sm_86"]) == 2 * 2
 
 
 def device_tensors(model, fast):
@@ -66,8 +68,8 @@ def test_device_tensors_and_an_empty_batch():
     standin.run(device_tensors, networks.one_region(), optimized(networks.one_region))
 
 
-def run_file(path, feeds):
-    return onnxopt.session(path).run(None, feeds), standin.count("cuGraphLaunch")
+def run_model(model, feeds):
+    return onnxopt.session(model).run(None, feeds), standin.count("cuGraphLaunch")
 
 
 @pytest.mark.slow
@@ -76,6 +78,21 @@ def test_a_whole_network_from_a_file_with_external_data(tmp_path):
     feeds = {INPUT: np.random.default_rng(0).normal(size=(2, 3, 64, 64)).astype(np.float32)}
     expected = onnxopt.interpret(fast, feeds)
     onnx.save(fast, tmp_path / "fast.onnx", save_as_external_data=True)
-    results, graphs = standin.run(run_file, tmp_path / "fast.onnx", feeds, large_tiles=True)
+    results, graphs = standin.run(run_model, tmp_path / "fast.onnx", feeds, large_tiles=True)
     assert_array_equal(results, expected)
     assert graphs == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", REGRESSIONS or [None], ids=lambda path: path and path.stem)
+def test_the_provider_runs_each_awkward_model(path):
+    if path is None:
+        pytest.skip("../shared is absent")
+    fast = onnxopt.optimize(path, arch="sm_80")
+    if not onnxopt.inspect(fast).regions:
+        pytest.skip("it has no region")
+    for file in path.parent.glob(f"{path.stem}.feed*.npz"):
+        feeds = dict(np.load(file))
+        results, graphs = standin.run(run_model, fast, feeds, gpus=["sm_80"], large_tiles=True)
+        np.testing.assert_equal(results, onnxopt.interpret(fast, feeds))
+        assert graphs > 0
