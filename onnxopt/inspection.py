@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,13 +11,13 @@ import onnx
 from onnxopt.analysis import Analysis, analyze
 from onnxopt.custom_ops.lowering.region import lower
 from onnxopt.custom_ops.plan import DOMAIN, Plan
-from onnxopt.custom_ops.sizes import Hint, evaluate, product
+from onnxopt.custom_ops.sizes import Hint, evaluate, symbols
 from onnxopt.graph_index import label
 from onnxopt.model_files import Model, ModelSource, load
 from onnxopt.packaging import region_name, with_source_nodes
 from onnxopt.passes.refusal import Refusal
 from onnxopt.regions import read_regions, restore
-from onnxopt.shape_hints import symbol_values
+from onnxopt.shape_hints import EXTENT, symbol_values
 
 # The input that holds the weights of each operator whose work is a sum of products.
 _WEIGHTS = {
@@ -148,14 +149,15 @@ def _operations(analysis: Analysis, node: onnx.NodeProto, hint: Hint) -> int:
             sizes = analysis.values.by_name(name).shape
         except Refusal:
             return []
-        defaults = {key: 224 if axis else 1 for key, (_, axis) in analysis.values.origins.items()}
-        return [evaluate(size, {**defaults, **hint}) for size in sizes]
+        origins = analysis.values.origins  # asking for a tensor may add symbols
+        sample = {key: hint.get(key, EXTENT if origins[key][1] else 1) for key in symbols(*sizes)}
+        return [evaluate(size, sample) for size in sizes]
 
     counted = node.input[0] if node.op_type == "ConvTranspose" else node.output[0]
-    count, position = product(shape(counted)), _WEIGHTS.get(node.op_type)
+    count, position = math.prod(shape(counted)), _WEIGHTS.get(node.op_type)
     if position is not None and position < len(node.input):
         is_conv = "Conv" in node.op_type
-        count *= 2 * product(
+        count *= 2 * math.prod(
             shape(node.input[position])[1:] if is_conv else shape(node.input[0])[-1:]
         )
-    return max(1, evaluate(count, hint))
+    return max(1, count)

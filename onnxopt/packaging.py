@@ -71,7 +71,8 @@ def with_source_nodes(plan: Plan, analysis: Analysis) -> Plan:
     steps = []
     for step, op in zip(plan.steps, region.ops, strict=True):
         made = [stage.output.name for stage in op.stages if stage.output.name]
-        positions = index.between(step.inputs, made)
+        is_twin = op.output in analysis.values.twins
+        positions = [index.producers[step.output]] if is_twin else index.between(step.inputs, made)
         listed = {position for x in op.reads for position in earlier.get(x, ())}
         if not step.output:
             earlier[op.output] = listed.union(positions)

@@ -11,7 +11,7 @@ from onnxopt.errors import InvalidInputError
 Shapes: TypeAlias = Mapping[str, Sequence[int]]
 
 _BATCHES = (1, 128)
-_EXTENT = 224
+EXTENT = 224  # of an open dimension other than the batch
 
 
 def symbol_values(
@@ -25,7 +25,7 @@ def symbol_values(
         _check(analysis, hint)
         values = {}
         for name, (tensor, axis) in origins.items():
-            typical = _EXTENT if axis else batch
+            typical = EXTENT if axis else batch
             values[name] = hint[tensor.name][axis] if tensor.name in hint else typical
         results.append(values)
     return sorted(results, key=lambda values: list(values.values()))

@@ -1,7 +1,8 @@
 """The operators of the normal form, in which QOperator and QDQ models look the same.
 
-`Quantize` and `Dequantize` have one input and carry a `Quantization`. Every other operator of our
-domain is the ONNX operator of that name applied to bytes, and carries a `Group`.
+`Quantize` and `Dequantize` have one input and carry a `Quantization`. `Twin` stands for a repeated
+`Quantize`. Every other operator of our domain is the ONNX operator of that name applied to bytes,
+and carries a `Group`.
 """
 
 from __future__ import annotations

@@ -74,6 +74,9 @@ class _Partitioner:
         }
         for name, op in list(self.ours.items()):
             is_entry = op.role == "quantize" and any(map(self._is_from_stock_node, op.reads))
+            # The original computes a twin from floats, which only the first's region has.
+            first = self.values.twins.get(op.output)
+            is_entry |= first is not None and first.name not in self.ours
             if is_entry or (op.output in self.copied and name not in outputs):
                 self._give_up(name, _AT_THE_EDGE)
         self.parts = {name: self._part(op) for name, op in self.ours.items()}

@@ -20,10 +20,11 @@ from onnxopt.passes.normal_form import (
     Quantization,
     dtype_of,
     quantization_node,
+    quantization_of,
     read_quantization,
 )
 from onnxopt.passes.refusal import Refusal, reading_a_node
-from onnxopt.passes.working_graph import WorkingGraph, attribute, operand
+from onnxopt.passes.working_graph import OURS, WorkingGraph, attribute, is_op, operand
 
 
 def spell_as_qdq(graph: WorkingGraph) -> None:
@@ -40,6 +41,18 @@ def spell_as_qdq(graph: WorkingGraph) -> None:
                 graph.replace(node, nodes, nodes[-1].outputs)
 
 
+def _read_input(graph: WorkingGraph, node: ir.Node, position: int, axis: int = 1) -> Quantization:
+    """Read the quantization of an input. With no zero point, its source may tell its type."""
+    quantization, x = read_quantization(graph, node, position + 1, axis), node.inputs[position]
+    if quantization.integer_type is not None or x is None:
+        return quantization
+    source = x.producer()
+    if source and is_op(source, OURS, "Quantize"):
+        return replace(quantization, integer_type=quantization_of(source).integer_type)
+    declared = graph.input_types.get(graph.name(x))
+    return replace(quantization, integer_type=dtype_of(declared)) if declared else quantization
+
+
 def _quantize(graph: WorkingGraph, node: ir.Node) -> list[ir.Node]:
     quantization = read_quantization(graph, node, 1, attribute(node, "axis", 1))
     if quantization.integer_type is None:
@@ -49,7 +62,7 @@ def _quantize(graph: WorkingGraph, node: ir.Node) -> list[ir.Node]:
 
 
 def _dequantize(graph: WorkingGraph, node: ir.Node) -> list[ir.Node]:
-    quantization = read_quantization(graph, node, 1, attribute(node, "axis", 1))
+    quantization = _read_input(graph, node, 0, attribute(node, "axis", 1))
     if declared := attribute(node, "output_dtype", 0):
         quantization = replace(quantization, float_type=dtype_of(declared))
     return [quantization_node("Dequantize", node.inputs[0], quantization)]
@@ -78,14 +91,20 @@ def _group(
 
 def _operator(operands: int) -> Callable[[WorkingGraph, ir.Node], list[ir.Node]]:
     def spell(graph: WorkingGraph, node: ir.Node) -> list[ir.Node]:
-        inputs = [(3 * i, read_quantization(graph, node, 3 * i + 1, -1)) for i in range(operands)]
+        inputs = [(3 * i, _read_input(graph, node, 3 * i, -1)) for i in range(operands)]
         return _group(node, inputs, read_quantization(graph, node, 3 * operands))
 
     return spell
 
 
+def _activation(graph: WorkingGraph, node: ir.Node) -> list[ir.Node]:
+    if len(node.inputs) < 5:  # on which the stock runtime, when asked for a table, would crash
+        raise Refusal("it needs five inputs, even if the last is empty", malformed=True)
+    return _operator(1)(graph, node)
+
+
 def _concat(graph: WorkingGraph, node: ir.Node) -> list[ir.Node]:
-    inputs = [(i, read_quantization(graph, node, i + 1)) for i in range(2, len(node.inputs), 3)]
+    inputs = [(i, _read_input(graph, node, i)) for i in range(2, len(node.inputs), 3)]
     return _group(node, inputs, read_quantization(graph, node, 0))
 
 
@@ -110,8 +129,8 @@ SPELLINGS: dict[str, Callable[[WorkingGraph, ir.Node], list[ir.Node]]] = {
     "QLinearMatMul": _operator(2),
     "QLinearAdd": _operator(2),
     "QLinearMul": _operator(2),
-    "QLinearSigmoid": _operator(1),
-    "QLinearLeakyRelu": _operator(1),
+    "QLinearSigmoid": _activation,
+    "QLinearLeakyRelu": _activation,
     "QLinearSoftmax": _operator(1),
     "QLinearAveragePool": _operator(1),
     "QLinearGlobalAveragePool": _operator(1),

@@ -41,6 +41,7 @@ class WorkingGraph:
         order = index.between((), self.outputs)
         self.constants = Constants(index, order, overridable)
         self.opsets = {_domain(entry.domain): entry.version for entry in proto.opset_import}
+        self.input_types = {x.name: x.type.tensor_type.elem_type for x in proto.graph.input}
         self._schemas = onnx.checker.C.CheckerContext()
         self._schemas.ir_version = max(proto.ir_version, 3)
         self._schemas.opset_imports = self.opsets

@@ -13,7 +13,7 @@ from onnxopt.regions import PackagedRegion
 from onnxopt.validation.report import KernelResult
 from onnxopt.validation.stock import Reference, StockError
 from onnxopt.validation.tolerance import Tolerance, compare_exactly
-from onnxopt.validation.tracing import Array
+from onnxopt.validation.tracing import Array, producer, source
 
 
 class RunFailure(OnnxOptError):
@@ -71,6 +71,9 @@ class StepChecker:
 
     def _check_step(self, region: str, step: Step, run: PlanRun) -> KernelResult:
         given = {**self._feeds, **self._stock_values(step.inputs)}
+        for name in step.inputs:
+            if self._are_twins(name, step.output):
+                given[step.output] = given[name]
         reference = Reference(self._original, given, [step.output], keep_intermediates=True)
         tolerance = Tolerance(reference, step.output)
         ours, expected = run.read(step.placement), reference.values[step.output]
@@ -82,6 +85,20 @@ class StepChecker:
         self._values[step.output] = expected
         source = (region, step.kind, step.nodes, step.output)
         return KernelResult(*source, tolerance.rule, str(tolerance), expected.size, *comparison)
+
+    def _are_twins(self, a: str, b: str) -> bool:
+        """Tell whether two nodes quantize one tensor alike. The stock runtime merges such nodes."""
+        nodes = [producer(self._original, name) for name in (a, b)]
+        sources = [
+            source(self._original, node.input[0], frozenset({"Identity"}))
+            for node in nodes
+            if node and node.op_type == "QuantizeLinear"
+        ]
+        if len(sources) < 2 or sources[0] != sources[1]:
+            return False
+        given = {**self._feeds, **self._stock_values(sources[:1])}
+        results = Reference(self._original, given, [a, b]).values
+        return not compare_exactly(results[a], results[b]).mismatches
 
     def _stock_values(self, names: Sequence[str]) -> dict[str, Array]:
         if missing := [name for name in names if name not in self._values]:

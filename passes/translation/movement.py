@@ -143,8 +143,7 @@ def _concat(site: Site) -> Tensor:
     parts = []
     for x in inputs:  # sizes that are equal in every run must also be spelled alike
         wanted = (*shape[:axis], x.shape[axis], *shape[axis + 1 :])
-        whole = ops.Slice((0,) * x.rank, (1,) * x.rank)
-        parts.append(x if x.shape == wanted else site.move(whole, [x], wanted))
+        parts.append(x if x.shape == wanted else site.whole(x, wanted))
     shape[axis] = sum(x.shape[axis] for x in inputs)
     return site.move(ops.Concat(axis), parts, shape)
 

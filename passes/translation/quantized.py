@@ -50,6 +50,13 @@ def _dequantize(site: Site) -> Tensor:
     return _converted(site, x, value, dtype, "dequantize")
 
 
+def _twin(site: Site) -> Tensor:
+    x = site.input(0)
+    y = site.whole(x, x.shape)
+    site.values.twins[y] = x
+    return y
+
+
 def _is_broadcast_innermost(x: Tensor, shape: Shape) -> bool:
     """Tell whether ORT's inner loop sees `x` as one number."""
     aligned = (1,) * (len(shape) - x.rank) + x.shape
@@ -85,6 +92,7 @@ def _mul(site: Site) -> Tensor:
 GROUP_TRANSLATORS: dict[str, Translator] = {
     "Quantize": _quantize,
     "Dequantize": _dequantize,
+    "Twin": _twin,
     "Add": _add,
     "Mul": _mul,
 }

@@ -158,6 +158,10 @@ class Site:
     def reshape(self, x: Tensor, shape: Sequence[Dim]) -> Tensor:
         return self.move(ops.Reshape(), [x], shape)
 
+    def whole(self, x: Tensor, shape: Sequence[Dim]) -> Tensor:
+        """Add a view of all of `x`, whose sizes may be spelled in another way."""
+        return self.move(ops.Slice((0,) * x.rank, (1,) * x.rank), [x], shape)
+
     def transpose(self, x: Tensor, order: Sequence[int]) -> Tensor:
         return self.move(ops.Transpose(tuple(order)), [x], [x.shape[axis] for axis in order])
 

@@ -53,6 +53,7 @@ class Values:
         self.sizes: dict[str, Sizes] = {}
         # What each Quantize or Dequantize with one scale reads, and how it converts that.
         self.conversions: dict[Tensor, tuple[Tensor, Quantization]] = {}
+        self.twins: dict[Tensor, Tensor] = {}  # each repeated quantization, and the first
         # Each constant Pad's input, its amounts before and after, and its value.
         self.paddings: dict[Tensor, tuple[Tensor, Shape, Shape, float]] = {}
         self._unnamed: dict[ir.Value, Tensor | Refusal] = {}

@@ -71,6 +71,14 @@ def float_bias_conv(b):
     return b.q(b.Conv(b.dq(image(b)), b.weights((8, 8, 3, 3)), b.random(np.float32, [8])))
 
 
+def gemm_with_bias(factor):
+    def make(b):
+        bias = b.dq(np.int32([9000, -9000] * 4), np.float32(0.05 * 0.002 * factor), None)
+        return b.q(b.Gemm(b.dq(b.input(np.uint8, (9, 8))), b.weights((8, 8), 0.002), bias))
+
+    return make
+
+
 def mean_then_table(b):
     rounded = b.q(b.ReduceMean(b.dq(image(b)), [3]))
     return b.QLinearAdd(
@@ -81,6 +89,7 @@ def mean_then_table(b):
 GRAPHS = {
     "exact": [
         signed_conv,
+        gemm_with_bias(1),
         lambda b: b.q(b.Conv(b.dq(image(b)), b.weights((8, 8, 3, 3)))),
         lambda b: b.q(b.Add(b.dq(image(b)), b.dq(image(b), 0.03))),
         lambda b: b.q(image(b, np.float32)),
@@ -90,6 +99,7 @@ GRAPHS = {
     ],
     "one step": [
         float_bias_conv,
+        gemm_with_bias(2),
         lambda b: b.q(b.ReduceMean(b.dq(image(b)), [3])),
         lambda b: b.q(b.HardSigmoid(b.dq(image(b))), 1 / 200, np.uint8(9)),
     ],
@@ -110,6 +120,11 @@ def test_the_rule_follows_from_the_graph(rule, make):
 
     assert mismatches(1) == (rule == "exact")
     assert mismatches(2) == 1
+
+
+def test_a_bias_keeps_its_own_scale_though_the_runtime_would_drop_it():
+    results = [reference(b := GraphBuilder(), gemm_with_bias(f)(b))[0].astype(int) for f in (1, 2)]
+    assert np.median(abs(results[1] - results[0])) == 18  # 9000 * 0.002
 
 
 def test_after_a_rounding_only_the_neighbouring_results_pass():

@@ -13,6 +13,7 @@ from onnxopt.custom_ops.cuda_device import gpus
 from onnxopt.custom_ops.execution import PlanRun
 from onnxopt.errors import InvalidInputError, OnnxOptError
 from onnxopt.model_files import Model
+from onnxopt.passes.normal_form import Quantization
 from onnxopt.regions import PackagedRegion, read_regions
 from tests.builders import GraphBuilder
 
@@ -177,6 +178,22 @@ def test_open_sizes_grow_until_the_model_runs():
     assert onnxopt.validate(model, fast).shapes == {"x0": (1, 2, 224)}
     with pytest.raises(InvalidInputError, match=r"cannot run the original on .*\[1, 2, 5\]"):
         onnxopt.validate(model, fast, shape={"x0": (1, 2, 5)})
+
+
+def test_a_first_axis_that_is_no_batch_grows_too():
+    b = GraphBuilder()
+    x = b.Transpose(b.input(np.uint8, (9, 4, 1), declared=["time", 4, 1]))
+    model = b.model(b.qlinear_conv(x, 4, 2, kernel=(3,)))
+    assert onnxopt.validate(model, onnxopt.optimize(model, arch=())).shapes == {"x0": (64, 4, 1)}
+
+
+def test_quantizations_that_were_wrongly_merged_fail(monkeypatch):
+    b = GraphBuilder()
+    x = b.input(np.float32, [100])
+    model = b.model(b.q(x), b.q(x, zero_point=np.uint8(121)))
+    monkeypatch.setattr(Quantization, "same_as", lambda *_: True)
+    report = onnxopt.validate(model, onnxopt.optimize(model, arch=()))
+    assert report.first_divergence.output == "quantizelinear1"
 
 
 def test_mistaken_calls_are_refused():

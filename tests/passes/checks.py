@@ -11,6 +11,8 @@ from onnxopt.inspection import InspectReport
 from onnxopt.validation.report import ValidationReport
 from tests.builders import GraphBuilder
 
+ARCH = ()  # nothing is compiled, unless conftest.py says so
+
 
 @dataclass
 class Outcome:
@@ -36,9 +38,9 @@ class Outcome:
         )
 
 
-def validated(model, feeds, **options):
+def validated(model, feeds, *, arch=None, **options):
     """Optimize and validate, wherever the nodes end up."""
-    optimized = onnxopt.optimize(model, arch=(), **options)
+    optimized = onnxopt.optimize(model, arch=ARCH if arch is None else arch, **options)
     validation = onnxopt.validate(model, optimized, inputs=feeds)
     assert validation.passed, validation.failures
     assert not [note for note in validation.notes if "has shape" in note]

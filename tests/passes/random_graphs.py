@@ -51,7 +51,8 @@ class RandomGraph(GraphBuilder):
         larger = [n + 2 * isinstance(d, str) for n, d in zip(shape, declared, strict=True)]
         data = self.random(np.float32, larger)
         self.other_feeds = {x: data} if larger != shape else None
-        self.values = [self.rounded(Value(x, self.feeds[x]))]
+        self.values = []
+        self.values.append(self.rounded(Value(x, self.feeds[x])))
         for _ in range(self.between(3, 12)):
             self.grow()
         extra = [v.quantized[0] if v.quantized and self.chance() else v.name for v in self.values]
@@ -108,12 +109,21 @@ class RandomGraph(GraphBuilder):
         return np.float32(scale), self.byte(zero + np.iinfo(self.byte).min)
 
     def rounded(self, y, like=None):
+        if y.data.ndim > 1 and self.chance(0.04):
+            scales = self.calibrated(y.data)[0] * self.rng.uniform(1, 2, y.shape[1]).astype("f")
+            zeros = self.random(self.byte, y.shape[1:2])
+            floats = self.dq(self.q(y.name, scales, zeros), scales, zeros)
+            return Value(floats, self.run(floats))
+        if self.chance(0.04):
+            self.byte = self.pick(np.uint8, np.int8)
         reuses = like and like.quantized and self.chance(0.3)
         parameters = like.quantized[1:] if reuses else self.calibrated(y.data)
-        return self.from_bytes(self.QuantizeLinear(y.name, *parameters), *parameters)
+        if self.chance(0.08):  # one for each reader
+            self.values.append(self.from_bytes(self.q(y.name, *parameters), *parameters))
+        return self.from_bytes(self.q(y.name, *parameters), *parameters)
 
     def from_bytes(self, name, scale, zero):
-        floats = self.DequantizeLinear(name, scale, zero)
+        floats = self.DequantizeLinear(name, scale, None if not zero and self.chance() else zero)
         return Value(floats, self.run(floats), (name, scale, zero))
 
     def integer_operator(self, op_type, *operands, like, **attributes):
@@ -326,6 +336,18 @@ def movement(g, value):
         lambda: g.Identity(x),
     )()  # fmt: skip
     return g.from_bytes(y, *value.quantized[1:]) if on_bytes else y
+
+
+@layer(3)
+def channels_last(g, x):
+    """A layer between two transposes, as in a model from TensorFlow."""
+    if x.data.ndim != 4:
+        return None
+    y = g.Transpose(x.name, perm=[0, 3, 1, 2])
+    y = g.pick(convolution, pool)(g, Value(y, g.run(y)))
+    y = g.Transpose(y, perm=[0, 2, 3, 1])
+    y = g.pick(y, g.Add(y, g.random(np.float32, g.run(y).shape[-1:])))
+    return g.pick(activation, binary, lambda g, y: y.name)(g, Value(y, g.run(y)))
 
 
 @layer(2)

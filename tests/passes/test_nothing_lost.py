@@ -143,7 +143,7 @@ def test_the_users_functions_and_domains():
     assert outcome.kernels == ["conv", "conv"]
     assert outcome.is_identical
     assert twice in outcome.optimized.functions
-    assert optimize(outcome.optimized) == outcome.optimized
+    assert optimize(outcome.optimized) == optimize(model)
 
 
 def test_external_data(tmp_path):

@@ -51,6 +51,15 @@ def test_a_residual_add_is_the_epilogue_of_its_convolution():
     assert outcome.is_identical
 
 
+def test_integer_operators_with_no_zero_points():
+    def make(b):
+        x = b.QLinearSigmoid(b.input(np.uint8, SHAPE), 0.01, None, 0.005)
+        b.nodes[-1].input.append("")
+        return b.QLinearAdd(x, 0.005, ZERO, *quantized(b, scale=0.002), 0.006)
+
+    assert on_gpu(make).is_identical
+
+
 def test_squeeze_and_excite():
     def make(b):
         x = features(b)

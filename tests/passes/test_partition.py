@@ -70,6 +70,34 @@ def test_a_refused_node_between_q_and_dq_leaves_the_convolutions_around_it():
     assert outcome.kernels == ["conv", "conv"]
 
 
+def blocks_that_quantize_for_each_reader(b, x, residual_scale=0.05):
+    for _ in range(2):
+        y = b.Conv(b.qdq(x), b.weights((16, 16, 1, 1)), b.random(np.float32, [16]))
+        x = b.Relu(b.Add(y, b.qdq(x, residual_scale)))
+    return b.q(x)
+
+
+def stem(b):
+    return b.Conv(b.dq(b.input(np.int8, (2, 16, 5, 5)), 0.05, None), b.weights((16, 16, 1, 1)))
+
+
+def test_a_tensor_that_each_reader_quantizes_alike_is_quantized_once():
+    outcome = on_gpu(lambda b: blocks_that_quantize_for_each_reader(b, stem(b)))
+    assert outcome.kernels == ["conv"] * 3
+    labels = [label for step in outcome.report.regions[0].steps for label in step.nodes]
+    assert len(labels) == len(set(labels))
+
+
+def test_quantizations_that_differ_are_kept_apart():
+    outcome = on_gpu(lambda b: blocks_that_quantize_for_each_reader(b, stem(b), 0.051))
+    assert outcome.kernels.count("elementwise") == 2
+
+
+def test_repeated_quantizations_of_a_stock_nodes_output_all_stay_with_it():
+    outcome = validated(*build(lambda b: blocks_that_quantize_for_each_reader(b, b.Sin(stem(b)))))
+    assert outcome.stock == ["Sin", "QuantizeLinear", "QuantizeLinear"]
+
+
 def test_intermediates_inputs_and_constants_may_be_outputs():
     def make(b):
         x = b.input(np.uint8, (1, 4, 5, 5))

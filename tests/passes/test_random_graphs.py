@@ -22,9 +22,9 @@ def check(seed):
     model = graph.finished()
     if not (expected := runs(model, graph.feeds)):
         pytest.skip("ONNX's shape inference is wrong about this graph, so no session opens")
-    outcome = validated(model, graph.feeds)
+    outcome = validated(model, graph.feeds, arch=None if seed < QUICK else ())
     assert not [node for node in outcome.report.stock if UNREADABLE in node.reason]
-    assert onnxopt.optimize(outcome.optimized, arch=()) == outcome.optimized
+    assert onnxopt.optimize(outcome.optimized, arch=()) == onnxopt.optimize(model, arch=())
     assert_same_bits(run_stock(outcome.optimized, graph.feeds, optimize=False), expected)
     if graph.other_feeds and runs(model, graph.other_feeds):
         report = onnxopt.validate(model, outcome.optimized, inputs=graph.other_feeds)

@@ -132,6 +132,7 @@ MALFORMED = [
     ("3 biases for 4 channels", lambda b: conv(b, bias=[1.0] * 3)),
     ("3 weight scales for 4", with_weights(np.int8, SCALES[:3], None, axis=0)),
     ("the 5 channels", lambda b: b.qlinear_conv(b.input(np.uint8, (1, 4, 6, 6)), 5, 4)),
+    ("five inputs", lambda b: b.QLinearSigmoid(conv(b), 0.1, np.uint8(0), 0.1)),
     ("schema", lambda b: b.Relu(b.dq(conv(b)), alpha=1.0)),
     ("do not broadcast", lambda b: b.Add(b.dq(conv(b)), [1.0] * 5)),
 ]

@@ -1,0 +1,127 @@
+"""Writes docs/operators.md from the passes: python -m tests.passes.operator_docs"""
+
+import ast
+import inspect
+import textwrap
+from pathlib import Path
+
+from onnxopt.custom_ops.lowering.region import refusal
+from onnxopt.passes import constants, integer_groups, normal_form, spell_as_qdq
+from onnxopt.passes.translation import (
+    elementwise,
+    movement,
+    products,
+    quantized,
+    reductions,
+    sampling,
+    shape_arithmetic,
+    site,
+    translator,
+    values,
+)
+
+PAGE = Path(__file__).resolve().parents[2] / "docs" / "operators.md"
+INTRODUCTION = f"""\
+# Operators
+
+<!-- Written by `python -m tests.passes.operator_docs`. -->
+
+These operators run on the GPU, in opsets {translator.OPSETS[0]} to {translator.OPSETS[-1]}.
+Any other node stays on the stock runtime, and `onnxopt inspect MODEL` gives its reason and what to
+change. Nodes that no output needs are dropped.
+"""
+# A title, an introduction, the operators, and the code whose refusals apply to them.
+SECTIONS = [
+    (
+        "Quantization",
+        "A QOperator node and its QDQ group mean the same, so the limits of the float operator "
+        "apply to both. Activations are uint8 or int8, with a scale for the tensor or for each "
+        "channel. Parameters may stand behind any constant nodes.",
+        spell_as_qdq.SPELLINGS,
+        [normal_form.read_quantization, spell_as_qdq, quantized],
+    ),
+    (
+        "Convolutions and matrix products",
+        "The input is quantized, and the weights are quantized constants of up to 8 bits. The "
+        "bias may be int32 or float, and the output quantized or float.",
+        products.GROUP_TRANSLATORS,
+        [integer_groups._Product, integer_groups._same_axis, products],
+    ),
+    (
+        "Elementwise",
+        "These join the kernel before them, also across transposes and reshapes, so an activation "
+        "needs no launch however it is spelled. A chain from one byte to one byte becomes the "
+        "table of 256 entries that the stock runtime gives for it. Arithmetic is on float32 and "
+        "float16. Gelu may be in `com.microsoft`, as QuickGelu is.",
+        elementwise.TRANSLATORS,
+        [elementwise],
+    ),
+    (
+        "Pools and reductions",
+        "On floats, or on quantized bytes.",
+        reductions.TRANSLATORS,
+        [reductions],
+    ),
+    (
+        "Views",
+        "These need no launch where the layout allows. The kernels before a Concat write straight "
+        "into it.",
+        movement.TRANSLATORS,
+        [movement],
+    ),
+    (
+        "Sampling",
+        "Resize is nearest or linear. A Pad with the zero point becomes the padding of the "
+        "convolution that reads it.",
+        sampling.TRANSLATORS,
+        [sampling],
+    ),
+    (
+        "Shape arithmetic",
+        "Whatever follows from fixed sizes is computed while optimizing, by any operator. Sizes "
+        "that vary are followed through the operators below, with no launch. Two inputs that give "
+        "one axis the same name must have the same size there.",
+        shape_arithmetic.OPERATORS,
+        [],
+    ),
+    (
+        "Any operator",
+        "A region needs a quantized convolution or matrix product, unless it is the whole graph.",
+        [],
+        [constants, values, site, translator, refusal],
+    ),
+]
+
+
+def text(node):
+    """Return a string literal, with an ellipsis for each value that is formatted into it."""
+    if isinstance(node, ast.JoinedStr):
+        return "".join(text(part) or "…" for part in node.values)
+    return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else ""
+
+
+def reasons(code):
+    """Yield the reasons that some code gives for nodes that are valid."""
+    nodes = ast.walk(ast.parse(inspect.getsource(code)))
+    for node in sorted(nodes, key=lambda node: getattr(node, "lineno", 0)):
+        if code is refusal and isinstance(node, ast.Return):
+            yield text(node.value)
+        elif isinstance(node, ast.Call) and "refusal" in ast.unparse(node.func).lower():
+            yield from map(text, [] if "malformed=True" in ast.unparse(node) else node.args)
+
+
+def page():
+    paragraphs = INTRODUCTION.strip().split("\n\n")
+    for title, introduction, operators, sources in SECTIONS:
+        names = ", ".join(f"`{name}`" for name in sorted(operators))
+        paragraphs += [f"## {title}", introduction, names]
+        if found := dict.fromkeys(filter(None, (r for code in sources for r in reasons(code)))):
+            paragraphs += ["A node stays on the stock runtime if:", [f"- {r}" for r in found]]
+    blocks = (
+        "\n".join(p if isinstance(p, list) else textwrap.wrap(p, 100)) for p in paragraphs if p
+    )
+    return "\n\n".join(blocks) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
