@@ -109,7 +109,8 @@ def _print_listed(title: str, cases: list[ListedCase]) -> None:
         "output": [case.output for case in cases],
         "work": [case.work for case in cases],
     }
-    shown, room = {}, console.width
+    shown: dict[str, list[str]] = {}
+    room = console.width
     for header, column in cells.items():
         needed = 2 + max(map(len, [header, *column]))
         if any(column) and (needed <= room or not shown):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import io
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -40,6 +41,11 @@ def _time_column(key: str, title: str) -> Column:
     return Column(title, lambda r: duration_text(r.times[key].median_ms) if key in r.times else "")
 
 
+def _kernels(result: CaseResult) -> str:
+    launches = Counter(result.kernels)
+    return ", ".join(name if n == 1 else f"{name} ({n})" for name, n in launches.items())
+
+
 def _metrics(result: CaseResult) -> str:
     return ", ".join(f"{m.rate:,.1f} {m.unit}" for m in result.metrics if m.rate is not None)
 
@@ -52,7 +58,7 @@ _COLUMNS = (
     Column("case", lambda r: r.name + " *" * ("primary" in r.tags), numeric=False),
     Column("verdict", lambda r: r.verdict + " (cut)" * bool(r.cut), numeric=False),
     Column("mismatches", lambda r: "" if r.mismatches is None else f"{r.mismatches:,}"),
-    Column("kernel", lambda r: ", ".join(dict.fromkeys(r.kernels)), numeric=False),
+    Column("kernel", _kernels, numeric=False),
     *(_time_column(key, title) for key, title in _CONTENDERS.items()),
     Column("speed-up", lambda r: f"{r.stock_speedup:.2f}x" if r.stock_speedup else ""),
     Column("kernel time", lambda r: _microseconds(r.kernel_us)),

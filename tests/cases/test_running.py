@@ -12,8 +12,9 @@ import onnxopt
 from onnxopt.custom_ops.interpreter import Interpreter
 from onnxopt.errors import InvalidInputError, UnavailableError
 from onnxopt.workloads.building.chains import build_chain
+from onnxopt.workloads.case import Case
 from onnxopt.workloads.gaps import Gap, read_gaps
-from onnxopt.workloads.reading.specs import read_specs, shipped_specs
+from onnxopt.workloads.reading.specs import SHIPPED, read_specs, select, shipped_specs
 from onnxopt.workloads.results import CaseResult, MetricValue
 from onnxopt.workloads.running import checking, pytorch
 from onnxopt.workloads.running.machine import Machine
@@ -21,11 +22,14 @@ from onnxopt.workloads.running.settings import Settings
 from onnxopt.workloads.running.subjects import make_subject
 from tests.cases.specs import (
     FIXTURES,
+    WORKLOADS,
     changed,
     constant,
     conv_case,
+    needs_workloads,
     partly_rewritten_case,
     read,
+    read_row,
     relu_case,
     run,
     unsuccessful,
@@ -56,6 +60,32 @@ def test_outputs_that_prove_little_get_a_warning():
     (saturated,) = check(conv_case(y_scale=0.001)).warnings
     (flat,) = check(changed(conv_case(), "inputs.x", constant(128, (1, 4, 6, 6)))).warnings
     assert "saturated" in saturated and "constant" in flat
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "T([], f16), 0",
+        "T([0, 3], f16), 2",
+        "T([2], i32), T([], f16)",
+        "T([50], f32), T([], f64)",
+        "T([8, 3, 4], f32), T([3, 1], f16)",
+        "T([70, 1], f16, stride=(4, 4)), 1.0",
+        "T([3, 9, 10], f16, stride=(1, 30, 3)), T([3, 1, 1], f16)",
+        "T([6, 40], f16, stride=(0, 0)), T([6, 40], f16, stride=(1, 0))",
+        "T([6, 40], f16, stride=(200, 1)), T([6, 1], f16)",
+    ],
+)
+def test_a_division_of_any_form_is_one_kernel(arguments):
+    result = check_case(Case("s", "a", (read_row("aten.div.Tensor", f"(({arguments}), {{}})"),)))
+    assert (result.verdict, result.detail, result.mismatches) == ("pass", "", 0)
+    assert result.kernels == (("elementwise",) if result.elements else ())
+
+
+def test_a_chain_is_one_kernel():
+    (case,) = select(read_specs([SHIPPED / "chains.spec.json"]).cases, names=["scaled*_2x96*"])
+    result = check_case(case)
+    assert (result.verdict, result.kernels) == ("pass", ("elementwise",))
 
 
 def test_a_wrong_kernel_fails_the_case(monkeypatch):
@@ -186,6 +216,13 @@ def test_the_rows_and_traces_of_the_fixtures_pass():
     assert [(result.verdict, result.detail) for result in map(check_case, cases)] == [
         ("pass", "")
     ] * 7
+
+
+@needs_workloads
+@pytest.mark.slow
+def test_the_shared_convolutions_match_at_full_size():
+    results = run(read_specs([WORKLOADS / "qlinearconv.json"]).cases, seconds=0.01).results
+    assert [(r.verdict, r.mismatches, r.cut) for r in results] == [("pass", 0, "")] * 12
 
 
 def test_the_version_1_spec_still_passes():

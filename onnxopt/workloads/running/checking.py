@@ -32,7 +32,7 @@ def run_case(case: Case, machine: Machine, settings: Settings) -> CaseResult:
     """Return all that there is to know of a case. Only one that passes is timed."""
     cut = not (machine.on_gpu or settings.full_size)
     subject = make_subject(case, cut=cut, device_bytes=machine.device_bytes)
-    shapes = {name: feed.shape for name, feed in subject.feeds.items()}
+    shapes = {name: feed.shape for name, feed in subject.feeds.items() if feed.size}
     optimized = optimize_model(subject.model, arch=None if machine.on_gpu else (), shape=shapes)
     result = _check(case, subject, optimized, machine)
     if result.verdict != "pass" or machine.ceilings is None:
