@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 
 from onnxopt.analysis import Analysis
+from onnxopt.bodies import to_body
 from onnxopt.custom_ops.compiler import Compiled
 from onnxopt.custom_ops.device import Bytes
 from onnxopt.custom_ops.lowering.plan_builder import onnx_type
@@ -128,10 +129,7 @@ def _add_function(
     body = index.between(set(inputs), outputs)
     weights = [tensor for tensor in index.free_names(body) if tensor not in inputs]
     function = proto.functions.add(name=name, domain=DOMAIN, output=outputs)
-    function.node.extend(index.nodes[position] for position in body)
-    for node in function.node:
-        if node.domain == "ai.onnx":
-            node.domain = ""
+    function.node.extend(to_body(index.nodes[position] for position in body))
     for domain in sorted({node.domain for node in function.node}):
         function.opset_import.add(
             domain=domain, version=analysis.values.graph.opsets.get(domain, 1)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
+from onnxopt.bodies import from_body
 from onnxopt.custom_ops.device import Bytes
 from onnxopt.custom_ops.plan import DOMAIN, Plan
 from onnxopt.custom_ops.tensor import Array
@@ -88,7 +89,8 @@ def restore(model: Model) -> Model:
         if [*call.input, *call.output] != [*function.input, *function.output]:
             raise _damaged(call, "the names of its tensors")
         # A DequantizeLinear, say, may stand in several bodies and outside them too.
-        fresh = [node for node in function.node if made.isdisjoint(filter(None, node.output))]
+        body = from_body(function.node)
+        fresh = [node for node in body if made.isdisjoint(filter(None, node.output))]
         made.update(name for node in fresh for name in node.output)
         nodes += fresh
         ours.update(name for name in call.input if name.startswith(f"{DOMAIN}/"))

@@ -80,7 +80,7 @@ def run(model: Model, feeds: Mapping[str, Array]) -> dict[str, Array]:
     """Run `model` just as it is written, and return its outputs by name."""
     session = _session(model)
     names = list(dict.fromkeys(output.name for output in model.proto.graph.output))
-    needed = {value.name: feeds[value.name] for value in model.proto.graph.input}
+    needed = {x.name: feeds[x.name] for x in model.proto.graph.input if x.name in feeds}
     options = ort.RunOptions()
     options.log_severity_level = 4
     with _stock_errors():

@@ -115,6 +115,7 @@ class _Validation:
                 "Stock uint8 x int8 kernels saturate on this CPU, so a plain CPU session may give "
                 "wrong results here. The reference runs the equivalent uint8 x uint8 form."
             )
+        self._check_without_provider()
         compiled = all(region.plan.targets for region in self.regions)
         self.on_gpu = compiled and bool(gpus())
         if not self.on_gpu:
@@ -148,6 +149,15 @@ class _Validation:
     @property
     def _output_names(self) -> list[str]:
         return [value.name for value in self.original.model.proto.graph.output]
+
+    def _check_without_provider(self) -> None:
+        """The runtime checks the regions' functions as it loads a file, with any provider."""
+        try:
+            stock.run(self.optimized, self.feeds)
+        except stock.StockError as error:
+            with contextlib.suppress(stock.StockError):  # some mixes of types have no CPU kernel
+                stock.run(self.original.model, self.feeds)
+                self.failures.append(f"the stock runtime runs only the original: {error}")
 
     def _check_kernels(self, device: Device) -> None:
         checker = StepChecker(self.original, self.feeds)

@@ -152,6 +152,12 @@ def test_another_graph_fails(edit, message):
     assert message in report.failures[0]
 
 
+def test_a_file_that_the_runtime_cannot_load_fails():
+    fast = optimized()
+    del fast.functions[0].opset_import[:]
+    assert "runs only the original" in onnxopt.validate(network(), fast).failures[0]
+
+
 def test_an_unchanged_model_passes_and_says_that_no_kernel_ran():
     b = GraphBuilder()
     model = b.model(b.dq(b.node("Mine", b.input(np.uint8, [2]), domain="example")))

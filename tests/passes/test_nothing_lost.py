@@ -11,6 +11,8 @@ import pytest
 from onnx import TensorProto, helper
 
 import onnxopt
+from onnxopt.model_files import Model
+from onnxopt.regions import restore
 from tests.passes.checks import assert_same_bits, build, run_stock, validated
 from tests.passes.random_graphs import RandomGraph
 
@@ -64,6 +66,19 @@ def test_with_no_provider_the_file_gives_the_originals_bits(optimizing):
     model, feeds = build(two_regions)
     expected = run_stock(model, feeds, optimize=optimizing)
     assert_same_bits(run_stock(optimize(model), feeds, optimize=optimizing), expected)
+
+
+def test_qlinearconcat_which_the_runtime_refuses_within_a_function():
+    def make(b):
+        x, zero = conv(b), np.uint8(120)
+        return b.QLinearConcat(0.07, zero, x, 0.05, zero, conv(b, x), 0.07, zero, axis=-3)
+
+    model, feeds = build(make)
+    model.graph.node[-1].doc_string = "kept"
+    fast = optimize(model)
+    assert onnxopt.inspect(fast).full_gpu
+    assert_same_bits(run_stock(fast, feeds), run_stock(model, feeds))
+    assert restore(Model(fast)).proto.graph.node == model.graph.node
 
 
 def test_the_file_passes_the_full_checker_if_the_original_does():
