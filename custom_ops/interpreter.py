@@ -5,21 +5,24 @@ from __future__ import annotations
 import atexit
 import contextlib
 import dataclasses
+import math
 import os
-from typing import Self, cast
+from typing import Any, Self, cast
 
 from onnxopt.custom_ops.device import Bytes, Call
+from onnxopt.custom_ops.sizes import power_of_two
 from onnxopt.custom_ops.worker import Worker
 from onnxopt.errors import OnnxOptError
 
-_LARGEST_TILE = 1 << 19
+_LARGEST_TILE = 1 << 20
+_WIDEST = 1024
 _idle: dict[int, Worker] = {}  # by process, since a fork must not share one; starting takes 1 s
 
 
 class Interpreter:
     """Runs kernels in a worker process, which checks the bounds of every load and store.
 
-    With `large_tiles` a kernel takes as many rows at once as it can. Results are the same, and
+    With `large_tiles` a kernel takes as much at once as it can. Results are the same, and
     whole networks run many times faster.
     """
 
@@ -76,13 +79,22 @@ def _end_idle_worker() -> None:
 
 
 def _with_large_tiles(call: Call) -> Call:
-    constants = dict(call.kernel.constants)
-    rows, columns, depth = (
-        cast(int, constants.get(f"BLOCK_{name}", 4)) for name in ("ROWS", "COLUMNS", "DEPTH")
-    )
-    width = columns * depth if call.kernel.producer == "reduce" else max(columns, depth)
-    larger = max(rows, min(1 << (call.rows - 1).bit_length(), _LARGEST_TILE // width))
+    """The interpreter's time goes by the operation, far more than by the element."""
+    constants: dict[str, Any] = dict(call.kernel.constants)
+    rows = constants["BLOCK_ROWS"]
     column_tiles = call.blocks // -(-call.rows // rows)
-    constants["BLOCK_ROWS"] = larger
+    if call.kernel.producer == "conv":
+        depth = constants["WEIGHT_PITCH"]
+        if any(parameter.name == "padding" for parameter in call.kernel.parameters):
+            depth = min(depth, constants["PADDING_SHAPE"][1])
+        constants["BLOCK_DEPTH"] = max(32, min(power_of_two(depth), _WIDEST))
+        # Tiles merge only where they end as before, since masks and groups rely on that.
+        most = _WIDEST // constants["BLOCK_COLUMNS"]
+        merged = math.gcd(column_tiles // constants["GROUPS"], most)
+        constants["BLOCK_COLUMNS"] *= merged
+        column_tiles //= merged
+    columns, depth = (constants.get(f"BLOCK_{name}", 4) for name in ("COLUMNS", "DEPTH"))
+    width = columns * depth if call.kernel.producer == "reduce" else max(columns, depth)
+    rows = constants["BLOCK_ROWS"] = max(rows, min(power_of_two(call.rows), _LARGEST_TILE // width))
     kernel = dataclasses.replace(call.kernel, constants=tuple(constants.items()))
-    return Call(kernel, column_tiles * -(-call.rows // larger), call.arguments)
+    return Call(kernel, column_tiles * -(-call.rows // rows), call.arguments)

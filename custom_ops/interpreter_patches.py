@@ -38,6 +38,7 @@ def install(is_reachable: Callable[[Array, int], bool]) -> None:
     for function_of_module in (_dot, tl.zeros.fn):  # it patches the modules that these can see
         interpreter._patch_lang(function_of_module)
     interpreter.InterpretedFunction.__call__ = lambda self, *a, **k: self.rewrite()(*a, **k)
+    interpreter._get_np_dtype = _remembering(interpreter._get_np_dtype)
     # Triton 3.6 converts a one-element array to an int, which NumPy 2.4 refuses.
     tl.tensor.__index__ = lambda self: int(self.handle.data.item())
 
@@ -48,6 +49,19 @@ def run(function: Any, blocks: int, values: dict[str, Any]) -> None:
     for block in range(blocks):
         interpreter.interpreter_builder.set_grid_idx(block, 0, 0)
         function(**values)
+
+
+def _remembering(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Triton builds its table of types anew for every tensor."""
+    known: dict[str, Any] = {}
+
+    def converted(dtype: Any) -> Any:
+        name = dtype.scalar.name
+        if name not in known:
+            known[name] = convert(dtype)
+        return known[name]
+
+    return converted
 
 
 def _checked(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
@@ -138,7 +139,7 @@ class Stage:
     output: Tensor
     expression: Expr
 
-    @property
+    @functools.cached_property
     def loads(self) -> list[Load]:
         """The loads of the expression."""
         return [expr for expr in self.expression.walk() if isinstance(expr, Load)]

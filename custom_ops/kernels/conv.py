@@ -53,7 +53,7 @@ def conv(
     BLOCK_DEPTH: tl.constexpr,
 ):
     DEPTH: tl.constexpr = KERNEL[0] * KERNEL[1] * KERNEL[2] * CHANNELS
-    WIDTH: tl.constexpr = 64 if BLOCK_COLUMNS > 64 else BLOCK_COLUMNS
+    WIDTH: tl.constexpr = 64 if BLOCK_COLUMNS == 128 else BLOCK_COLUMNS
     row_tile, column_tile = tile_position(COLUMNS, BLOCK_COLUMNS)
     local_rows = tl.arange(0, BLOCK_ROWS)[:, None]
     local_depth = tl.arange(0, BLOCK_DEPTH)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
@@ -91,13 +92,13 @@ class _Layer:
             height = max(1, evaluate(widened(self.sliding.output_size, 1, 2)[0], hint))
             threads, stride = pixels * -(-weights.columns // 4), widened(window.strides, 1, 2)[0]
             default = schedules.depthwise_default(threads, height, weights.taps, stride)
-            others = [*schedules.depthwise_candidates(height), *dense]
+            others = chain(schedules.depthwise_candidates(height), dense)
         elif dense:
-            default, others = dense[0], [*gemm.candidates(), *direct * (useful <= 1 / 4)]
+            default, others = dense[0], chain(gemm.candidates(), direct * (useful <= 1 / 4))
         else:
-            default, others = direct[0], direct
+            default, others = direct[0], chain(direct)
         details = self.sliding.constants(), weights.groups, has_one_zero
-        return Task.of(self.op, hint, details, default, others)
+        return Task(self.op, hint, details, default, others)
 
     @property
     def _has_border(self) -> bool:

@@ -150,7 +150,8 @@ class Emitter:
                 [self._output.shape[axis] for axis in axes], [strides.get(a, 0) for a in axes]
             )
             if not runs and (whole_tile or (index == "columns" and axes == (view.lane,))):
-                runs = [(1, 1)]
+                # Only index 0 is live, so any stride will do that keeps the vectors aligned.
+                runs = [(1, 1 if index == "columns" else VECTOR_BYTES)]
             extents = [extent for extent, _ in runs]
             for position, (_, stride) in enumerate(runs):
                 if stride != 0 or whole_tile:

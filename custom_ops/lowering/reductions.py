@@ -86,7 +86,7 @@ def lower_sum(context: Context, op: ops.FusedOp, output: View) -> None:
             tiles = [Schedule("reduce", height, width, depth)]
         # The tile orders a float sum, and tuning must not change a result.
         others = tiles if x.dtype in BYTES else ()
-        return Task.of(op, hint, (summed, strides[2] == 1), tiles[0], others)
+        return Task(op, hint, (summed, strides[2] == 1), tiles[0], others)
 
     def draft(schedule: Schedule) -> Draft:
         return Draft(

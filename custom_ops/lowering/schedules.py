@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import itertools
 from collections.abc import Callable, Iterable
@@ -39,27 +40,35 @@ class Schedule:
         return {"BLOCK_ROWS": self.rows, "BLOCK_COLUMNS": self.columns, "BLOCK_DEPTH": self.depth}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Task:
-    """One layer at one size. Layers with equal keys do the same work."""
+    """One layer at one size. `details` are what its shapes and its epilogue do not tell."""
 
-    key: str
-    default: Schedule
-    candidates: tuple[Schedule, ...]
     op: FusedOp
+    hint: Hint
+    details: object
+    default: Schedule
+    others: Iterable[Schedule]  # read once, and only when tuning
 
-    @staticmethod
-    def of(
-        op: FusedOp, hint: Hint, details: object, default: Schedule, others: Iterable[Schedule]
-    ) -> Task:
-        """Return the task of `op`. `details` are what its shapes and its epilogue do not tell."""
-        shapes = [[evaluate(n, hint) for n in x.shape] for x in (*op.reads, op.output)]
-        exprs = (expr for stage in op.stages for expr in stage.expression.walk())
+    @functools.cached_property
+    def candidates(self) -> tuple[Schedule, ...]:
+        """The default, and what else is worth measuring."""
+        others = self.others if all(self._shapes[-1]) else ()
+        return tuple(dict.fromkeys([self.default, *others]))
+
+    @functools.cached_property
+    def key(self) -> str:
+        """Layers with equal keys do the same work."""
+        exprs = (expr for stage in self.op.stages for expr in stage.expression.walk())
         epilogue = [getattr(expr, "instruction", type(expr).__name__) for expr in exprs]
-        digest = hashlib.sha256(repr((shapes, details, epilogue)).encode()).hexdigest()[:12]
-        key = f"{op.kind} {shapes[0]} to {shapes[-1]} {digest}"
-        candidates = tuple(dict.fromkeys([default, *others])) if all(shapes[-1]) else (default,)
-        return Task(key, default, candidates, op)
+        shapes = self._shapes
+        digest = hashlib.sha256(repr((shapes, self.details, epilogue)).encode()).hexdigest()[:12]
+        return f"{self.op.kind} {shapes[0]} to {shapes[-1]} {digest}"
+
+    @property
+    def _shapes(self) -> list[list[int]]:
+        tensors = (*self.op.reads, self.op.output)
+        return [[evaluate(size, self.hint) for size in x.shape] for x in tensors]
 
 
 Chooser = Callable[[Task], tuple[Schedule, ...]]

@@ -74,6 +74,18 @@ def test_depthwise_needs_no_shared_memory_and_loads_each_row_once(ptx_of):
     assert not re.search(r"\.shared\.|bar\.sync|fma\.", ptx)
 
 
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+@pytest.mark.parametrize("gate", [(8, 96, 14, 16), (8, 96, 1, 1)], ids=["dense", "broadcast"])
+def test_an_elementwise_chain_streams_whole_vectors(dtype, gate, ptx_of):
+    b = GraphBuilder()
+    x = b.input(dtype, (8, 96, 14, 16))
+    (kernel,) = lowered(b.model(b.Mul(b.HardSwish(x), b.input(dtype, gate)))).plan.kernels
+    ptx = ptx_of(kernel)
+    assert set(re.findall(r"st\.global\S+", ptx)) == {"st.global.v4.b32"}
+    assert "ld.global.v4.b32" in ptx
+    assert "bar.sync" not in ptx
+
+
 def test_code_is_the_same_every_time_and_names_no_file(tmp_path, monkeypatch):
     jobs = [(layer(16, 16, 8), "sm_90")]
     first = compile_kernels(jobs)
