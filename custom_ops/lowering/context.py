@@ -12,10 +12,19 @@ from onnxopt.custom_ops.lowering.plan_builder import Integer, PlanBuilder, Point
 from onnxopt.custom_ops.lowering.schedules import Chooser, Schedule, Task, Usage, handover
 from onnxopt.custom_ops.lowering.views import View
 from onnxopt.custom_ops.ops import Requirement, Stage
-from onnxopt.custom_ops.sizes import Dim, Formula, Hint, Shape, ceil_div, evaluate, is_positive
+from onnxopt.custom_ops.sizes import (
+    Dim,
+    Formula,
+    Hint,
+    Shape,
+    ceil_div,
+    evaluate,
+    is_positive,
+    product,
+)
 from onnxopt.custom_ops.tensor import Array, Tensor
 
-MOST_ROWS = 2**31 - 2**20  # row numbers are int32, and the last tile runs past the end
+_MOST_ROWS = 2**31 - 2**20  # row numbers are int32, and the last tile runs past the end
 
 
 @dataclass(frozen=True)
@@ -96,9 +105,9 @@ class Context:
         index = self.builder.kernels.setdefault(kernel, len(self.builder.kernels))
         blocks, rows = self.builder.size(draft.blocks * when), self.builder.size(draft.rows)
         self.launches.append(plan.Launch(index, blocks, rows, arguments))
-        self.requirements.append(
-            Requirement(MOST_ROWS - draft.rows, "the input is too large: split the batch")
-        )
+        for count in (draft.rows, product(output.shape[axis] for axis in draft.tiling.row_axes)):
+            message = "the input is too large: split the batch"
+            self.requirements.append(Requirement(_MOST_ROWS - count, message))
 
     def launch_variants(
         self,
