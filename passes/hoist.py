@@ -12,11 +12,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from onnxopt.custom_ops import ops
-from onnxopt.custom_ops.epilogue import Apply, Coordinate, Expr, Load, Lookup, Result
+from onnxopt.custom_ops.epilogue import Apply, Expr, Load, Lookup, Result
 from onnxopt.custom_ops.ops import FusedOp, Region, Stage
 from onnxopt.custom_ops.sizes import Shape
 from onnxopt.custom_ops.tensor import FLOAT16, Tensor
-from onnxopt.passes.fuse import MOST_STAGES
+from onnxopt.passes.fuse import MOST_STAGES, is_pointwise
 
 
 def hoist(region: Region) -> Region:
@@ -24,7 +24,7 @@ def hoist(region: Region) -> Region:
     readers = Counter([*region.outputs, *(x for op in region.ops for x in op.reads)])
     makers: dict[Tensor, FusedOp] = {}  # in the order of running
     for op in region.ops:
-        chains = (_chain(x, makers, readers) for x in op.reads if _is_pointwise(op))
+        chains = (_chain(x, makers, readers) for x in op.reads if is_pointwise(op))
         chain = next((chain for chain in chains if _can_merge(chain, op)), [])
         for old in chain:
             del makers[old.output]
@@ -32,14 +32,6 @@ def hoist(region: Region) -> Region:
             makers[new.output] = new
             readers.setdefault(new.output, 1)
     return replace(region, ops=tuple(makers.values()))
-
-
-def _is_pointwise(op: FusedOp) -> bool:
-    return not op.producer and not any(
-        isinstance(expr, Coordinate) or (isinstance(expr, Load) and expr.indices is not None)
-        for stage in op.stages
-        for expr in stage.expression.walk()
-    )
 
 
 def _chain(x: Tensor, makers: dict[Tensor, FusedOp], readers: Counter[Tensor]) -> list[FusedOp]:

@@ -167,9 +167,18 @@ class Tolerance:
                 with np.errstate(all="ignore"):
                     bound = float_bounds.slack(node, operands, result, self._half, self._first)
                 bound = np.nan_to_num(bound, nan=0, posinf=0) + _last_place(result)
-                down, up = (distance(self._replay({name: b}), expected) for b in (-bound, bound))
-                spread += np.nan_to_num(np.fmax(down, up), nan=0, posinf=0)
+                spread += self._effect(name, bound)
+        # The runtime rounds a dequantized value to float16 or does not, as its neighbours have it.
+        for node in self._nodes if self._floats and self._half else ():
+            if node.op_type == "DequantizeLinear" and (name := node.output[0]) in self._values:
+                spread += self._effect(name, _last_place(self._values[name].astype(np.float16)))
         return spread
+
+    def _effect(self, name: str, bound: Array) -> Array:
+        """Return how far the output moves as one tensor moves by `bound`, up or down."""
+        expected = self._values[self._output]
+        down, up = (distance(self._replay({name: b}), expected) for b in (-bound, bound))
+        return np.asarray(np.nan_to_num(np.fmax(down, up), nan=0, posinf=0))
 
     def _replay(self, changes: Mapping[str, Array | int]) -> Array:
         """Return the output when each of `changes` is added to the tensor that it names."""

@@ -13,7 +13,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from onnxopt.graph_index import GraphIndex
 from onnxopt.model_files import Model
-from onnxopt.validation.tracing import byte_type
+from onnxopt.validation.tracing import byte_type, constant
 
 # The positions of each operand and its zero point, then that of the output's zero point.
 _PRODUCTS: dict[str, tuple[tuple[tuple[int, int], ...], int | None]] = {
@@ -52,6 +52,8 @@ class _Rewriter:
         self.taken.update(value.name for value in index.model.proto.graph.input)
 
     def add(self, source: onnx.NodeProto) -> None:
+        if source.op_type == "DequantizeLinear" and not _input(source, 2):
+            source = self._with_zero_point(source)
         if source.op_type not in _PRODUCTS or source.domain not in ("", "ai.onnx", "com.microsoft"):
             self.nodes.append(source)
             return
@@ -71,6 +73,18 @@ class _Rewriter:
         self.nodes.append(node)
         if signed_result:
             self._shift(node.output[0], -128, TensorProto.INT8, source.output[0])
+
+    def _with_zero_point(self, source: onnx.NodeProto) -> onnx.NodeProto:
+        """With none, the runtime's optimizer takes int8 for uint8 and clips it at zero."""
+        scale = constant(self.index, _input(source, 1))
+        if scale is None or scale.size > 1:
+            return source
+        if byte_type(self.index, source.input[0]) != TensorProto.INT8:
+            return source
+        node = onnx.NodeProto()
+        node.CopyFrom(source)
+        node.input[2:] = [self._constant(np.zeros(scale.shape, np.int8))]
+        return node
 
     def _raised(self, name: str) -> str:
         """Return the uint8 twin of an int8 tensor. An omitted one is a zero point of 0."""

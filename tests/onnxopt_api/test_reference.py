@@ -50,6 +50,13 @@ def test_omitted_zero_points_and_run_time_weights_are_shifted_too():
     assert_array_equal(found, b.feeds[x].astype(int) @ b.feeds[w].astype(int))
 
 
+def test_int8_with_no_zero_point_keeps_its_negative_values():
+    b = GraphBuilder()
+    x = b.input(np.int8, (4, 8))
+    found, _ = reference(b, b.Neg(b.Transpose(b.dq(x, 0.5, None))))
+    assert_array_equal(found, b.feeds[x].T * np.float32(-0.5))
+
+
 def test_the_probe_tells_whether_plain_sessions_are_wrong():
     b = GraphBuilder()
     y = b.qlinear_conv(b.input(np.uint8, (1, 64, 8, 8)), 64, 64)

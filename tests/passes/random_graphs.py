@@ -57,7 +57,7 @@ class RandomGraph(GraphBuilder):
             self.grow()
         extra = [v.quantized[0] if v.quantized and self.chance() else v.name for v in self.values]
         read = {name for node in self.nodes for name in node.input}
-        leaves = [v.name for v in self.values if v.name not in read]
+        leaves = [v.name for v in self.values if v.name not in read or v is self.values[-1]]
         self.outputs = list(dict.fromkeys(leaves + [name for name in extra if self.chance(0.08)]))
 
     def finished(self):

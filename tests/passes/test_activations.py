@@ -134,6 +134,14 @@ def test_a_float16_chain_rounds_only_once():
     np.testing.assert_array_equal(onnxopt.interpret(outcome.optimized, {"x0": x})[0], expected)
 
 
+def test_float16_arithmetic_on_dequantized_values():
+    def make(b):
+        x = b.dq(b.input(np.uint8, (1, 2, 128), data=np.arange(256)), np.float16(0.0123))
+        return b.Add(b.Transpose(x), np.float16(0.7)), b.Sub(b.MaxPool(x, kernel_shape=[1]), x)
+
+    assert on_gpu(make).kernels
+
+
 def test_the_split_hardswish_of_the_qoperator_format_is_one_table():
     def make(b):
         x = b.qlinear_conv(b.input(np.uint8, (1, 16, 8, 8)), 16, 8)

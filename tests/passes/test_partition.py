@@ -110,6 +110,14 @@ def test_intermediates_inputs_and_constants_may_be_outputs():
     assert len(outcome.validation.outputs) == 7
 
 
+def test_a_cast_of_an_input_joins_the_kernel_that_broadcasts_it():
+    def make(b):
+        x = b.Div(b.input(np.float32, (8, 3, 4)), b.Cast(b.input(np.float16, (3, 1)), to=1))
+        return b.Div(x, b.Cast(b.input(np.float64, []), to=1))
+
+    assert on_gpu(make).kernels == ["elementwise"]
+
+
 def test_a_very_long_chain_is_cut_into_kernels_of_bounded_size():
     def make(b):
         x = b.input(np.float32, [9])
