@@ -17,7 +17,7 @@ from rich.table import Table
 from rich.text import Text
 
 from onnxopt import atomic, records
-from onnxopt.progress import Progress
+from onnxopt.progress import Progress, silent
 from onnxopt.workloads.messages import printable
 
 REPORT_VERSION = 1
@@ -68,6 +68,9 @@ def print_table(title: str, headers: Iterable[str], rows: Iterable[Iterable[obje
 @contextlib.contextmanager
 def progress_bars() -> Iterator[Progress]:
     """Show a bar for each stage on a terminal, and nothing in a pipe or a log."""
+    if not error_console.is_terminal:
+        yield silent
+        return
     bars = rich.progress.Progress(
         rich.progress.TextColumn("{task.description}", markup=False),
         rich.progress.BarColumn(),
@@ -75,7 +78,6 @@ def progress_bars() -> Iterator[Progress]:
         rich.progress.TimeElapsedColumn(),
         console=error_console,
         transient=True,
-        disable=not error_console.is_terminal,
         redirect_stdout=console.is_terminal,
         refresh_per_second=4,
     )

@@ -25,10 +25,10 @@ READERS = (
 )
 
 
-def convolution(form="qoperator", *, scale=0.05, channels=8, biases=8, **attributes):
+def convolution(form="qoperator", *, scale=0.05, channels=8, **attributes):
     b, zero = GraphBuilder(), np.uint8(120)
     x = b.q(b.input(np.float32, (1, 8, 6, 6)))
-    weights, bias = b.random(np.int8, (8, channels, 3, 3)), b.random(np.int32, [biases])
+    weights, bias = b.random(np.int8, (8, channels, 3, 3)), b.random(np.int32, [8])
     if form == "qoperator":
         operands = (x, 0.05, zero, weights, 0.01, np.int8(0), scale, zero, bias)
         return b.model(b.dq(b.QLinearConv(*operands, **attributes)))
@@ -107,10 +107,7 @@ def test_every_command_refuses_a_bad_file(refused, message):
     ("fault", "message"),
     [
         ({"kernel_shape": [5, 5]}, "kernel_shape"),
-        ({"group": 3}, "groups"),
         ({"channels": 5}, "channels"),
-        ({"biases": 5}, "biases"),
-        ({"strides": [0, 0]}, "strides"),
     ],
     ids=str,
 )

@@ -9,7 +9,9 @@ import numpy as np
 import onnx
 import pytest
 
+import onnxopt
 from tests.builders import GraphBuilder
+from tests.provider import standin
 
 LAYERS, WIDTH = 9, 16384
 WEIGHT_BYTES = LAYERS * WIDTH * WIDTH
@@ -19,7 +21,11 @@ def write_model(folder):
     b = GraphBuilder()
     y, zero = b.q(b.input(np.float32, (1, WIDTH), declared=("batch", WIDTH))), np.uint8(120)
     for layer in range(LAYERS):
-        y = b.QLinearMatMul(y, 0.05, zero, f"w{layer}", 1 / (74 * 128), np.int8(0), 0.05, zero)
+        weights = f"w{layer}", 1 / (74 * 128), np.int8(0)
+        if layer % 2:
+            y = b.QLinearMatMul(y, 0.05, zero, *weights, 0.05, zero)
+        else:
+            y = b.q(b.Gemm(b.dq(y), b.dq(*weights), transB=1))
     model = b.model(b.dq(y))
     model.graph.output[0].type.tensor_type.elem_type = onnx.TensorProto.FLOAT
     with (folder / "in.data").open("wb") as file:
@@ -43,8 +49,14 @@ onnxopt.cli.main()
     return 1024 * int(Path(folder, "status").read_text().split("VmHWM:")[1].split()[0])
 
 
+def bytes_on_the_gpu(path):
+    session = onnxopt.session(path)
+    assert session.run(None, {"x0": np.zeros((0, WIDTH), np.float32)})[0].shape == (0, WIDTH)
+    return standin.count("bytes")
+
+
 @pytest.mark.slow
-def test_optimizing_takes_less_than_three_times_the_weights(tmp_path):
+def test_it_is_optimized_in_less_than_three_times_its_size_and_loads(tmp_path):
     assert WEIGHT_BYTES > 2**31
     write_model(tmp_path)
     try:
@@ -55,7 +67,12 @@ def test_optimizing_takes_less_than_three_times_the_weights(tmp_path):
         second = peak_bytes(tmp_path, "inspect", "out.onnx", "--json", "report.json")
         (region,) = json.loads((tmp_path / "report.json").read_text())["regions"]
         assert region["intact"]
+        print(
+            f"Peaks: {first / WEIGHT_BYTES:.2f} and {second / WEIGHT_BYTES:.2f} times the weights"
+        )
         assert max(first, second) < 3 * WEIGHT_BYTES
+        loaded = standin.run(bytes_on_the_gpu, tmp_path / "out.onnx", timeout=600)
+        assert WEIGHT_BYTES < loaded < 1.01 * WEIGHT_BYTES
     finally:
         for file in tmp_path.glob("*.data"):
             file.unlink()
