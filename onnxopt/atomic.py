@@ -23,6 +23,8 @@ def check_writable(path: Path) -> None:
             raise InvalidInputError(f"cannot write {path}: it is a folder")
         if not path.parent.is_dir():
             raise InvalidInputError(f"cannot write {path}: there is no folder {path.parent}")
+        if (path.is_file() or not path.exists()) and not os.access(path.resolve().parent, os.W_OK):
+            raise InvalidInputError(f"cannot write {path}: its folder is read-only")
 
 
 def write_bytes(path: Path, data: bytes) -> None:

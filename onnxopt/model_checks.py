@@ -25,6 +25,7 @@ def check_structure(model: onnx.ModelProto) -> None:
         raise InvalidInputError("it holds no graph, so it is truncated or not an ONNX model")
     if not model.opset_import:
         raise InvalidInputError("it imports no operator set, so it is truncated or damaged")
+    _refuse_broken_text(opset.domain for opset in model.opset_import)
     walk = _Walk(model)
     _refuse_dangling(walk.graph(model.graph, 0), "the graph")
 
@@ -34,6 +35,12 @@ def _refuse_dangling(names: Iterable[str], where: str) -> None:
         raise InvalidInputError(
             f"{where} uses the tensor {name!r}, which no node, input or initializer provides"
         )
+
+
+def _refuse_broken_text(names: Iterable[str]) -> None:
+    for name in names:
+        if not isinstance(name, str):  # protobuf hands over bytes for broken text
+            raise InvalidInputError(f"the name {name!r} is not UTF-8 text")
 
 
 class _Walk:
@@ -63,9 +70,10 @@ class _Walk:
                 if name in producers or name in given:
                     raise InvalidInputError(f"the tensor {name!r} is defined twice")
                 producers[name] = index
-        for name in (*given, *producers, *(node.name for node in nodes)):
-            if not isinstance(name, str):  # protobuf hands over bytes for broken text
-                raise InvalidInputError(f"the name {name!r} is not UTF-8 text")
+        _refuse_broken_text([*given, *producers])
+        for node in nodes:
+            attributes = (attribute.name for attribute in node.attribute)
+            _refuse_broken_text([node.name, node.op_type, node.domain, *attributes])
 
         used = list(outputs)
         order: graphlib.TopologicalSorter[int] = graphlib.TopologicalSorter()

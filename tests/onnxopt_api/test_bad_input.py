@@ -92,6 +92,7 @@ BAD_FILES = {
     "too short": with_side_file(length=10),
     "outside the model's folder": with_side_file("../bad.data"),
     "cycle": with_a_cycle,
+    "not UTF-8": write(convolution().SerializeToString().replace(b"LinearConv", b"Linear\xffonv")),
 }
 
 
@@ -122,6 +123,15 @@ def test_an_odd_scale_stays_on_the_stock_runtime_which_runs_it(refused, form, sc
     onnx.save(convolution(form, scale=scale), "bad.onnx")
     fast = onnxopt.optimize("bad.onnx", arch=())
     assert any(f"scale is {scale:g}" in node.reason for node in onnxopt.inspect(fast).stock)
+
+
+def test_notes_in_another_encoding_are_kept():
+    model, note = convolution(), b"caf\xe9" * 50
+    model.doc_string = model.graph.name = "?" * len(note)
+    model.ParseFromString(model.SerializeToString().replace(b"?" * len(note), note))
+    fast = onnxopt.optimize(model, arch=())
+    assert fast.doc_string == fast.graph.name == note
+    assert onnxopt.validate(model, fast).passed
 
 
 @pytest.mark.parametrize(

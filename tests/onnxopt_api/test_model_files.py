@@ -281,6 +281,14 @@ def test_a_place_that_cannot_be_written_is_refused(tmp_path):
             save(Model(weighted()), path)
 
 
+def test_a_read_only_folder_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        os, "access", lambda path, mode: path != tmp_path
+    )  # root may write anywhere
+    with pytest.raises(InvalidInputError, match="read-only"):
+        save(Model(weighted()), tmp_path / "out.onnx")
+
+
 @pytest.mark.slow
 def test_a_model_over_two_gigabytes_is_streamed(tmp_path):
     size, count = 1 << 28, 9
