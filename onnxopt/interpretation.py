@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 import onnxruntime as ort
 
@@ -17,6 +16,9 @@ from onnxopt.graph_index import GraphIndex, tensor_type
 from onnxopt.model_files import Model, ModelSource, load
 from onnxopt.regions import read_regions
 
+Stock = Callable[[GraphIndex, Mapping[str, Array], Sequence[str]], Mapping[str, Array]]
+"""Runs the nodes outside the regions: from the known tensors, it computes the wanted ones."""
+
 
 def interpret(model: ModelSource | Model, feeds: Mapping[str, Array]) -> list[Array]:
     """Return what `session(model).run(None, feeds)` would. It is exact, and slow."""
@@ -24,21 +26,27 @@ def interpret(model: ModelSource | Model, feeds: Mapping[str, Array]) -> list[Ar
     if not any(node.domain == DOMAIN for node in loaded.proto.graph.node):
         raise InvalidInputError("the model has no region of onnxopt's; `inspect` says why")
     with Interpreter(large_tiles=True) as device:
-        return run_on(device, loaded, feeds)
+        return run_on(device, loaded, feeds, _plain_session)
 
 
-def run_on(device: Device, model: Model, feeds: Mapping[str, Array]) -> list[Array]:
-    """Return the outputs of an optimized model, with its plans run on `device`."""
+def run_on(device: Device, model: Model, feeds: Mapping[str, Array], stock: Stock) -> list[Array]:
+    """Return the outputs of an optimized model, whose plans run on `device`."""
     index = GraphIndex(model)
     known = _checked(index, feeds)
+
+    def values(names: Sequence[str]) -> list[Array]:
+        if wanted := [name for name in dict.fromkeys(names) if name not in known]:
+            known.update(stock(index, known, wanted))
+        return [known[name] for name in names]
+
     for region in read_regions(model):
-        inputs = _compute(index, known, [port.name for port in region.plan.inputs])
+        inputs = values([port.name for port in region.plan.inputs])
         with PlanRun(region.plan, region.blobs, device, inputs) as run:
             known.update(zip(region.node.output, run.run(), strict=True))
-    return _compute(index, known, [value.name for value in model.proto.graph.output])
+    return values([value.name for value in model.proto.graph.output])
 
 
-def _checked(index: GraphIndex, feeds: Mapping[str, Array]) -> dict[str, Any]:
+def _checked(index: GraphIndex, feeds: Mapping[str, Array]) -> dict[str, Array]:
     names = [value.name for value in index.model.proto.graph.input]
     if unknown := [name for name in feeds if name not in names]:
         raise InvalidInputError(f"the model has no input {unknown[0]!r}; its inputs are {names}")
@@ -47,14 +55,16 @@ def _checked(index: GraphIndex, feeds: Mapping[str, Array]) -> dict[str, Any]:
     return dict(feeds)
 
 
-def _compute(index: GraphIndex, known: dict[str, Any], names: Sequence[str]) -> list[Array]:
-    """Return tensors, running the stock nodes that make those not yet known."""
-    if wanted := [name for name in dict.fromkeys(names) if name not in known]:
-        types = {value.name: value.type for value in index.model.proto.graph.input}
-        part = index.extract({n: types.get(n) or tensor_type(known[n]) for n in known}, wanted)
-        options = ort.SessionOptions()
-        options.log_severity_level = 3
+def _plain_session(
+    index: GraphIndex, known: Mapping[str, Array], wanted: Sequence[str]
+) -> dict[str, Array]:
+    types = {value.name: value.type for value in index.model.proto.graph.input}
+    part = index.extract({n: types.get(n) or tensor_type(known[n]) for n in known}, wanted)
+    feeds = {value.name: known[value.name] for value in part.graph.input}
+    options = ort.SessionOptions()
+    options.log_severity_level = 4
+    try:
         session = ort.InferenceSession(part.SerializeToString(), options, ["CPUExecutionProvider"])
-        results = session.run(None, {value.name: known[value.name] for value in part.graph.input})
-        known.update(zip(wanted, results, strict=True))
-    return [known[name] for name in names]
+        return dict(zip(wanted, session.run(None, feeds), strict=True))
+    except Exception as error:  # the runtime's exceptions share no narrower base
+        raise InvalidInputError(f"a node on the stock runtime failed: {error}") from error

@@ -93,7 +93,8 @@ def package(analysis: Analysis, lowered: Sequence[Lowered], code: Sequence[Code]
     source = analysis.index.model.proto
     proto = copy_without(source, "graph")
     proto.ir_version = max(source.ir_version, _FUNCTIONS_FROM_IR_VERSION)
-    proto.opset_import.append(onnx.helper.make_opsetid(DOMAIN, 1))
+    if all(entry.domain != DOMAIN for entry in proto.opset_import):
+        proto.opset_import.add(domain=DOMAIN, version=1)
     graph = proto.graph
     graph.CopyFrom(copy_without(source.graph, "node", "input"))
     graph.input.extend(value for value in source.graph.input if value.name not in analysis.frozen)

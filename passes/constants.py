@@ -38,7 +38,7 @@ class Constants:
                 blocker = max((self._blockers[name] for name in reads), default="")
                 self._blockers.update((name, blocker) for name in node.output if name)
             elif node.op_type in ("Shape", "Size") or all(map(self._is_static, reads)):
-                self.from_shapes.update(node.output if is_pure(node) else ())
+                self.from_shapes.update(filter(None, node.output) if is_pure(node) else ())
 
     def _is_static(self, name: str) -> bool:
         return name in self.from_shapes or name in self

@@ -40,7 +40,8 @@ class WorkingGraph:
         self.outputs = dict.fromkeys(value.name for value in proto.graph.output)
         order = index.between((), self.outputs)
         self.constants = Constants(index, order, overridable)
-        self.opsets = {_domain(entry.domain): entry.version for entry in proto.opset_import}
+        self.opsets = {"": 13}  # for a model that has only operators of com.microsoft
+        self.opsets.update((_domain(entry.domain), entry.version) for entry in proto.opset_import)
         self.input_types = {x.name: x.type.tensor_type.elem_type for x in proto.graph.input}
         self._schemas = onnx.checker.C.CheckerContext()
         self._schemas.ir_version = max(proto.ir_version, 3)

@@ -11,7 +11,7 @@ import numpy as np
 from onnxopt.custom_ops.cuda_device import CudaDevice, gpus
 from onnxopt.custom_ops.device import Device
 from onnxopt.custom_ops.interpreter import Interpreter
-from onnxopt.errors import InvalidInputError
+from onnxopt.errors import InvalidInputError, OnnxOptError
 from onnxopt.graph_index import GraphIndex, label
 from onnxopt.interpretation import run_on
 from onnxopt.model_files import Model, ModelSource, load
@@ -218,6 +218,6 @@ class _Validation:
 
 def _run_plans(device: Device, model: Model, feeds: Mapping[str, Array]) -> list[Array]:
     try:
-        return run_on(device, model, feeds)
-    except Exception as error:  # ours, or the runtime's from a node outside the regions
+        return run_on(device, model, feeds, lambda *part: stock.Reference(*part).values)
+    except OnnxOptError as error:
         raise RunFailure(f"the optimized model failed end to end: {error}") from error

@@ -192,7 +192,10 @@ def _identity(site: Site) -> Tensor:
     x = site.input(0, DTYPES)
     if site.node.op_type == "Dropout" and (training := site.constant(2, "mode")) and training.any():
         raise Refusal("it is in training mode")
-    return site.emit(as_expr(x), x.dtype, x.shape, role="copy")
+    y = site.emit(as_expr(x), x.dtype, x.shape, role="copy")
+    if padding := site.values.paddings.get(x):
+        site.values.paddings[y] = padding
+    return y
 
 
 def _cast(site: Site) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -66,7 +67,12 @@ def _transpose(site: Site) -> Tensor:
     order = list(range(x.rank)[::-1] if given is None else given)
     if sorted(order) != list(range(x.rank)):
         raise Refusal(f"its perm {order} does not fit an input of rank {x.rank}", malformed=True)
-    return site.transpose(x, order)
+    y = site.transpose(x, order)
+    if padding := site.values.paddings.get(x):
+        before, after = (tuple(pads[i] for i in order) for pads in (padding.before, padding.after))
+        source = site.transpose(padding.source, order)
+        site.values.paddings[y] = replace(padding, source=source, before=before, after=after)
+    return y
 
 
 def _slice_bound(site: Site, bound: Dim, extent: Dim, low: int, high: Dim) -> Dim:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -161,17 +162,14 @@ def _conv(site: Site) -> Tensor:
     filters = _filters(weights, 0)
     x = _with_channels(site, x, 1, filters.values.shape[1] * groups)
     window, size = read_window(site, filters.values.shape[2:], x.shape[2:])
-    if padding := site.values.paddings.get(x):
-        source, before, after, fill = padding
-        if {*before[:2], *after[:2]} == {0} and (group.inputs[0].zero_point == fill).all():
-            x = source  # padding with the zero point is what the window does
-            window = replace(
-                window,
-                pads_before=tuple(
-                    a + b for a, b in zip(window.pads_before, before[2:], strict=True)
-                ),
-                pads_after=tuple(a + b for a, b in zip(window.pads_after, after[2:], strict=True)),
-            )
+    padding = site.values.paddings.get(x)
+    is_spatial = padding and {*padding.before[:2], *padding.after[:2]} == {0}
+    if padding and is_spatial and (group.inputs[0].zero_point == padding.fill).all():
+        x = padding.source  # padding with the zero point is what the window does
+        site.shape_sources += padding.shape_sources
+        before = tuple(map(operator.add, window.pads_before, padding.before[2:]))
+        after = tuple(map(operator.add, window.pads_after, padding.after[2:]))
+        window = replace(window, pads_before=before, pads_after=after)
     return _emit(site, x, filters, groups, (x.shape[0], len(filters.values), *size), window)
 
 

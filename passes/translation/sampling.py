@@ -26,6 +26,7 @@ from onnxopt.passes.refusal import Refusal
 from onnxopt.passes.translation.elementwise import rounded
 from onnxopt.passes.translation.movement import part_of
 from onnxopt.passes.translation.site import Site, Translator, checked_axis
+from onnxopt.passes.translation.values import Padding
 
 
 def _sample(x: Tensor, indices: dict[int, Expr]) -> Expr:
@@ -76,7 +77,7 @@ def _pad(site: Site) -> Tensor:
     fill = given.astype(x.dtype).flat[0]
     y = site.emit(where(inside, _sample(x, indices), fill), x.dtype, shape)
     if grows:
-        site.values.paddings[y] = x, before, after, float(fill)
+        site.values.paddings[y] = Padding(x, before, after, float(fill), tuple(site.shape_sources))
     return y
 
 

@@ -38,7 +38,7 @@ class Site:
     @property
     def opset(self) -> int:
         """The version of the default domain."""
-        return self.values.graph.opsets.get("", 1)
+        return self.values.graph.opsets[""]
 
     @property
     def group(self) -> Group | None:

@@ -42,6 +42,17 @@ class Sizes:
         return bool(self.array.dtype != object)
 
 
+@dataclass(frozen=True)
+class Padding:
+    """How a tensor follows from a smaller one, which a convolution may read in its place."""
+
+    source: Tensor
+    before: Shape
+    after: Shape
+    fill: float
+    shape_sources: tuple[Tensor, ...]
+
+
 class Values:
     """Tensors by value. Those that come from outside get a symbol for each unknown dimension."""
 
@@ -54,8 +65,7 @@ class Values:
         # What each Quantize or Dequantize with one scale reads, and how it converts that.
         self.conversions: dict[Tensor, tuple[Tensor, Quantization]] = {}
         self.twins: dict[Tensor, Tensor] = {}  # each repeated quantization, and the first
-        # Each constant Pad's input, its amounts before and after, and its value.
-        self.paddings: dict[Tensor, tuple[Tensor, Shape, Shape, float]] = {}
+        self.paddings: dict[Tensor, Padding] = {}
         self._unnamed: dict[ir.Value, Tensor | Refusal] = {}
         self._declared = {value.name: value.type for value in (*proto.value_info, *proto.output)}
         self._types = {value.name: value.type for value in proto.input}

@@ -343,7 +343,8 @@ def channels_last(g, x):
     """A layer between two transposes, as in a model from TensorFlow."""
     if x.data.ndim != 4:
         return None
-    y = g.Transpose(x.name, perm=[0, 3, 1, 2])
+    y = g.Pad(x.name, [0, 1, 0, 0, 0, 1, 2, 0]) if g.chance(0.3) else x.name
+    y = g.Transpose(y, perm=[0, 3, 1, 2])
     y = g.pick(convolution, pool)(g, Value(y, g.run(y)))
     y = g.Transpose(y, perm=[0, 2, 3, 1])
     y = g.pick(y, g.Add(y, g.random(np.float32, g.run(y).shape[-1:])))

@@ -1,7 +1,9 @@
 """Which nodes form regions."""
 
 import numpy as np
+import pytest
 
+import onnxopt
 from tests.passes.checks import build, on_gpu, validated
 
 
@@ -108,6 +110,32 @@ def test_intermediates_inputs_and_constants_may_be_outputs():
     outcome = validated(*build(make))
     assert outcome.report.full_gpu
     assert len(outcome.validation.outputs) == 7
+
+
+def test_a_stock_node_that_omits_its_first_output():
+    def make(b):
+        x = b.Reshape(b.dq(conv(b)), [20, 1, 5])
+        weights = [b.random(np.float32, (1, 12, n)) / 9 for n in (5, 4)]
+        _, state = b.GRU(x, *weights, hidden_size=4, outputs=2)
+        b.nodes[-1].output[0] = ""
+        return conv(b, b.q(b.Reshape(state, [1, 4, 1, 1]), 0.01))
+
+    outcome = validated(*build(make))
+    assert "GRU" in outcome.stock
+    assert outcome.kernels.count("conv") == 2
+
+
+def test_a_model_that_imports_only_microsofts_operators():
+    zero = np.uint8(9)
+    model, feeds = build(lambda b: b.QLinearSigmoid(b.input(np.uint8, [9]), 0.1, zero, 0.01, zero))
+    del model.opset_import[0]
+    assert validated(model, feeds).report.full_gpu
+
+
+def test_a_stock_node_that_fails_is_our_error():
+    model, feeds = build(lambda b: b.Reshape(conv(b), b.input(np.int64, [1], data=[7])))
+    with pytest.raises(onnxopt.OnnxOptError, match="a node on the stock runtime failed"):
+        onnxopt.interpret(onnxopt.optimize(model, arch=()), feeds)
 
 
 def test_a_cast_of_an_input_joins_the_kernel_that_broadcasts_it():

@@ -194,6 +194,16 @@ def test_padding_with_the_zero_point_needs_no_step_and_other_padding_does():
     assert padded(0).kernels == ["elementwise", "conv"]
 
 
+def test_padding_reaches_its_convolution_past_a_round_trip_and_a_transpose():
+    def make(b):
+        x = b.qdq(b.Pad(image(b, (2, 6, 5, 4)), [0, 0, 1, 0, 0, 2, 0, 0]))
+        return b.q(conv(b, b.Transpose(x, perm=[0, 3, 1, 2])))
+
+    outcome = on_gpu(make)
+    assert outcome.kernels == ["conv"]
+    assert outcome.is_identical
+
+
 def test_four_bit_weights():
     def make(b):
         int4 = onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.INT4)
