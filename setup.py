@@ -41,7 +41,7 @@ class BuildProvider(build_ext):
         super().build_extension(whole)
 
     def has_static_cxx_library(self) -> bool:
-        command = [self.compiler.compiler_cxx[0], "-print-file-name=libstdc++.a"]
+        command = [*self.compiler.compiler_cxx, "-print-file-name=libstdc++.a"]
         try:
             return Path(subprocess.check_output(command, text=True).strip()).is_absolute()
         except FileNotFoundError:
