@@ -69,7 +69,7 @@ class Constants:
             node = index.nodes[index.producers[name]]
             if node.op_type == "Constant" and [a.name for a in node.attribute] == ["value"]:
                 return index.model.array(node.attribute[0].t)
-            if node.op_type != "Identity":
+            if node.op_type != "Identity" or not any(node.input[:1]):
                 return stock.evaluate(index, {}, name, fused=False)
             name = node.input[0]
         return index.array(name)
