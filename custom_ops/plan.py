@@ -6,18 +6,20 @@ A field of type `Size` is an index into `Plan.sizes`, whose values follow from t
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 from onnxopt import records
 from onnxopt.errors import InvalidInputError
 
 DOMAIN = "ai.onnxopt"
 VERSION = 1
+_DAMAGED = "the plan is damaged; optimize the original model again"
 
 Size = int
 SizeOperator = Literal["const", "dim", "add", "mul", "floordiv", "min", "max"]
+BufferKind = Literal["input", "output", "constant", "scratch", "fault"]
 Instruction = tuple[str | int, ...]
 
 
@@ -52,7 +54,7 @@ class Span:
 class Buffer:
     """Device memory. `index` is into `inputs`, `outputs`, `constants`, `scratch` or `faults`."""
 
-    kind: Literal["input", "output", "constant", "scratch", "fault"]
+    kind: BufferKind
     index: int
 
 
@@ -170,13 +172,41 @@ class Plan:
             data = json.loads(text)
             version = data["version"]
         except (ValueError, KeyError, TypeError, RecursionError) as error:
-            raise InvalidInputError("the plan is damaged; optimize the model again") from error
+            raise InvalidInputError(_DAMAGED) from error
         if version != VERSION:
             raise InvalidInputError(
                 f"the plan has format version {version}, and this onnxopt reads {VERSION}; "
                 "upgrade onnxopt, or optimize the model again with this release"
             )
-        return records.from_json(Plan, data, "plan")
+        plan = records.from_json(Plan, data, "plan")
+        if not all(0 <= index < length for index, length in plan._indices()):
+            raise InvalidInputError(_DAMAGED)
+        return plan
+
+    def _indices(self) -> Iterator[tuple[int, int]]:
+        """Yield each index, with the length of what it points into."""
+        for number, (operator, a, b) in enumerate(self.sizes):
+            if operator == "dim":
+                yield a, len(self.inputs)
+                yield b, len(self.inputs[a].shape)
+            elif operator != "const":
+                yield from ((a, number), (b, number))
+        lists = self.inputs, self.outputs, self.constants, self.scratch, self.faults
+        lengths = dict(zip(get_args(BufferKind), map(len, lists), strict=True))
+        yield from ((buffer.index, lengths[buffer.kind]) for buffer in self.buffers)
+        sizes = [*self.scratch, *(check.size for check in self.checks)]
+        sizes += [size for port in (*self.inputs, *self.outputs) for size in port.shape]
+        for step in self.steps:
+            place = step.placement
+            sizes += [step.operations, step.bytes_moved, place.offset, *place.shape, *place.strides]
+            yield place.buffer, len(self.buffers)
+            for launch in step.launches:
+                sizes += [launch.blocks, launch.rows]
+                sizes += [argument.value for argument in launch.arguments if argument.type != "f32"]
+                yield launch.kernel, len(self.kernels)
+                yield from ((a.buffer, len(self.buffers)) for a in launch.arguments)
+                yield from ((launch.kernel, len(target.binaries)) for target in self.targets)
+        yield from ((size, len(self.sizes)) for size in sizes)
 
     def values(self, shapes: Sequence[Sequence[int]]) -> list[int]:
         """Return the value of every size for inputs of these shapes."""

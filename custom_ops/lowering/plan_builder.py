@@ -6,7 +6,7 @@ import functools
 import hashlib
 import struct
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias, cast
 
 import numpy as np
@@ -80,18 +80,17 @@ class PlanBuilder:
         return functools.reduce(functools.partial(self._entry, "add"), parts)
 
     def constant(self, data: Array) -> View:
-        """Store an array, with spare elements after it, and return its view."""
-        spare = np.zeros(VECTOR_BYTES * data.itemsize, np.uint8)
-        packed = np.concatenate([np.ascontiguousarray(data).reshape(-1).view(np.uint8), spare])
+        """Store an array and return its view. A vector gets spare elements after it."""
+        packed = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
+        lanes = [axis for axis, extent in enumerate(data.shape) if extent != 1]
+        if len(lanes) == 1 or not data.size:
+            packed = np.pad(packed, (0, VECTOR_BYTES * data.itemsize))
         digest = hashlib.sha256(packed.data).digest()
         if digest not in self._constants_by_hash:
             self._constants_by_hash[digest] = Storage("constant", packed.size, len(self.constants))
             self.constants.append(packed)
         view = View.dense(self._constants_by_hash[digest], data.dtype, data.shape)
-        lanes = [axis for axis, extent in enumerate(data.shape) if extent != 1]
-        if len(lanes) != 1:
-            return view
-        return View(view.storage, data.dtype, data.shape, view.strides, 0, False, lanes[0], 16)
+        return replace(view, lane=lanes[0], readable=VECTOR_BYTES) if len(lanes) == 1 else view
 
     def fault(self, message: str) -> Pointer:
         """Return a flag that fails the run with `message`."""

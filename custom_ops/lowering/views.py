@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
 
+from onnxopt.custom_ops.plan import BufferKind
 from onnxopt.custom_ops.sizes import (
     Dim,
     Shape,
@@ -24,7 +24,7 @@ VECTOR_BYTES = 16
 class Storage:
     """A buffer. Scratch buffers get their index once their lifetimes are known."""
 
-    kind: Literal["input", "output", "constant", "scratch", "fault"]
+    kind: BufferKind
     length: Dim
     index: int = 0
 

@@ -9,6 +9,7 @@ import pytest
 from onnxopt.custom_ops.lowering.schedules import SHARED_BYTES, Gemm
 from onnxopt.custom_ops.plan import Plan
 from onnxopt.errors import InvalidInputError
+from onnxopt.packaging import assemble
 from tests.builders import GraphBuilder
 from tests.custom_ops.harness import launched, lowered
 
@@ -78,9 +79,13 @@ def test_a_batch_whose_rows_pass_32_bits_is_refused():
 
 def test_a_plan_survives_storage_and_refuses_another_version():
     b, x = start()
-    plan = lowered(b.model(b.qlinear_conv(x, 16, 16))).plan
+    plan, _ = assemble(lowered(b.model(b.qlinear_conv(x, 16, 16))), {})
     assert Plan.from_bytes(plan.to_bytes()) == plan
     data = json.loads(plan.to_bytes())
-    for change, message in [({"version": 2}, "upgrade onnxopt"), ({"sizes": 3}, "plan.sizes is 3")]:
+    for change, message in [
+        ({"version": 2}, "upgrade onnxopt"),
+        ({"sizes": 3}, "plan.sizes is 3"),
+        *(({key: data[key][:-1]}, "damaged") for key in ("sizes", "kernels", "buffers", "inputs")),
+    ]:
         with pytest.raises(InvalidInputError, match=message):
             Plan.from_bytes(json.dumps(data | change).encode())

@@ -1,0 +1,37 @@
+"""A pytest plugin that compiles whatever a test would interpret, and runs it on the PTX machine.
+
+python -m pytest -p tests.custom_ops.ptx.everywhere tests/passes
+"""
+
+from dataclasses import replace
+
+import pytest
+
+from onnxopt.custom_ops.compiler import Compiler
+from onnxopt.custom_ops.plan import Span
+from tests.custom_ops.ptx.machine import PtxMachine
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compile_everything():
+    class CompilingMachine(PtxMachine):
+        def __init__(self, large_tiles):
+            super().__init__("compute_90")
+
+        def __enter__(self):
+            return self
+
+        def __exit__(self, *exception):
+            self.close()
+
+        def choose_target(self, archs):
+            return None
+
+        def launch(self, call):
+            code = compiler.submit(call.kernel, self.arch).result()
+            super().launch(replace(call, compiled=(code.binary(Span(0, 0, 0)), code.ptx.encode())))
+
+    with Compiler() as compiler, pytest.MonkeyPatch.context() as patch:
+        for module in ("interpretation", "validation.validator"):
+            patch.setattr(f"onnxopt.{module}.Interpreter", CompilingMachine)
+        yield
