@@ -36,8 +36,11 @@ LIMITS = [
     "'(cubic|tf_crop_and_resize|half_pixel_symmetric)' has no kernel", "antialiases",
     "aspect ratio",
 ]  # fmt: skip
-# Here ONNX Runtime counts fewer taps than ONNX's test does, and we follow the runtime.
-STOCK_DIFFERS = ["test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"]
+# Here ONNX Runtime differs from the test, in some releases of ONNX, and we follow the runtime.
+STOCK_DIFFERS = [
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
+    "test_resize_downsample_scales_linear_align_corners",
+]
 
 
 @functools.cache
