@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx
@@ -33,6 +33,7 @@ class StepReport:
     kind: str
     kernel: str
     nodes: tuple[str, ...]
+    operators: tuple[str, ...]  # of those nodes
     output: str
     launches: int
 
@@ -92,13 +93,14 @@ def inspect(model: ModelSource | Model, *, freeze_initializers: bool = False) ->
         plans = [with_source_nodes(lower(r, [hint]).plan, analysis) for r in analysis.regions]
 
     regions, ours = [], 0
+    op_types = {label(node): node.op_type for node in analysis.index.nodes}
     for number, plan in enumerate(plans):
         sizes = plan.values(
             [_sample_shape(analysis, p.name, len(p.shape), hint) for p in plan.inputs]
         )
         ours += sum(max(0, sizes[step.operations]) for step in plan.steps)
         intact = not packaged or packaged[number].intact
-        regions.append(_region_report(region_name(number), plan, sizes, intact))
+        regions.append(_region_report(region_name(number), plan, sizes, intact, op_types))
     nodes = analysis.index.nodes
     theirs = sum(_operations(analysis, nodes[position], hint) for position in reasons)
     return InspectReport(
@@ -130,12 +132,15 @@ def _sample_shape(analysis: Analysis, name: str, rank: int, hint: Hint) -> list[
     return [evaluate(size, hint) for size in tensor.shape] if tensor else [1] * rank
 
 
-def _region_report(name: str, plan: Plan, sizes: Sequence[int], intact: bool) -> RegionReport:
+def _region_report(
+    name: str, plan: Plan, sizes: Sequence[int], intact: bool, op_types: Mapping[str, str]
+) -> RegionReport:
     steps = []
     for step in plan.steps:
         kernels = [plan.kernels[x.kernel] for x in step.launches if sizes[x.blocks]]
         names = ", ".join(kernel.producer for kernel in kernels)
-        steps.append(StepReport(step.kind, names, step.nodes, step.output, len(kernels)))
+        operators = tuple(op_types.get(node, "?") for node in step.nodes)
+        steps.append(StepReport(step.kind, names, step.nodes, operators, step.output, len(kernels)))
     inputs, outputs = (tuple(port.name for port in p) for p in (plan.inputs, plan.outputs))
     archs = tuple(target.arch for target in plan.targets)
     return RegionReport(name, inputs, outputs, archs, intact, tuple(steps))

@@ -7,10 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from onnxopt.benchmark.report import BenchReport, Contender, Latency, LaunchProfile
 from onnxopt.cli.output import plain, print_table, say
 from onnxopt.diagnosis import DoctorReport
-from onnxopt.inspection import InspectReport
+from onnxopt.inspection import InspectReport, StepReport
 from onnxopt.validation.report import Agreement, KernelResult, ValidationReport
 
 _NAMES_SHOWN = 3
+_NAME_END = 22
 _STATUS_STYLES = {"ok": "green", "warning": "yellow", "problem": "red"}
 
 
@@ -21,7 +22,17 @@ def count(number: int, noun: str, plural: str = "") -> str:
 
 def _some(names: Sequence[str]) -> str:
     more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-    return ", ".join(names[:_NAMES_SHOWN]) + more
+    return ", ".join(map(_short, names[:_NAMES_SHOWN])) + more
+
+
+def _short(name: str) -> str:
+    """Converters write names of hundreds of characters. `--json` keeps them whole."""
+    return name if len(name) <= 2 * _NAME_END + 3 else f"{name[:_NAME_END]}...{name[-_NAME_END:]}"
+
+
+def _operators(step: StepReport) -> str:
+    abbreviations = {"QuantizeLinear": "Q", "DequantizeLinear": "DQ"}
+    return " ".join(abbreviations.get(name, name) for name in step.operators)
 
 
 def _shapes(shapes: Mapping[str, Sequence[int]]) -> str:
@@ -32,9 +43,9 @@ def print_inspection(report: InspectReport) -> None:
     """Print each region's steps, then what is left."""
     for region in report.regions:
         steps = (step for step in region.steps if step.launches or step.nodes)
-        rows = ((s.kind, s.kernel, s.launches, _some(s.nodes)) for s in steps)
+        rows = ((s.kernel or "none", s.launches, _operators(s), _short(s.output)) for s in steps)
         title = f"{region.name}: {_some(region.inputs)} -> {_some(region.outputs)}"
-        print_table(title, ("step", "kernel", ">launches", "from nodes"), rows)
+        print_table(title, ("kernel", ">launches", "operators", "makes"), rows)
         if region.archs:
             say(f"Compiled for {', '.join(region.archs)}.")
         if not region.intact:
