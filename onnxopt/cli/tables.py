@@ -32,7 +32,8 @@ def _short(name: str) -> str:
 
 def _operators(step: StepReport) -> str:
     abbreviations = {"QuantizeLinear": "Q", "DequantizeLinear": "DQ"}
-    return " ".join(abbreviations.get(name, name) for name in step.operators)
+    names = (abbreviations.get(name, name) for name in step.operators)
+    return " ".join(names) or "(part of a later step)"
 
 
 def _shapes(shapes: Mapping[str, Sequence[int]]) -> str:

@@ -112,6 +112,7 @@ def test_names_from_a_model_stay_text(run):
     model = network(tail="LRN")
     for node in model.graph.node:
         node.name = f"{node.op_type} {ODD_NAME}"
+    model.graph.node[0].output[0] = model.graph.node[1].input[0] = ODD_NAME
     onnx.save(model, "in.onnx")
     out = run("onnxopt inspect in.onnx").out
     assert out.count(r"[red]x[/] :smile: \x1b[2J\u202e") >= 2
