@@ -21,8 +21,11 @@ def repeated(layer):
 
 
 def wide(b, count):
+    """No Concat is wider than 100: onnx_ir takes quadratic time in the inputs of one node."""
     x = b.input(np.uint8, (1, 4, 2, 2))
-    return b.q(b.Concat(*(b.Sigmoid(b.dq(x)) for _ in range(count)), axis=1))
+    parts = [b.Sigmoid(b.dq(x)) for _ in range(count)]
+    groups = [b.Concat(*parts[start : start + 100], axis=1) for start in range(0, count, 100)]
+    return b.q(b.Concat(*groups, axis=1))
 
 
 def float_moves(b, count):
