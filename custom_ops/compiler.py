@@ -13,14 +13,14 @@ from pathlib import Path
 from typing import Self
 
 from onnxopt.custom_ops.plan import Binary, Kernel, Span
-from onnxopt.custom_ops.worker import Worker
+from onnxopt.custom_ops.worker import ONE_THREAD, Worker
 from onnxopt.progress import Progress, silent
 
 PORTABLE = "compute_80"
 ARCHS = ("sm_80", "sm_86", "sm_87", "sm_89", "sm_90", "sm_100", "sm_103", "sm_120", "sm_121")
 _MOST_PROCESSES = 16
 # Line tables would put this machine's paths into the model.
-_ENVIRONMENT = {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
+_ENVIRONMENT = {**ONE_THREAD, "TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any, Self, cast
 
 from onnxopt.custom_ops.device import Bytes, Call
 from onnxopt.custom_ops.sizes import power_of_two
-from onnxopt.custom_ops.worker import Worker
+from onnxopt.custom_ops.worker import ONE_THREAD, Worker
 from onnxopt.errors import OnnxOptError
 
 _LARGEST_TILE = 1 << 20
@@ -32,7 +32,7 @@ class Interpreter:
         self._large_tiles = large_tiles
         self._closed = False
         idle = _idle.pop(os.getpid(), None)
-        self._worker = idle or Worker(f"{__name__}_worker", {"TRITON_INTERPRET": "1"})
+        self._worker = idle or Worker(f"{__name__}_worker", {**ONE_THREAD, "TRITON_INTERPRET": "1"})
 
     def __enter__(self) -> Self:
         return self

@@ -22,6 +22,9 @@ class Window:
     pads_after: Shape
 
 
+POINT = Window((1,), (1,), (1,), (0,), (0,))
+
+
 @dataclass(frozen=True, eq=False)
 class Producer:
     """What a kernel computes before its epilogue."""

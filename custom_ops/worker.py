@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 import pickle
+import select
 import signal
 import subprocess
 import sys
@@ -18,29 +19,51 @@ from typing import Any
 
 from onnxopt.errors import OnnxOptError
 
+ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1"}
+
+
+class WorkerEndedError(OnnxOptError):
+    """The worker died before it answered."""
+
 
 class Worker:
-    """Calls the methods of the object that `module` passes to `serve`."""
+    """Calls the methods of the object that `module` passes to `serve`.
 
-    def __init__(self, module: str, environment: Mapping[str, str]) -> None:
+    With `own_group`, the processes that the worker starts end with it.
+    """
+
+    def __init__(
+        self, module: str, environment: Mapping[str, str], *, own_group: bool = False
+    ) -> None:
+        self._own_group = own_group
         self._process = subprocess.Popen(
             # -P: a file in the caller's folder must not stand in for one of the worker's imports.
             [sys.executable, "-P", "-m", module],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env={**os.environ, "OPENBLAS_NUM_THREADS": "1", **environment},
+            env={**os.environ, **environment},
+            process_group=0 if own_group else None,
         )
 
-    def call(self, method: str, *arguments: Any) -> Any:
-        """Return the method's result, or raise its error."""
+    @property
+    def status(self) -> int:
+        """The exit status, once the process has ended."""
+        return self._process.wait()
+
+    def call(self, method: str, *arguments: Any, timeout: float | None = None) -> Any:
+        """Return the method's result, or raise its error. After a TimeoutError, close it."""
         assert self._process.stdin and self._process.stdout
         try:
             pickle.dump((method, arguments), self._process.stdin, pickle.HIGHEST_PROTOCOL)
             self._process.stdin.flush()
+            if (
+                timeout is not None
+                and not select.select([self._process.stdout], [], [], timeout)[0]
+            ):
+                raise TimeoutError
             error, result = pickle.load(self._process.stdout)
         except (EOFError, BrokenPipeError, pickle.UnpicklingError):
-            status = self._process.wait()
-            raise OnnxOptError(f"Triton's process ended with status {status}") from None
+            raise WorkerEndedError(f"Triton's process ended with status {self.status}") from None
         except KeyboardInterrupt:
             self._process.kill()  # its late reply would pass for that of the next call
             raise
@@ -50,6 +73,9 @@ class Worker:
 
     def close(self) -> None:
         """End the process."""
+        if self._own_group:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
         self._process.kill()
         with contextlib.suppress(BrokenPipeError):
             self._process.__exit__(None, None, None)

@@ -45,8 +45,7 @@ def assemble(
         return Span(first_position + len(blobs) - 1, offset, data.size)
 
     def binary(kernel: Compiled, arch: str) -> Binary:
-        span = store(np.frombuffer(kernel.code(arch), np.uint8))
-        return Binary(span, kernel.entry, kernel.threads, kernel.shared_bytes, kernel.null_pointers)
+        return kernel.binary(store(np.frombuffer(kernel.code(arch), np.uint8)))
 
     constants = tuple(map(store, lowered.constants))
     targets = tuple(Target(arch, tuple(binary(k, arch) for k in code[arch])) for arch in code)

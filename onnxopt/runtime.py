@@ -122,12 +122,18 @@ def _require_gpu(device_id: int) -> None:
 
 
 @functools.cache
+def load_cuda_libraries() -> None:
+    """Let the stock providers find CUDA libraries that came as Python packages."""
+    with contextlib.redirect_stdout(io.StringIO()):  # it prints each library that it lacks
+        ort.preload_dlls()
+
+
+@functools.cache
 def _cuda_provider_works(device_id: int) -> bool:
     """The GPU wheel lists the provider even where the libraries that it needs are absent."""
     if _CUDA not in ort.get_available_providers():
         return False
-    with contextlib.redirect_stdout(io.StringIO()):  # it prints each library that it lacks
-        ort.preload_dlls()  # finds CUDA and cuDNN where pip has put them
+    load_cuda_libraries()
     # A convolution, because the provider may load and then fail for want of cuDNN.
     x, y = (onnx.helper.make_tensor_value_info(n, onnx.TensorProto.FLOAT, [1] * 4) for n in "xy")
     node = onnx.helper.make_node("Conv", ["x", "x"], ["y"])

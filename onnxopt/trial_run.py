@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 from onnxopt.custom_ops.tensor import Array
-from onnxopt.custom_ops.worker import Worker, serve
+from onnxopt.custom_ops.worker import ONE_THREAD, Worker, serve
 from onnxopt.errors import InvalidInputError, OnnxOptError
 from onnxopt.graph_index import GraphIndex, label
 from onnxopt.passes import stock
@@ -26,7 +26,7 @@ def reject_what_cannot_run(values: Values, reasons: Mapping[int, Refusal]) -> No
     malformed = [(index.nodes[i], reason) for i, reason in reasons.items() if reason.malformed]
     if not malformed:
         return
-    with contextlib.closing(Worker(__name__, {})) as worker:
+    with contextlib.closing(Worker(__name__, ONE_THREAD)) as worker:
         for node, reason in malformed:
             feeds = _zeros_for(values, node)
             if feeds is not None and not _runs(worker, index, feeds, node.output[0]):

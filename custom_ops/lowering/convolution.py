@@ -17,11 +17,10 @@ from onnxopt.custom_ops.lowering.views import VECTOR_BYTES, View, merge_axes, pa
 from onnxopt.custom_ops.lowering.weights import Weights
 from onnxopt.custom_ops.lowering.wide_pixels import widen_pixels
 from onnxopt.custom_ops.lowering.windows import Sliding, widened
-from onnxopt.custom_ops.ops import Convolution, FusedOp, MatrixProduct, Window
+from onnxopt.custom_ops.ops import POINT, Convolution, FusedOp, MatrixProduct
 from onnxopt.custom_ops.sizes import Hint, ceil_div, evaluate, product, round_up
 
 _PADDING_SHAPE = (64, 256)  # a row for each of 64 pixels, as long as the deepest tile
-_POINT = Window((1,), (1,), (1,), (0,), (0,))
 
 
 def lower_convolution(context: Context, op: FusedOp, output: View) -> None:
@@ -58,7 +57,7 @@ class _Layer:
         is_pointwise = {*window.kernel, *window.strides, *conv.input_dilations} == {1}
         is_pointwise &= {*window.pads_before, *window.pads_after} == {0}
         if is_pointwise and (points := self._as_points(x)):
-            return conv, Sliding(points, (1,), _POINT, (1,))
+            return conv, Sliding(points, (1,), POINT, (1,))
         conv, x = widen_pixels(conv, x)
         return conv, Sliding(x, output.shape[2:], conv.window, conv.input_dilations)
 

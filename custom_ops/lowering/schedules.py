@@ -185,7 +185,7 @@ def direct(pixels: int, columns: int, depth: int) -> Schedule:
 
 def direct_candidates(columns: int) -> Iterable[Schedule]:
     """Tiles worth measuring; the first is the default."""
-    width = min(16, max(4, 1 << (columns - 1).bit_length()))
+    width = min(16, max(4, power_of_two(columns)))
     return [direct(pixels, width, 16) for pixels in (64, 32, 128)]
 
 

@@ -13,7 +13,7 @@ from onnxopt.custom_ops.tensor import Array
 from onnxopt.graph_index import GraphIndex, label
 from onnxopt.model_files import Model
 from onnxopt.regions import read_regions
-from onnxopt.validation.stock import Reference
+from onnxopt.validation.stock import with_values
 
 _TILE = ("BLOCK_ROWS", "BLOCK_COLUMNS", "BLOCK_DEPTH", "STRIP")
 
@@ -28,8 +28,7 @@ def profile_launches(
         ceilings = Ceilings.of(device)
         for region in read_regions(optimized):
             names = [port.name for port in region.plan.inputs]
-            inner = [name for name in names if name not in feeds]
-            values = Reference(index, feeds, inner).values if inner else feeds
+            values = with_values(index, feeds, names)
             with PlanRun(region.plan, region.blobs, device, [values[n] for n in names]) as run:
                 rows += _launches(label(region.node), run, device, ceilings)
     return tuple(sorted(rows, key=lambda row: -row.lost_microseconds)), ceilings

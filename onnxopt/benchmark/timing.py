@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
-import io
 import math
 import time
 from collections import Counter
@@ -19,7 +18,7 @@ from onnxopt.custom_ops.cuda_device import CudaDevice
 from onnxopt.custom_ops.plan import DOMAIN
 from onnxopt.errors import InvalidInputError, OnnxOptError, UnavailableError
 from onnxopt.model_files import Model, ModelSource, load
-from onnxopt.runtime import register
+from onnxopt.runtime import load_cuda_libraries, register
 from onnxopt.validation.inputs import Array
 from onnxopt.validation.on_gpu import open_session
 from onnxopt.validation.stock import session_source
@@ -75,7 +74,7 @@ def time_model(
     if provider == "onnxopt":
         register()
     else:
-        _load_cuda_libraries()
+        load_cuda_libraries()
     plain, *others = _settings(loaded, provider)
     with CudaDevice() as device:
         best = trials.on_gpu(device, plain)
@@ -96,13 +95,6 @@ def _settings(model: Model, provider: Provider) -> list[tuple[str, ...]]:
         types = ("trt_fp16_enable", *["trt_int8_enable"] * quantized)
         return [types, (*types, "trt_cuda_graph_enable")]
     return [()]
-
-
-@functools.cache
-def _load_cuda_libraries() -> None:
-    """Let the stock providers find CUDA libraries that came as Python packages."""
-    with contextlib.redirect_stdout(io.StringIO()):
-        ort.preload_dlls()
 
 
 @contextlib.contextmanager

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+MOSTLY_SATURATED = 0.5  # an output with a larger share of such elements proves little
+
 Rule = Literal["exact", "one step", "float"]
 
 

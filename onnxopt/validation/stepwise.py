@@ -11,7 +11,7 @@ from onnxopt.errors import OnnxOptError, UnavailableError
 from onnxopt.graph_index import GraphIndex, label
 from onnxopt.regions import PackagedRegion
 from onnxopt.validation.report import KernelResult
-from onnxopt.validation.stock import Reference, StockError
+from onnxopt.validation.stock import Reference, StockError, with_values
 from onnxopt.validation.tolerance import Tolerance, compare_exactly
 from onnxopt.validation.tracing import Array, producer, source
 
@@ -101,6 +101,5 @@ class StepChecker:
         return not compare_exactly(results[a], results[b]).mismatches
 
     def _stock_values(self, names: Sequence[str]) -> dict[str, Array]:
-        if missing := [name for name in names if name not in self._values]:
-            self._values = Reference(self._original, self._values, missing).values
+        self._values.update(with_values(self._original, self._values, names))
         return {name: self._values[name] for name in names}

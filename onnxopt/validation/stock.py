@@ -140,6 +140,14 @@ class Reference:
             evaluate(_with_open_sizes(written))
 
 
+def with_values(
+    index: GraphIndex, known: Mapping[str, Array], names: Sequence[str]
+) -> Mapping[str, Array]:
+    """Return `known`, and the reference's value for each of `names` that it lacks."""
+    missing = [name for name in names if name not in known]
+    return Reference(index, known, missing).values if missing else known
+
+
 @functools.cache
 def cpu_saturates() -> bool:
     """Tell whether the stock uint8 x int8 convolution overflows 16 bits on this CPU."""

@@ -21,13 +21,12 @@ from onnxopt.validation import sameness, stock
 from onnxopt.validation.agreement import judge_output
 from onnxopt.validation.inputs import Inputs, Shapes, make_inputs, read_inputs
 from onnxopt.validation.on_gpu import check_provider, run_provider
-from onnxopt.validation.report import KernelResult, OutputResult, ValidationReport
+from onnxopt.validation.report import MOSTLY_SATURATED, KernelResult, OutputResult, ValidationReport
 from onnxopt.validation.stepwise import RunFailure, StepChecker
 from onnxopt.validation.tracing import Array
 
 # The batch and the other open dimensions of seeded data, tried until the stock runtime runs.
 _OPEN_SIZES = ((2, 64), (1, 64), (1, 224), (1, 256), (64, 64), (1, 1))
-_MOSTLY = 0.5
 
 
 def validate(
@@ -67,11 +66,11 @@ class _Validation:
     """Gathers the findings of one validation."""
 
     def __init__(self, original: Model, optimized: Model, progress: Progress) -> None:
-        if read_regions(original) and not read_regions(optimized):
+        self.regions: Sequence[PackagedRegion] = read_regions(optimized)
+        if not self.regions and read_regions(original):
             raise InvalidInputError("only the first model is optimized; give the original first")
         self.original = GraphIndex(restore(original))
         self.optimized = optimized
-        self.regions: Sequence[PackagedRegion] = read_regions(optimized)
         self.progress = progress
         self.executor, self.on_gpu = "none", False
         self.feeds: dict[str, Array] = {}
@@ -208,7 +207,7 @@ class _Validation:
             else:
                 result = judge_output(self.original, name, ours, wanted, unoptimized.get(name))
                 self.outputs.append(result)
-                if result.constant or (result.saturated_share or 0) > _MOSTLY:
+                if result.constant or (result.saturated_share or 0) > MOSTLY_SATURATED:
                     state = "constant" if result.constant else "mostly saturated"
                     self.notes.append(
                         f"Output {name!r} is {state} on this data, which proves little."

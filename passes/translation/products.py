@@ -114,7 +114,7 @@ def _emit(
         filters.zero_point,
         np.broadcast_to(source.zero_point, channels),
         integer_bias,
-        window or ops.Window((1,), (1,), (1,), (0,), (0,)),
+        window or ops.POINT,
         groups,
         input_dilations or (1,) * (len(window.kernel) if window else 1),
     )

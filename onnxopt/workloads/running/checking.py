@@ -14,7 +14,7 @@ from onnxopt.model_files import Model
 from onnxopt.optimizer import optimize_model
 from onnxopt.regions import read_regions
 from onnxopt.runtime import session
-from onnxopt.validation.report import ValidationReport
+from onnxopt.validation.report import MOSTLY_SATURATED, ValidationReport
 from onnxopt.validation.validator import validate
 from onnxopt.workloads.building.data import Array
 from onnxopt.workloads.case import METRIC_UNITS, Case, ModelFile, Tensor
@@ -24,8 +24,6 @@ from onnxopt.workloads.running import measuring, pytorch
 from onnxopt.workloads.running.machine import Machine
 from onnxopt.workloads.running.settings import Settings
 from onnxopt.workloads.running.subjects import Subject, make_subject
-
-_MOSTLY = 0.5
 
 
 def run_case(case: Case, machine: Machine, settings: Settings) -> CaseResult:
@@ -109,7 +107,7 @@ def _weaknesses(validation: ValidationReport, subject: Subject) -> tuple[str, ..
         label = "the output" if len(validation.outputs) == 1 else f"output {output.name!r}"
         if output.constant:
             warnings.append(f"{label} is constant, so the case proves little")
-        elif (share := output.saturated_share or 0) > _MOSTLY:
+        elif (share := output.saturated_share or 0) > MOSTLY_SATURATED:
             warnings.append(f"{share:.0%} of {label} is saturated, so the case proves little")
     return tuple(warnings)
 

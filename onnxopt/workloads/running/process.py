@@ -2,29 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
-import pickle
-import select
 import signal
-import subprocess
-import sys
 from typing import Any, Self
 
-from onnxopt.errors import OnnxOptError
-
-_WORKER = "onnxopt.workloads.running.worker"
-
-
-class ProcessEndedError(OnnxOptError):
-    """The worker died before it answered."""
+from onnxopt.custom_ops.worker import Worker, WorkerEndedError
 
 
 class CaseProcess:
     """Calls the worker's methods. It starts at the first call, and again after each `close`."""
 
     def __init__(self) -> None:
-        self._process: subprocess.Popen[bytes] | None = None
+        self._worker: Worker | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -33,38 +21,23 @@ class CaseProcess:
         self.close()
 
     def call(self, method: str, *arguments: Any, timeout: float | None = None) -> Any:
-        """Return the method's result. Raises its error, ProcessEndedError or TimeoutError."""
-        if self._process is None:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", _WORKER],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                process_group=0,  # so that its own compilers and interpreters end with it
-            )
+        """Return the method's result. Raises its error, WorkerEndedError or TimeoutError."""
+        if self._worker is None:
+            self._worker = Worker("onnxopt.workloads.running.worker", {}, own_group=True)
             self.call("ready")  # starting up is no part of any case's time
-        requests, replies = self._process.stdin, self._process.stdout
-        assert requests and replies
         try:
-            pickle.dump((method, arguments), requests)
-            requests.flush()
-            if not select.select([replies], [], [], timeout)[0]:
-                self.close()
-                raise TimeoutError
-            error, result = pickle.load(replies)
-        except (EOFError, BrokenPipeError, pickle.UnpicklingError):
-            status = self._process.wait()
+            return self._worker.call(method, *arguments, timeout=timeout)
+        except TimeoutError:
+            self.close()
+            raise
+        except WorkerEndedError:
+            status = self._worker.status
             self.close()
             cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-            raise ProcessEndedError(f"the process that ran it ended: {cause}") from None
-        if error:
-            raise error
-        return result
+            raise WorkerEndedError(f"the process that ran it ended: {cause}") from None
 
     def close(self) -> None:
         """End the worker and whatever it started."""
-        process, self._process = self._process, None
-        if process is not None:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            with contextlib.suppress(BrokenPipeError):
-                process.__exit__(None, None, None)
+        worker, self._worker = self._worker, None
+        if worker is not None:
+            worker.close()

@@ -6,12 +6,13 @@ from collections.abc import Generator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from onnxopt.custom_ops.worker import WorkerEndedError
 from onnxopt.errors import UnavailableError
 from onnxopt.workloads.case import Case
 from onnxopt.workloads.gaps import find_gap, read_gaps
 from onnxopt.workloads.results import CaseResult, RunReport
 from onnxopt.workloads.running.machine import Machine
-from onnxopt.workloads.running.process import CaseProcess, ProcessEndedError
+from onnxopt.workloads.running.process import CaseProcess
 from onnxopt.workloads.running.settings import Settings
 
 
@@ -45,7 +46,7 @@ def _run(process: CaseProcess, case: Case, machine: Machine, settings: Settings)
         result: CaseResult = process.call("run", case, machine, settings, timeout=settings.timeout)
     except TimeoutError:
         return CaseResult.of(case, "timeout", f"not done after {settings.timeout:g} s")
-    except ProcessEndedError as error:
+    except WorkerEndedError as error:
         return CaseResult.of(case, "crash", str(error))
     if machine.on_gpu and result.verdict != "pass":
         process.close()  # a fault on the GPU would fail every later case of this process

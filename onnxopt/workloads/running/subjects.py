@@ -14,7 +14,7 @@ from onnxopt.graph_index import GraphIndex
 from onnxopt.model_files import Model, load
 from onnxopt.regions import PackagedRegion, restore
 from onnxopt.validation.inputs import make_inputs
-from onnxopt.validation.stock import Reference
+from onnxopt.validation.stock import with_values
 from onnxopt.workloads.building.chains import build_chain
 from onnxopt.workloads.building.cutting import MOST_ELEMENTS, cut_down, describe_cut
 from onnxopt.workloads.building.data import Array, generate
@@ -36,9 +36,7 @@ class Subject:
 
     def stock_values(self, names: Sequence[str]) -> list[Array]:
         """Return tensors of the model as the stock runtime computes them."""
-        values = self.feeds
-        if missing := [name for name in names if name not in values]:
-            values = Reference(GraphIndex(self.model), values, missing).values
+        values = with_values(GraphIndex(self.model), self.feeds, names)
         return [values[name] for name in names]
 
     def region_inputs(self, region: PackagedRegion) -> list[Array]:
