@@ -44,7 +44,9 @@ def validated(model, feeds, *, arch=None, **options):
     validation = onnxopt.validate(model, optimized, inputs=feeds)
     assert validation.passed, validation.failures
     assert not [note for note in validation.notes if "has shape" in note]
-    return Outcome(optimized, onnxopt.inspect(optimized), validation)
+    report = onnxopt.inspect(optimized)
+    assert bool(validation.kernels) == bool(report.regions)
+    return Outcome(optimized, report, validation)
 
 
 def build(make, **options):

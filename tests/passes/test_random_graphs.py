@@ -37,3 +37,9 @@ def check(seed):
 )
 def test_a_random_graph(seed):
     check(seed)
+
+
+def test_the_random_graphs_reach_our_kernels():
+    """A graph that stays on the stock runtime passes the test above, and proves nothing."""
+    reports = [onnxopt.inspect(RandomGraph(seed).finished()) for seed in range(QUICK)]
+    assert sum(report.launches > 0 for report in reports) >= 0.8 * QUICK

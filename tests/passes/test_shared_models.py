@@ -13,6 +13,12 @@ CORPUS = sorted(SHARED.glob("corpus/*/*.onnx"))
 REGRESSIONS = sorted(SHARED.glob("regressions/*.onnx"))
 WHOLE = ("inc", "pytorch", "tf2onnx")
 EVERY_QUANTIZED_CONVOLUTION = ("modelopt", "nncf", "tflite2onnx", "tract", "ppocr", "yunet")
+# These have nothing for our kernels. Any other model that ran none would pass, and prove nothing.
+NO_REGION = (
+    "resnet8_dynamic_convinteger", "convinteger_dual_bias_test", "dynamic_quant_convinteger",
+    "qdq_with_multi_consumer_dq_nodes.fixed.qdq16", "qdq_conv", "ppocr_cls_mbv3_FLOAT",
+    "quantized_in_dfg_mode", "initializer_overridden_by_input",
+)  # fmt: skip
 STOCK_CANNOT_RUN = ("qlinearconv_scale_1D_test", "auto_pad_with_dilation")
 
 pytestmark = pytest.mark.skipif(not CORPUS, reason="needs the models in ../shared")
@@ -44,6 +50,7 @@ def test_it_validates(path):
     for feeds in sorted(path.parent.glob(f"{path.stem}.feed*.npz")) or [None]:
         report = onnxopt.validate(path, fast, inputs=feeds)
         assert report.passed, report.failures
+        assert bool(report.kernels) == (path.stem not in NO_REGION)
         if feeds:
             arrays = dict(np.load(feeds))
             assert_same_bits(run_stock(fast, arrays), run_stock(path, arrays))
