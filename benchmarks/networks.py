@@ -26,10 +26,10 @@ from onnxopt.benchmark.comparison import bench
 from onnxopt.benchmark.report import BenchReport, Latency
 from onnxopt.benchmark.timing import measure
 from onnxopt.cli.output import say, write_json
-from onnxopt.custom_ops.cuda_device import require_gpus
+from onnxopt.custom_ops.devices.cuda_device import require_gpus
 from onnxopt.errors import OnnxOptError
-from onnxopt.model_files import load, save
-from onnxopt.optimizer import optimize_model
+from onnxopt.models.model_files import load, save
+from onnxopt.pipeline.optimizer import optimize_model
 
 _SPAWN = multiprocessing.get_context("spawn")  # a forked process cannot use CUDA
 

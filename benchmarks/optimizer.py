@@ -21,11 +21,11 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from onnxopt.analysis import analyze
 from onnxopt.cli.output import print_table
-from onnxopt.demo import demo_model
-from onnxopt.model_files import load
-from onnxopt.optimizer import optimize_model
+from onnxopt.models.model_files import load
+from onnxopt.pipeline.analysis import analyze
+from onnxopt.pipeline.optimizer import optimize_model
+from onnxopt.workloads.demo import demo_model
 
 _CHANNELS = 8
 _BLOCK_NODES = 8

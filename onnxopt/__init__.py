@@ -9,10 +9,10 @@ from onnxopt.errors import InvalidInputError, OnnxOptError, UnavailableError
 if TYPE_CHECKING:
     from onnxopt.benchmark.comparison import bench
     from onnxopt.diagnosis import doctor
-    from onnxopt.inspection import inspect
-    from onnxopt.interpretation import interpret
-    from onnxopt.optimizer import optimize
+    from onnxopt.pipeline.inspection import inspect
+    from onnxopt.pipeline.optimizer import optimize
     from onnxopt.runtime import library_path, register, session
+    from onnxopt.validation.interpretation import interpret
     from onnxopt.validation.validator import validate
 
 # In a checkout's root this folder hides the installed one, which alone has the other subpackages.
@@ -37,10 +37,10 @@ __all__ = [
 _HOMES = {
     "bench": "benchmark.comparison",
     "doctor": "diagnosis",
-    "inspect": "inspection",
-    "interpret": "interpretation",
+    "inspect": "pipeline.inspection",
+    "interpret": "validation.interpretation",
     "library_path": "runtime",
-    "optimize": "optimizer",
+    "optimize": "pipeline.optimizer",
     "register": "runtime",
     "session": "runtime",
     "validate": "validation.validator",

@@ -11,7 +11,7 @@ from typing import Literal
 import onnxruntime as ort
 
 from onnxopt import runtime
-from onnxopt.custom_ops.cuda_device import Gpu, driver_version, gpus, require_gpus
+from onnxopt.custom_ops.devices.cuda_device import Gpu, driver_version, gpus, require_gpus
 from onnxopt.errors import OnnxOptError, UnavailableError
 from onnxopt.validation.stock import cpu_saturates
 

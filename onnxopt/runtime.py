@@ -16,10 +16,11 @@ import onnx
 import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 
-from onnxopt import custom_ops, model_files
-from onnxopt.custom_ops.plan import DOMAIN
+from onnxopt import custom_ops
+from onnxopt.custom_ops.ir.plan import DOMAIN
 from onnxopt.errors import InvalidInputError, OnnxOptError, UnavailableError
-from onnxopt.model_files import Model, ModelSource
+from onnxopt.models import model_files
+from onnxopt.models.model_files import Model, ModelSource
 
 PROVIDER = "OnnxOptExecutionProvider"
 _CUDA, _CPU = "CUDAExecutionProvider", "CPUExecutionProvider"

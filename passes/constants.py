@@ -6,8 +6,8 @@ from collections.abc import Collection, Sequence
 
 import onnx
 
-from onnxopt.custom_ops.tensor import Array
-from onnxopt.graph_index import GraphIndex, subgraphs
+from onnxopt.custom_ops.ir.tensor import Array
+from onnxopt.models.graph_index import GraphIndex, subgraphs
 from onnxopt.passes import stock
 from onnxopt.passes.refusal import Refusal
 

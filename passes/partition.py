@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
-from onnxopt.custom_ops import ops
-from onnxopt.custom_ops.epilogue import Scalar
-from onnxopt.custom_ops.ops import FusedOp, Region
-from onnxopt.custom_ops.sizes import symbol_name, symbols
-from onnxopt.custom_ops.tensor import Tensor
+from onnxopt.custom_ops.ir import ops
+from onnxopt.custom_ops.ir.expressions import Scalar
+from onnxopt.custom_ops.ir.ops import FusedOp, Region
+from onnxopt.custom_ops.ir.sizes import symbol_name, symbols
+from onnxopt.custom_ops.ir.tensor import Tensor
 from onnxopt.passes.refusal import Refusal
 from onnxopt.passes.translation.translator import Translation
 

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 import numpy as np
 import onnxruntime as ort
 
-from onnxopt.custom_ops.tensor import Array
-from onnxopt.graph_index import GraphIndex
+from onnxopt.custom_ops.ir.tensor import Array
+from onnxopt.models.graph_index import GraphIndex
 from onnxopt.passes.refusal import Refusal
 
 

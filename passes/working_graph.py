@@ -13,8 +13,8 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from onnxopt.custom_ops.tensor import Array
-from onnxopt.graph_index import GraphIndex, subgraphs
+from onnxopt.custom_ops.ir.tensor import Array
+from onnxopt.models.graph_index import GraphIndex, subgraphs
 from onnxopt.passes.constants import Constants
 from onnxopt.passes.refusal import Refusal
 

@@ -2,7 +2,7 @@ import fcntl
 
 import pytest
 
-from onnxopt.custom_ops.cuda_device import gpus
+from onnxopt.custom_ops.devices.cuda_device import gpus
 
 
 def pytest_addoption(parser):

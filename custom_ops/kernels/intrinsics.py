@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
-from onnxopt.custom_ops import epilogue
+from onnxopt.custom_ops.ir import expressions
 from onnxopt.custom_ops.kernels import assembly
 
-ROUNDER = tl.constexpr(epilogue.ROUNDER)
+ROUNDER = tl.constexpr(expressions.ROUNDER)
 ROUNDER_BITS = tl.constexpr(0x4B400000)
 
 

@@ -6,13 +6,9 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from onnxopt.custom_ops import plan
-from onnxopt.custom_ops.lowering.emitter import Emitter, Tiling
-from onnxopt.custom_ops.lowering.plan_builder import Integer, PlanBuilder, Pointer, Value
-from onnxopt.custom_ops.lowering.schedules import Chooser, Schedule, Task, Usage, handover
-from onnxopt.custom_ops.lowering.views import View
-from onnxopt.custom_ops.ops import Requirement, Stage
-from onnxopt.custom_ops.sizes import (
+from onnxopt.custom_ops.ir import plan
+from onnxopt.custom_ops.ir.ops import Requirement, Stage
+from onnxopt.custom_ops.ir.sizes import (
     Dim,
     Formula,
     Hint,
@@ -22,7 +18,11 @@ from onnxopt.custom_ops.sizes import (
     is_positive,
     product,
 )
-from onnxopt.custom_ops.tensor import Array, Tensor
+from onnxopt.custom_ops.ir.tensor import Array, Tensor
+from onnxopt.custom_ops.lowering.emitter import Emitter, Tiling
+from onnxopt.custom_ops.lowering.plan_builder import Integer, PlanBuilder, Pointer, Value
+from onnxopt.custom_ops.lowering.schedules import Chooser, Schedule, Task, Usage, handover
+from onnxopt.custom_ops.lowering.views import View
 
 _MOST_ROWS = 2**31 - 2**20  # row numbers are int32, and the last tile runs past the end
 

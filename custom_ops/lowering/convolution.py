@@ -7,6 +7,8 @@ from itertools import chain
 
 import numpy as np
 
+from onnxopt.custom_ops.ir.ops import POINT, Convolution, FusedOp, MatrixProduct
+from onnxopt.custom_ops.ir.sizes import Hint, ceil_div, evaluate, product, round_up
 from onnxopt.custom_ops.lowering import schedules
 from onnxopt.custom_ops.lowering.context import Context, Draft
 from onnxopt.custom_ops.lowering.elementwise import relayout
@@ -17,8 +19,6 @@ from onnxopt.custom_ops.lowering.views import VECTOR_BYTES, View, merge_axes, pa
 from onnxopt.custom_ops.lowering.weights import Weights
 from onnxopt.custom_ops.lowering.wide_pixels import widen_pixels
 from onnxopt.custom_ops.lowering.windows import Sliding, widened
-from onnxopt.custom_ops.ops import POINT, Convolution, FusedOp, MatrixProduct
-from onnxopt.custom_ops.sizes import Hint, ceil_div, evaluate, product, round_up
 
 _PADDING_SHAPE = (64, 256)  # a row for each of 64 pixels, as long as the deepest tile
 

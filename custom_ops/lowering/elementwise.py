@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from onnxopt.custom_ops.epilogue import Coordinate, Load
+from onnxopt.custom_ops.ir.expressions import Coordinate, Load
+from onnxopt.custom_ops.ir.ops import Stage
+from onnxopt.custom_ops.ir.sizes import Dim, ceil_div, evaluate, power_of_two, product, round_up
+from onnxopt.custom_ops.ir.tensor import Tensor
 from onnxopt.custom_ops.lowering.context import Context, Draft
 from onnxopt.custom_ops.lowering.emitter import Tiling, column_count
 from onnxopt.custom_ops.lowering.plan_builder import Integer
 from onnxopt.custom_ops.lowering.views import View, merge_axes
-from onnxopt.custom_ops.ops import Stage
-from onnxopt.custom_ops.sizes import Dim, ceil_div, evaluate, power_of_two, product, round_up
-from onnxopt.custom_ops.tensor import Tensor
 
 TILE = 2048  # elements: 16 for each thread of four warps, a whole vector even of bytes
 

@@ -6,13 +6,10 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from onnxopt.custom_ops import epilogue
-from onnxopt.custom_ops.lowering.plan_builder import Integer, PlanBuilder, Pointer, Value
-from onnxopt.custom_ops.lowering.program import Name, Program
-from onnxopt.custom_ops.lowering.views import VECTOR_BYTES, View, merge_axes
-from onnxopt.custom_ops.ops import Stage
-from onnxopt.custom_ops.sizes import Dim, is_nonnegative, product, round_up, terms
-from onnxopt.custom_ops.tensor import (
+from onnxopt.custom_ops.ir import expressions
+from onnxopt.custom_ops.ir.ops import Stage
+from onnxopt.custom_ops.ir.sizes import Dim, is_nonnegative, product, round_up, terms
+from onnxopt.custom_ops.ir.tensor import (
     BOOL,
     BYTES,
     FLOAT16,
@@ -23,6 +20,9 @@ from onnxopt.custom_ops.tensor import (
     Array,
     Tensor,
 )
+from onnxopt.custom_ops.lowering.plan_builder import Integer, PlanBuilder, Pointer, Value
+from onnxopt.custom_ops.lowering.program import Name, Program
+from onnxopt.custom_ops.lowering.views import VECTOR_BYTES, View, merge_axes
 
 _SIGN_SHIFTS = (0, 128, -128)  # literals, so that they cancel; other numbers are arguments
 
@@ -67,42 +67,42 @@ class Emitter:
         mask = self._mask(True, column_count(output, columns))
         self._emit("store", pointers, value, mask or "live")
 
-    def _expression(self, expr: epilogue.Expr) -> Name:
+    def _expression(self, expr: expressions.Expr) -> Name:
         if expr not in self._names:
             self._names[expr] = self._new_expression(expr)
         return self._names[expr]
 
-    def _new_expression(self, expr: epilogue.Expr) -> Name:
+    def _new_expression(self, expr: expressions.Expr) -> Name:
         match expr:
-            case epilogue.Apply("add" | "sub" as name, (x, epilogue.Scalar(int() as amount))):
+            case expressions.Apply("add" | "sub" as name, (x, expressions.Scalar(int() as amount))):
                 if amount in _SIGN_SHIFTS:
                     signed = amount if name == "add" else -amount
                     return self.program.shift(self._expression(x), signed)
         operands = [self._expression(operand) for operand in expr.operands]
         match expr:
-            case epilogue.Apply(instruction):
+            case expressions.Apply(instruction):
                 return self._emit(instruction, *operands)
-            case epilogue.Scalar(float() as value):
+            case expressions.Scalar(float() as value):
                 return self._argument(value)
-            case epilogue.Scalar(value):
+            case expressions.Scalar(value):
                 assert not isinstance(value, float)
                 fits = not isinstance(value, int) or -(2**31) <= value < 2**31
                 return self._argument(Integer(value, "i32" if fits else "i64"))
-            case epilogue.Coordinate(axis):
+            case expressions.Coordinate(axis):
                 return self._coordinate(axis)
-            case epilogue.Load(tensor, None) if tensor in self._names:
+            case expressions.Load(tensor, None) if tensor in self._names:
                 return self._names[tensor]
-            case epilogue.Load():
+            case expressions.Load():
                 return self._load(expr)
-            case epilogue.Lookup(table):
+            case expressions.Lookup(table):
                 return self._lookup(table, operands[0])
-            case epilogue.Guard(message=message):
+            case expressions.Guard(message=message):
                 broken = self._emit("and", self._emit("not", operands[1]), "live")
                 inside = self._emit("less", "columns", self._size(self._column_extent))
                 fault = self._argument(self._builder.fault(message))
                 self._emit("flag", fault, self._emit("and", broken, inside))
                 return operands[0]
-        assert isinstance(expr, epilogue.Result)
+        assert isinstance(expr, expressions.Result)
         return "result"
 
     def _lookup(self, table: Array, index: Name) -> Name:
@@ -112,7 +112,7 @@ class Emitter:
         entry = self._emit("lookup", self._argument(Pointer.to(stored)), index)
         return self.program.shift(entry, shift)
 
-    def _load(self, load: epilogue.Load) -> Name:
+    def _load(self, load: expressions.Load) -> Name:
         view = self._view_of(load.tensor)
         indices = load.indices
         if indices is None:

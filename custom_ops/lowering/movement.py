@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from onnxopt.custom_ops import ops
+from onnxopt.custom_ops.ir import ops
 from onnxopt.custom_ops.lowering.context import Context
 from onnxopt.custom_ops.lowering.elementwise import copy
 from onnxopt.custom_ops.lowering.placement import input_places

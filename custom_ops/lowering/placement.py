@@ -9,11 +9,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
-from onnxopt.custom_ops import ops
+from onnxopt.custom_ops.ir import ops
+from onnxopt.custom_ops.ir.ops import FusedOp, Region
+from onnxopt.custom_ops.ir.sizes import Dim
+from onnxopt.custom_ops.ir.tensor import Tensor
 from onnxopt.custom_ops.lowering.views import View
-from onnxopt.custom_ops.ops import FusedOp, Region
-from onnxopt.custom_ops.sizes import Dim
-from onnxopt.custom_ops.tensor import Tensor
 
 
 def place(region: Region, outputs: Mapping[Tensor, View]) -> dict[Tensor, View]:

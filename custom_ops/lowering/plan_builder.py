@@ -12,10 +12,10 @@ from typing import Literal, TypeAlias, cast
 import numpy as np
 import onnx
 
-from onnxopt.custom_ops import plan
+from onnxopt.custom_ops.ir import plan
+from onnxopt.custom_ops.ir.sizes import Atom, Dim, Formula, is_multiple, maximum, terms
+from onnxopt.custom_ops.ir.tensor import Array, DType
 from onnxopt.custom_ops.lowering.views import VECTOR_BYTES, Storage, View
-from onnxopt.custom_ops.sizes import Atom, Dim, Formula, is_multiple, maximum, terms
-from onnxopt.custom_ops.tensor import Array, DType
 
 _TRITON_TYPES = {
     "bool": "u8", "uint8": "u8", "int8": "i8", "int32": "i32", "int64": "i64",

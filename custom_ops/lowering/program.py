@@ -9,8 +9,8 @@ from __future__ import annotations
 
 from typing import TypeAlias
 
-from onnxopt.custom_ops.instructions import EFFECTS
-from onnxopt.custom_ops.plan import Instruction
+from onnxopt.custom_ops.codegen.instructions import EFFECTS
+from onnxopt.custom_ops.ir.plan import Instruction
 
 Name: TypeAlias = str | int
 """A value of the program, or a literal."""

@@ -4,15 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from onnxopt.custom_ops import ops
-from onnxopt.custom_ops.lowering.context import Context, Draft
-from onnxopt.custom_ops.lowering.elementwise import TILE, column_reach, copy, tile_width
-from onnxopt.custom_ops.lowering.emitter import Tiling
-from onnxopt.custom_ops.lowering.plan_builder import Pointer
-from onnxopt.custom_ops.lowering.schedules import Schedule, Task, sum_schedules
-from onnxopt.custom_ops.lowering.views import VECTOR_BYTES, View, merge_axes
-from onnxopt.custom_ops.lowering.windows import Sliding
-from onnxopt.custom_ops.sizes import (
+from onnxopt.custom_ops.ir import ops
+from onnxopt.custom_ops.ir.sizes import (
     Dim,
     Hint,
     Shape,
@@ -22,7 +15,14 @@ from onnxopt.custom_ops.sizes import (
     product,
     round_up,
 )
-from onnxopt.custom_ops.tensor import BYTES, UINT8
+from onnxopt.custom_ops.ir.tensor import BYTES, UINT8
+from onnxopt.custom_ops.lowering.context import Context, Draft
+from onnxopt.custom_ops.lowering.elementwise import TILE, column_reach, copy, tile_width
+from onnxopt.custom_ops.lowering.emitter import Tiling
+from onnxopt.custom_ops.lowering.plan_builder import Pointer
+from onnxopt.custom_ops.lowering.schedules import Schedule, Task, sum_schedules
+from onnxopt.custom_ops.lowering.views import VECTOR_BYTES, View, merge_axes
+from onnxopt.custom_ops.lowering.windows import Sliding
 
 
 def lower_pool(context: Context, op: ops.FusedOp, output: View) -> None:

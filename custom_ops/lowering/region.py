@@ -6,7 +6,9 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from onnxopt.custom_ops import ops, plan
+from onnxopt.custom_ops.ir import ops, plan
+from onnxopt.custom_ops.ir.sizes import Dim, Hint, evaluate, is_nonnegative, product, symbol_name
+from onnxopt.custom_ops.ir.tensor import DTYPES, FLOAT64, Array, Tensor
 from onnxopt.custom_ops.lowering.context import Context
 from onnxopt.custom_ops.lowering.convolution import lower_convolution
 from onnxopt.custom_ops.lowering.elementwise import lower_elementwise
@@ -16,8 +18,6 @@ from onnxopt.custom_ops.lowering.plan_builder import PlanBuilder, onnx_type
 from onnxopt.custom_ops.lowering.reductions import lower_pool, lower_softmax, lower_sum
 from onnxopt.custom_ops.lowering.schedules import Chooser, Schedule, Task, by_rule
 from onnxopt.custom_ops.lowering.views import Storage, View
-from onnxopt.custom_ops.sizes import Dim, Hint, evaluate, is_nonnegative, product, symbol_name
-from onnxopt.custom_ops.tensor import DTYPES, FLOAT64, Array, Tensor
 
 _LOWERINGS: dict[str, Callable[[Context, ops.FusedOp, View], None]] = {
     "conv": lower_convolution,

@@ -8,8 +8,8 @@ import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from onnxopt.custom_ops.ops import FusedOp
-from onnxopt.custom_ops.sizes import Hint, evaluate, power_of_two, round_up
+from onnxopt.custom_ops.ir.ops import FusedOp
+from onnxopt.custom_ops.ir.sizes import Hint, evaluate, power_of_two, round_up
 
 # What sm_86 and sm_89 allow a block. They run the sm_80 code, and every target shares its kernels.
 SHARED_BYTES = 99 * 1024

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from onnxopt.custom_ops.plan import BufferKind
-from onnxopt.custom_ops.sizes import (
+from onnxopt.custom_ops.ir.plan import BufferKind
+from onnxopt.custom_ops.ir.sizes import (
     Dim,
     Shape,
     is_multiple,
@@ -15,7 +15,7 @@ from onnxopt.custom_ops.sizes import (
     round_up,
     symbols,
 )
-from onnxopt.custom_ops.tensor import UINT8, DType
+from onnxopt.custom_ops.ir.tensor import UINT8, DType
 
 VECTOR_BYTES = 16
 

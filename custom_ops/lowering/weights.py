@@ -13,10 +13,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from onnxopt.custom_ops.ir.ops import Convolution
+from onnxopt.custom_ops.ir.sizes import round_up
+from onnxopt.custom_ops.ir.tensor import UINT8, Array
 from onnxopt.custom_ops.lowering.views import VECTOR_BYTES, padded_extent
-from onnxopt.custom_ops.ops import Convolution
-from onnxopt.custom_ops.sizes import round_up
-from onnxopt.custom_ops.tensor import UINT8, Array
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from onnxopt.custom_ops.ir.ops import Convolution
+from onnxopt.custom_ops.ir.sizes import ceil_div, is_multiple
 from onnxopt.custom_ops.lowering.views import VECTOR_BYTES, View, padded_extent
-from onnxopt.custom_ops.ops import Convolution
-from onnxopt.custom_ops.sizes import ceil_div, is_multiple
 
 
 def widen_pixels(conv: Convolution, x: View) -> tuple[Convolution, View]:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TypeVar
 
+from onnxopt.custom_ops.ir.ops import Requirement, Window
+from onnxopt.custom_ops.ir.sizes import Dim, Shape, is_nonnegative, product
 from onnxopt.custom_ops.lowering.views import View
-from onnxopt.custom_ops.ops import Requirement, Window
-from onnxopt.custom_ops.sizes import Dim, Shape, is_nonnegative, product
 
 Item = TypeVar("Item", bound=Dim)
 

@@ -11,16 +11,16 @@ from typing import Self
 
 import numpy as np
 
-from onnxopt.custom_ops.compiler import Compiled, Compiler
-from onnxopt.custom_ops.cuda_device import CudaDevice
-from onnxopt.custom_ops.device import Call
-from onnxopt.custom_ops.execution import PlanRun
+from onnxopt.custom_ops.codegen.compiler import Compiled, Compiler
+from onnxopt.custom_ops.devices.cuda_device import CudaDevice
+from onnxopt.custom_ops.devices.device import Call
+from onnxopt.custom_ops.devices.execution import PlanRun
+from onnxopt.custom_ops.ir.ops import Region
+from onnxopt.custom_ops.ir.plan import Span
+from onnxopt.custom_ops.ir.sizes import Hint, evaluate
+from onnxopt.custom_ops.ir.tensor import BYTES, FLOATS, Array, Tensor
 from onnxopt.custom_ops.lowering.region import lower
 from onnxopt.custom_ops.lowering.schedules import SHARED_BYTES, Schedule, Task
-from onnxopt.custom_ops.ops import Region
-from onnxopt.custom_ops.plan import Span
-from onnxopt.custom_ops.sizes import Hint, evaluate
-from onnxopt.custom_ops.tensor import BYTES, FLOATS, Array, Tensor
 
 _FINALISTS = 3
 

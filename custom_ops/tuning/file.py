@@ -12,9 +12,9 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from onnxopt import records
 from onnxopt.custom_ops.lowering.schedules import Schedule
 from onnxopt.errors import InvalidInputError
+from onnxopt.support import records
 
 VERSION = 1
 

@@ -10,16 +10,16 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from onnxopt.custom_ops.compiler import Compiler, source_digest
-from onnxopt.custom_ops.cuda_device import CudaDevice, Gpu, gpus
+from onnxopt.custom_ops.codegen.compiler import Compiler, source_digest
+from onnxopt.custom_ops.devices.cuda_device import CudaDevice, Gpu, gpus
+from onnxopt.custom_ops.ir.ops import Region
+from onnxopt.custom_ops.ir.sizes import Hint
 from onnxopt.custom_ops.lowering.region import tasks
 from onnxopt.custom_ops.lowering.schedules import Chooser, Schedule, Task
-from onnxopt.custom_ops.ops import Region
-from onnxopt.custom_ops.sizes import Hint
 from onnxopt.custom_ops.tuning import file
 from onnxopt.custom_ops.tuning.arena import Arena, Race
 from onnxopt.errors import UnavailableError
-from onnxopt.progress import Progress
+from onnxopt.support.progress import Progress
 
 _MARGIN = 0.98  # a smaller gain over the default is noise
 _COMPILED_AHEAD = 3  # races

@@ -14,11 +14,11 @@ import onnxruntime as ort
 from onnxopt.benchmark.launches import profile_launches
 from onnxopt.benchmark.report import BenchReport, Contender, Provider, Timing
 from onnxopt.benchmark.timing import is_installed, time_model
-from onnxopt.custom_ops.cuda_device import driver_version, require_gpus
+from onnxopt.custom_ops.devices.cuda_device import driver_version, require_gpus
 from onnxopt.errors import InvalidInputError, OnnxOptError, UnavailableError
-from onnxopt.model_files import Model, ModelSource, load
-from onnxopt.progress import Progress, silent
-from onnxopt.regions import read_regions, restore
+from onnxopt.models.model_files import Model, ModelSource, load
+from onnxopt.models.regions import read_regions, restore
+from onnxopt.support.progress import Progress, silent
 from onnxopt.validation.inputs import Array, Shapes, make_inputs, required_inputs
 from onnxopt.validation.validator import validate
 

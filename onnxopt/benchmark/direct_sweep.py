@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from onnxopt.analysis import analyze
-from onnxopt.custom_ops.compiler import Compiler
-from onnxopt.custom_ops.cuda_device import CudaDevice
+from onnxopt.custom_ops.codegen.compiler import Compiler
+from onnxopt.custom_ops.devices.cuda_device import CudaDevice
 from onnxopt.custom_ops.lowering import schedules
 from onnxopt.custom_ops.lowering.schedules import Schedule, Task
 from onnxopt.custom_ops.tuning.arena import Arena
 from onnxopt.errors import InvalidInputError, OnnxOptError
-from onnxopt.model_files import Model
-from onnxopt.shape_hints import Shapes, symbol_values
+from onnxopt.models.model_files import Model
+from onnxopt.pipeline.analysis import analyze
+from onnxopt.pipeline.shape_hints import Shapes, symbol_values
 
 Tile = tuple[int, int, int]
 """Output pixels, output channels and input channels."""

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Mapping
 
 from onnxopt.benchmark.report import LaunchProfile
 from onnxopt.benchmark.roofline import Ceilings
-from onnxopt.custom_ops.cuda_device import CudaDevice
-from onnxopt.custom_ops.execution import PlanRun
-from onnxopt.custom_ops.tensor import Array
-from onnxopt.graph_index import GraphIndex, label
-from onnxopt.model_files import Model
-from onnxopt.regions import read_regions
+from onnxopt.custom_ops.devices.cuda_device import CudaDevice
+from onnxopt.custom_ops.devices.execution import PlanRun
+from onnxopt.custom_ops.ir.tensor import Array
+from onnxopt.models.graph_index import GraphIndex, label
+from onnxopt.models.model_files import Model
+from onnxopt.models.regions import read_regions
 from onnxopt.validation.stock import with_values
 
 _TILE = ("BLOCK_ROWS", "BLOCK_COLUMNS", "BLOCK_DEPTH", "STRIP")

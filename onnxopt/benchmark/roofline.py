@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from onnxopt.custom_ops.cuda_device import CudaDevice
+from onnxopt.custom_ops.devices.cuda_device import CudaDevice
 
 # Dense int8 operations per second and multiprocessor, by the data sheet of each family's largest
 # card: the A100, the RTX 3090, the RTX 4090 and the H100.

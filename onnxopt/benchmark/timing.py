@@ -14,10 +14,10 @@ import numpy as np
 import onnxruntime as ort
 
 from onnxopt.benchmark.report import Latency, Provider, Timing
-from onnxopt.custom_ops.cuda_device import CudaDevice
-from onnxopt.custom_ops.plan import DOMAIN
+from onnxopt.custom_ops.devices.cuda_device import CudaDevice
+from onnxopt.custom_ops.ir.plan import DOMAIN
 from onnxopt.errors import InvalidInputError, OnnxOptError, UnavailableError
-from onnxopt.model_files import Model, ModelSource, load
+from onnxopt.models.model_files import Model, ModelSource, load
 from onnxopt.runtime import load_cuda_libraries, register
 from onnxopt.validation.inputs import Array
 from onnxopt.validation.on_gpu import open_session

@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from onnxopt import atomic, html_report, records
+from onnxopt import html_report
 from onnxopt.cli.options import check_outputs
 from onnxopt.cli.output import (
     REPORT_VERSION,
@@ -25,6 +25,7 @@ from onnxopt.cli.output import (
     write_json,
 )
 from onnxopt.errors import InvalidInputError
+from onnxopt.support import atomic, records
 from onnxopt.workloads.building.chains import build_chain
 from onnxopt.workloads.case import Case, ModelFile, Spec, shape_text
 from onnxopt.workloads.columns import fit, to_csv

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from onnxopt import atomic, html_report
+from onnxopt import html_report
 from onnxopt.benchmark.comparison import bench
 from onnxopt.benchmark.report import BenchReport
 from onnxopt.cli import tables
@@ -25,14 +25,15 @@ from onnxopt.cli.options import (
     shape_sets,
 )
 from onnxopt.cli.output import HtmlFile, JsonFile, progress_bars, say, write_json
-from onnxopt.demo import demo_model
 from onnxopt.diagnosis import doctor
 from onnxopt.errors import OnnxOptError, UnavailableError
-from onnxopt.inspection import InspectReport, inspect
-from onnxopt.model_files import load, save
-from onnxopt.optimizer import TUNE_SECONDS, optimize_model
+from onnxopt.models.model_files import load, save
+from onnxopt.pipeline.inspection import InspectReport, inspect
+from onnxopt.pipeline.optimizer import TUNE_SECONDS, optimize_model
+from onnxopt.support import atomic
 from onnxopt.validation.report import ValidationReport
 from onnxopt.validation.validator import validate
+from onnxopt.workloads.demo import demo_model
 
 
 @dataclass(frozen=True)

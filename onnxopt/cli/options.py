@@ -9,9 +9,9 @@ from typing import Annotated
 
 import typer
 
-from onnxopt import atomic
 from onnxopt.errors import InvalidInputError
-from onnxopt.model_files import Model
+from onnxopt.models.model_files import Model
+from onnxopt.support import atomic
 
 Original = Annotated[Path, typer.Argument(metavar="IN.onnx", help="The original model.")]
 Optimized = Annotated[Path, typer.Argument(metavar="OUT.onnx", help="The optimized model.")]

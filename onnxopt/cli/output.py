@@ -16,8 +16,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from onnxopt import atomic, records
-from onnxopt.progress import Progress, silent
+from onnxopt.support import atomic, records
+from onnxopt.support.progress import Progress, silent
 from onnxopt.workloads.messages import printable
 
 REPORT_VERSION = 1

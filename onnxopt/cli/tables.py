@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from onnxopt.benchmark.report import BenchReport, Contender, Latency, LaunchProfile
 from onnxopt.cli.output import plain, print_table, say
 from onnxopt.diagnosis import DoctorReport
-from onnxopt.inspection import InspectReport, StepReport
+from onnxopt.pipeline.inspection import InspectReport, StepReport
 from onnxopt.validation.report import Agreement, KernelResult, ValidationReport
 
 _NAMES_SHOWN = 3

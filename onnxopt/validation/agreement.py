@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxopt.graph_index import GraphIndex
+from onnxopt.models.graph_index import GraphIndex
 from onnxopt.validation import tracing
 from onnxopt.validation.report import Agreement, OutputResult
 from onnxopt.validation.tracing import Array, Quantization

@@ -13,8 +13,8 @@ import numpy as np
 import onnx
 
 from onnxopt.errors import InvalidInputError, UnavailableError
-from onnxopt.graph_index import GraphIndex, is_name
-from onnxopt.model_files import Model
+from onnxopt.models.graph_index import GraphIndex, is_name
+from onnxopt.models.model_files import Model
 from onnxopt.validation import tracing
 from onnxopt.validation.tracing import Array as Array
 

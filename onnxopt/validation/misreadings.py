@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import onnx
 
-from onnxopt.graph_index import GraphIndex
+from onnxopt.models.graph_index import GraphIndex
 from onnxopt.validation.tracing import attribute, constant
 
 # The positions of the bias and of the output's scale.

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 import onnx
 import onnxruntime as ort
 
-from onnxopt.custom_ops.device import Device
-from onnxopt.custom_ops.execution import PlanRun
-from onnxopt.graph_index import GraphIndex, label, tensor_type
-from onnxopt.model_files import Model, fits_one_file
-from onnxopt.regions import PackagedRegion
+from onnxopt.custom_ops.devices.device import Device
+from onnxopt.custom_ops.devices.execution import PlanRun
+from onnxopt.models.graph_index import GraphIndex, label, tensor_type
+from onnxopt.models.model_files import Model, fits_one_file
+from onnxopt.models.regions import PackagedRegion
 from onnxopt.runtime import session
 from onnxopt.validation.stepwise import RunFailure
 from onnxopt.validation.stock import session_source

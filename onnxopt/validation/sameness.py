@@ -7,9 +7,9 @@ from collections.abc import Iterable
 import numpy as np
 import onnx
 
-from onnxopt.external_data import tensors
-from onnxopt.graph_index import GraphIndex, label
-from onnxopt.model_files import Model, embed
+from onnxopt.models.external_data import tensors
+from onnxopt.models.graph_index import GraphIndex, label
+from onnxopt.models.model_files import Model, embed
 from onnxopt.validation.inputs import required_inputs
 
 

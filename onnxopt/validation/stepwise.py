@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from onnxopt.custom_ops.device import Device
-from onnxopt.custom_ops.execution import PlanRun
-from onnxopt.custom_ops.plan import Step
+from onnxopt.custom_ops.devices.device import Device
+from onnxopt.custom_ops.devices.execution import PlanRun
+from onnxopt.custom_ops.ir.plan import Step
 from onnxopt.errors import OnnxOptError, UnavailableError
-from onnxopt.graph_index import GraphIndex, label
-from onnxopt.regions import PackagedRegion
+from onnxopt.models.graph_index import GraphIndex, label
+from onnxopt.models.regions import PackagedRegion
 from onnxopt.validation.report import KernelResult
 from onnxopt.validation.stock import Reference, StockError, with_values
 from onnxopt.validation.tolerance import Tolerance, compare_exactly

@@ -13,8 +13,8 @@ import onnx
 import onnxruntime as ort
 
 from onnxopt.errors import InvalidInputError
-from onnxopt.graph_index import GraphIndex, tensor_type
-from onnxopt.model_files import Model, embed, fits_one_file, save
+from onnxopt.models.graph_index import GraphIndex, tensor_type
+from onnxopt.models.model_files import Model, embed, fits_one_file, save
 from onnxopt.validation.misreadings import misreads_a_bias
 from onnxopt.validation.tracing import Array
 from onnxopt.validation.unsigned import unsigned

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
-from onnxopt.graph_index import GraphIndex, tensor_type
-from onnxopt.model_files import Model
+from onnxopt.models.graph_index import GraphIndex, tensor_type
+from onnxopt.models.model_files import Model
 from onnxopt.validation import float_bounds, stock
 from onnxopt.validation.agreement import differs, distance, largest
 from onnxopt.validation.report import Rule

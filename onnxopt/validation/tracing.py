@@ -10,7 +10,7 @@ import numpy.typing as npt
 import onnx
 from onnx import TensorProto
 
-from onnxopt.graph_index import GraphIndex
+from onnxopt.models.graph_index import GraphIndex
 
 Array = npt.NDArray[Any]
 

@@ -11,8 +11,8 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from onnxopt.graph_index import GraphIndex
-from onnxopt.model_files import Model
+from onnxopt.models.graph_index import GraphIndex
+from onnxopt.models.model_files import Model
 from onnxopt.validation.tracing import byte_type, constant
 
 # The positions of each operand and its zero point, then that of the output's zero point.

@@ -8,18 +8,18 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from onnxopt.custom_ops.cuda_device import CudaDevice, gpus
-from onnxopt.custom_ops.device import Device
-from onnxopt.custom_ops.interpreter import Interpreter
+from onnxopt.custom_ops.devices.cuda_device import CudaDevice, gpus
+from onnxopt.custom_ops.devices.device import Device
+from onnxopt.custom_ops.devices.interpreter import Interpreter
 from onnxopt.errors import InvalidInputError, OnnxOptError
-from onnxopt.graph_index import GraphIndex, label
-from onnxopt.interpretation import run_on
-from onnxopt.model_files import Model, ModelSource, load
-from onnxopt.progress import Progress, silent
-from onnxopt.regions import PackagedRegion, read_regions, restore
+from onnxopt.models.graph_index import GraphIndex, label
+from onnxopt.models.model_files import Model, ModelSource, load
+from onnxopt.models.regions import PackagedRegion, read_regions, restore
+from onnxopt.support.progress import Progress, silent
 from onnxopt.validation import sameness, stock
 from onnxopt.validation.agreement import judge_output
 from onnxopt.validation.inputs import Inputs, Shapes, make_inputs, read_inputs
+from onnxopt.validation.interpretation import run_on
 from onnxopt.validation.on_gpu import check_provider, run_provider
 from onnxopt.validation.report import MOSTLY_SATURATED, KernelResult, OutputResult, ValidationReport
 from onnxopt.validation.stepwise import RunFailure, StepChecker

@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from onnxopt.custom_ops.epilogue import Expr, Operand, apply, as_expr, clip, where
-from onnxopt.custom_ops.tensor import (
+from onnxopt.custom_ops.ir.expressions import Expr, Operand, apply, as_expr, clip, where
+from onnxopt.custom_ops.ir.tensor import (
     BOOL,
     BYTES,
     DTYPES,
@@ -23,7 +23,7 @@ from onnxopt.custom_ops.tensor import (
     DType,
     Tensor,
 )
-from onnxopt.passes.normal_form import dtype_of
+from onnxopt.passes.normalizing.normal_form import dtype_of
 from onnxopt.passes.refusal import Refusal
 from onnxopt.passes.translation.site import Site, Translator
 

@@ -7,9 +7,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxopt.custom_ops import ops
-from onnxopt.custom_ops.sizes import Dim, Shape, ceil_div, is_nonnegative, maximum, minimum, product
-from onnxopt.custom_ops.tensor import Tensor
+from onnxopt.custom_ops.ir import ops
+from onnxopt.custom_ops.ir.sizes import (
+    Dim,
+    Shape,
+    ceil_div,
+    is_nonnegative,
+    maximum,
+    minimum,
+    product,
+)
+from onnxopt.custom_ops.ir.tensor import Tensor
 from onnxopt.passes.refusal import Refusal
 from onnxopt.passes.translation.site import Site, Translator, checked_axis
 

@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from onnxopt.custom_ops import ops
-from onnxopt.custom_ops.epilogue import Expr, Result, apply, round_to_byte
-from onnxopt.custom_ops.sizes import Dim, Shape, maximum, product
-from onnxopt.custom_ops.tensor import BYTES, FLOAT32, INT8, INT32, Array, Tensor
-from onnxopt.passes.normal_form import Group, QuantizedConstant
+from onnxopt.custom_ops.ir import ops
+from onnxopt.custom_ops.ir.expressions import Expr, Result, apply, round_to_byte
+from onnxopt.custom_ops.ir.sizes import Dim, Shape, maximum, product
+from onnxopt.custom_ops.ir.tensor import BYTES, FLOAT32, INT8, INT32, Array, Tensor
+from onnxopt.passes.normalizing.normal_form import Group, QuantizedConstant
 from onnxopt.passes.refusal import Refusal
 from onnxopt.passes.translation.quantized import byte_type
 from onnxopt.passes.translation.site import Site, Translator

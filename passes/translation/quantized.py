@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxopt.custom_ops.epilogue import Expr, apply, as_expr, byte_to_float, round_to_byte
-from onnxopt.custom_ops.sizes import Shape
-from onnxopt.custom_ops.tensor import BYTES, FLOAT32, FLOATS, Array, DType, Tensor
-from onnxopt.passes.normal_form import Quantization, quantization_of
+from onnxopt.custom_ops.ir.expressions import Expr, apply, as_expr, byte_to_float, round_to_byte
+from onnxopt.custom_ops.ir.sizes import Shape
+from onnxopt.custom_ops.ir.tensor import BYTES, FLOAT32, FLOATS, Array, DType, Tensor
+from onnxopt.passes.normalizing.normal_form import Quantization, quantization_of
 from onnxopt.passes.refusal import Refusal
 from onnxopt.passes.translation.elementwise import rounded
 from onnxopt.passes.translation.site import Role, Site, Translator

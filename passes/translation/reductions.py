@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxopt.custom_ops import ops
-from onnxopt.custom_ops.epilogue import (
+from onnxopt.custom_ops.ir import ops
+from onnxopt.custom_ops.ir.expressions import (
     Coordinate,
     Expr,
     Result,
@@ -19,9 +19,9 @@ from onnxopt.custom_ops.epilogue import (
     round_to_byte,
     where,
 )
-from onnxopt.custom_ops.sizes import Dim, distance, is_positive, product
-from onnxopt.custom_ops.tensor import BYTES, FLOAT32, FLOATS, DType, Tensor
-from onnxopt.passes.normal_form import Group
+from onnxopt.custom_ops.ir.sizes import Dim, distance, is_positive, product
+from onnxopt.custom_ops.ir.tensor import BYTES, FLOAT32, FLOATS, DType, Tensor
+from onnxopt.passes.normalizing.normal_form import Group
 from onnxopt.passes.refusal import Refusal
 from onnxopt.passes.translation.quantized import byte_type
 from onnxopt.passes.translation.site import Site, Translator, checked_axis

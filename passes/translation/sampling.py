@@ -9,7 +9,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from onnxopt.custom_ops.epilogue import (
+from onnxopt.custom_ops.ir.expressions import (
     Coordinate,
     Expr,
     Guard,
@@ -20,8 +20,8 @@ from onnxopt.custom_ops.epilogue import (
     clip,
     where,
 )
-from onnxopt.custom_ops.sizes import Dim, ceil_div, is_nonnegative, maximum, minimum, product
-from onnxopt.custom_ops.tensor import BYTES, DTYPES, FLOATS, INDICES, Tensor
+from onnxopt.custom_ops.ir.sizes import Dim, ceil_div, is_nonnegative, maximum, minimum, product
+from onnxopt.custom_ops.ir.tensor import BYTES, DTYPES, FLOATS, INDICES, Tensor
 from onnxopt.passes.refusal import Refusal
 from onnxopt.passes.translation.elementwise import rounded
 from onnxopt.passes.translation.movement import part_of

@@ -7,10 +7,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from onnxopt.custom_ops.sizes import Dim, is_nonnegative, maximum, minimum, product
-from onnxopt.custom_ops.tensor import BOOL, FLOAT32, INDICES, INT64, Array, DType
+from onnxopt.custom_ops.ir.sizes import Dim, is_nonnegative, maximum, minimum, product
+from onnxopt.custom_ops.ir.tensor import BOOL, FLOAT32, INDICES, INT64, Array, DType
 from onnxopt.passes import stock
-from onnxopt.passes.normal_form import dtype_of
+from onnxopt.passes.normalizing.normal_form import dtype_of
 from onnxopt.passes.refusal import Refusal, reading_a_node
 from onnxopt.passes.translation.movement import reshaped, sliced
 from onnxopt.passes.translation.site import Site, checked_axis

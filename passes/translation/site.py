@@ -9,11 +9,11 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 import onnx_ir as ir
 
-from onnxopt.custom_ops import ops
-from onnxopt.custom_ops.epilogue import Expr, Result
-from onnxopt.custom_ops.sizes import Dim, Shape, distance, maximum, minimum
-from onnxopt.custom_ops.tensor import Array, DType, Tensor
-from onnxopt.passes.normal_form import Group
+from onnxopt.custom_ops.ir import ops
+from onnxopt.custom_ops.ir.expressions import Expr, Result
+from onnxopt.custom_ops.ir.sizes import Dim, Shape, distance, maximum, minimum
+from onnxopt.custom_ops.ir.tensor import Array, DType, Tensor
+from onnxopt.passes.normalizing.normal_form import Group
 from onnxopt.passes.refusal import Refusal
 from onnxopt.passes.translation.values import Values
 from onnxopt.passes.working_graph import attribute, operand

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
-from onnxopt.custom_ops.ops import FusedOp
-from onnxopt.custom_ops.tensor import Tensor
-from onnxopt.graph_index import label
+from onnxopt.custom_ops.ir.ops import FusedOp
+from onnxopt.custom_ops.ir.tensor import Tensor
+from onnxopt.models.graph_index import label
 from onnxopt.passes.refusal import Refusal, reading_a_node
 from onnxopt.passes.translation import (
     elementwise,

@@ -9,10 +9,10 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnxopt.custom_ops.sizes import Dim, Formula, Shape, symbol, symbol_name
-from onnxopt.custom_ops.tensor import Array, DType, Tensor
-from onnxopt.graph_index import is_name
-from onnxopt.passes.normal_form import Quantization, dtype_of
+from onnxopt.custom_ops.ir.sizes import Dim, Formula, Shape, symbol, symbol_name
+from onnxopt.custom_ops.ir.tensor import Array, DType, Tensor
+from onnxopt.models.graph_index import is_name
+from onnxopt.passes.normalizing.normal_form import Quantization, dtype_of
 from onnxopt.passes.refusal import Refusal
 from onnxopt.passes.working_graph import WorkingGraph
 

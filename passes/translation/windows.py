@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from onnxopt.custom_ops.ops import Window
-from onnxopt.custom_ops.sizes import Dim, Shape, ceil_div, maximum, minimum
+from onnxopt.custom_ops.ir.ops import Window
+from onnxopt.custom_ops.ir.sizes import Dim, Shape, ceil_div, maximum, minimum
 from onnxopt.passes.refusal import Refusal
 from onnxopt.passes.translation.site import Site
 

@@ -12,7 +12,7 @@ import pytest
 
 from onnxopt import cli
 from onnxopt.cli.output import write_json
-from onnxopt.custom_ops.cuda_device import gpus
+from onnxopt.custom_ops.devices.cuda_device import gpus
 from onnxopt.workloads.building.operators import OPERATORS
 from onnxopt.workloads.columns import columns, fit
 from onnxopt.workloads.gaps import read_gaps

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import onnxopt
-from onnxopt.custom_ops.interpreter import Interpreter
+from onnxopt.custom_ops.devices.interpreter import Interpreter
 from onnxopt.errors import InvalidInputError, UnavailableError
 from onnxopt.workloads.building.chains import build_chain
 from onnxopt.workloads.case import Case

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from onnxopt.benchmark.roofline import Ceilings
-from onnxopt.custom_ops import cuda_device
+from onnxopt.custom_ops.devices import cuda_device
 from onnxopt.errors import OnnxOptError
 from onnxopt.workloads.case import KNOBS, Metric
 from onnxopt.workloads.reading.specs import read_specs, select, shipped_specs

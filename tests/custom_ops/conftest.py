@@ -2,9 +2,9 @@ import contextlib
 
 import pytest
 
-from onnxopt.custom_ops.compiler import Compiler
-from onnxopt.custom_ops.cuda_device import CudaDevice
-from onnxopt.custom_ops.interpreter import Interpreter
+from onnxopt.custom_ops.codegen.compiler import Compiler
+from onnxopt.custom_ops.devices.cuda_device import CudaDevice
+from onnxopt.custom_ops.devices.interpreter import Interpreter
 from tests.custom_ops.harness import Executor
 from tests.custom_ops.ptx.machine import PtxMachine
 

@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxopt.analysis import analyze
-from onnxopt.custom_ops.execution import PlanRun
+from onnxopt.custom_ops.devices.execution import PlanRun
 from onnxopt.custom_ops.lowering.region import lower
 from onnxopt.custom_ops.lowering.schedules import by_rule
-from onnxopt.graph_index import GraphIndex
-from onnxopt.model_files import load
-from onnxopt.packaging import assemble
-from onnxopt.shape_hints import symbol_values
+from onnxopt.models.graph_index import GraphIndex
+from onnxopt.models.model_files import load
+from onnxopt.pipeline.analysis import analyze
+from onnxopt.pipeline.packaging import assemble
+from onnxopt.pipeline.shape_hints import symbol_values
 from onnxopt.validation.stock import Reference
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from onnxopt.custom_ops.compiler import compile_kernels
+from onnxopt.custom_ops.codegen.compiler import compile_kernels
 from onnxopt.custom_ops.lowering.schedules import SHARED_BYTES
 from tests.builders import GraphBuilder
 from tests.custom_ops.harness import Executor, launched, lowered

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from onnxopt.custom_ops import instructions
+from onnxopt.custom_ops.codegen import instructions
 from onnxopt.errors import InvalidInputError
 from tests.builders import GraphBuilder
 from tests.custom_ops import references

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from onnxopt.custom_ops.interpreter import Interpreter
+from onnxopt.custom_ops.devices.interpreter import Interpreter
 from onnxopt.errors import OnnxOptError
 from tests.builders import GraphBuilder
 from tests.custom_ops.harness import Executor, assert_identical, stock

@@ -6,10 +6,10 @@ import json
 import numpy as np
 import pytest
 
+from onnxopt.custom_ops.ir.plan import Plan
 from onnxopt.custom_ops.lowering.schedules import SHARED_BYTES, Gemm
-from onnxopt.custom_ops.plan import Plan
 from onnxopt.errors import InvalidInputError
-from onnxopt.packaging import assemble
+from onnxopt.pipeline.packaging import assemble
 from tests.builders import GraphBuilder
 from tests.custom_ops.harness import launched, lowered
 

@@ -3,9 +3,9 @@
 import operator
 import random
 
-from onnxopt.custom_ops import sizes
+from onnxopt.custom_ops.ir import sizes
+from onnxopt.custom_ops.ir.plan import Plan
 from onnxopt.custom_ops.lowering.plan_builder import PlanBuilder
-from onnxopt.custom_ops.plan import Plan
 
 N, H = sizes.symbol("n"), sizes.symbol("h")
 OPERATIONS = [

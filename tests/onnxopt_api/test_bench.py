@@ -11,7 +11,7 @@ import onnxopt
 from onnxopt.benchmark import timing
 from onnxopt.benchmark.comparison import rival, verdict
 from onnxopt.benchmark.report import Contender, Latency, Timing
-from onnxopt.custom_ops.cuda_device import gpus
+from onnxopt.custom_ops.devices.cuda_device import gpus
 from onnxopt.errors import OnnxOptError, UnavailableError
 from onnxopt.validation import on_gpu
 from tests.builders import GraphBuilder

@@ -14,11 +14,11 @@ import onnx
 import pytest
 
 import onnxopt
-from onnxopt import records
 from onnxopt.cli.options import shape_sets
-from onnxopt.custom_ops.cuda_device import CudaDevice, gpus
-from onnxopt.demo import demo_model
+from onnxopt.custom_ops.devices.cuda_device import CudaDevice, gpus
+from onnxopt.support import records
 from onnxopt.validation.report import ValidationReport
+from onnxopt.workloads.demo import demo_model
 from tests.builders import GraphBuilder
 from tests.onnxopt_api.commands import exit_status
 from tests.provider import standin

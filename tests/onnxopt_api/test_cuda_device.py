@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from onnxopt.custom_ops.cuda_device import CudaDevice, best_target, driver_version, gpus
-from onnxopt.custom_ops.device import Call
-from onnxopt.custom_ops.plan import Binary, Kernel
+from onnxopt.custom_ops.devices.cuda_device import CudaDevice, best_target, driver_version, gpus
+from onnxopt.custom_ops.devices.device import Call
+from onnxopt.custom_ops.ir.plan import Binary, Kernel
 from onnxopt.errors import OnnxOptError, UnavailableError
 from tests.provider import standin
 

@@ -12,7 +12,7 @@ import onnx
 import pytest
 
 import onnxopt
-from onnxopt.custom_ops.cuda_device import gpus
+from onnxopt.custom_ops.devices.cuda_device import gpus
 from tests.builders import GraphBuilder
 from tests.onnxopt_api.commands import all_commands, exit_status
 from tests.provider import standin

@@ -11,36 +11,29 @@ import pytest
 ROOT = Path(__file__).parents[2]
 FOLDERS = {"onnxopt": "onnxopt", "passes": "onnxopt.passes", "custom_ops": "onnxopt.custom_ops"}
 
-# A module is in the layer that has the longest prefix of its name.
-MEMBERS = {
-    "base": "errors progress protos records",
-    "files": "atomic external_data graph_index model_checks model_files",
-    "definitions": "custom_ops.epilogue custom_ops.ops custom_ops.plan custom_ops.sizes "
-    "custom_ops.tensor",
-    "passes": "passes",
-    "lowering": "custom_ops",
-    "api": "",
-    "cli": "cli __main__",
-}
-MAY_IMPORT = {
-    "base": set(),
-    "files": {"base", "definitions"},
-    "definitions": {"base"},
-    "passes": {"base", "files", "definitions"},
-    "lowering": {"base", "definitions"},
-    "api": {"base", "files", "definitions", "passes", "lowering"},
-    "cli": {"base", "files", "definitions", "lowering", "api"},
-}
+# From the bottom up. A module imports only from its own line and those before it.
+LAYERS = [
+    "errors support",
+    "custom_ops.ir",
+    "custom_ops",
+    "models",
+    "runtime",
+    "passes",
+    "pipeline validation",
+    "workloads benchmark diagnosis cases",
+    "cli html_report __main__",
+]
 
 
 def layer(module):
     matches = [
-        (len(prefix), name)
-        for name, prefixes in MEMBERS.items()
-        for prefix in prefixes.split()
-        if f"{module}.".startswith(f"onnxopt.{prefix}.")
+        (len(folder), height)
+        for height, folders in enumerate(LAYERS)
+        for folder in folders.split()
+        if f"{module}.".startswith(f"onnxopt.{folder}.")
     ]
-    return max(matches, default=(0, "api"))[1]
+    assert matches, f"{module} lies in no layer"
+    return max(matches)[1]
 
 
 @pytest.fixture(scope="module")
@@ -70,8 +63,18 @@ def imports():
 
 def test_each_layer_imports_only_those_below_it(imports):
     edges = [(module, other) for module in imports for other in imports[module]]
-    assert ("onnxopt.analysis", "onnxopt.passes.fuse") in edges
-    assert [(a, b) for a, b in edges if layer(b) not in {layer(a), *MAY_IMPORT[layer(a)]}] == []
+    assert ("onnxopt.pipeline.analysis", "onnxopt.passes.fusion.fuse") in edges
+    assert [(a, b) for a, b in edges if layer(b) > layer(a)] == []
+
+
+def test_the_passes_know_the_ir_and_no_kernel(imports):
+    known = {other for module in imports if ".passes" in module for other in imports[module]}
+    assert {layer(module) for module in known if ".custom_ops" in module} == {1}
+
+
+@pytest.mark.parametrize("folder", ["onnxopt", "custom_ops"])
+def test_few_modules_lie_loose(folder):
+    assert len(list((ROOT / folder).glob("[!_]*.py"))) <= 5
 
 
 def test_no_modules_import_each_other(imports):
@@ -91,7 +94,7 @@ onnxopt.session
 refuse("onnx_ir", "onnxscript", "rich", "typer", "triton", "torch")
 from onnxopt import *
 import onnxopt.cli
-from onnxopt.demo import demo_model
+from onnxopt.workloads.demo import demo_model
 optimize(demo_model(), arch=())
 refuse("triton", "torch")
 """

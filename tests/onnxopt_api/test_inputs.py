@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from onnxopt.errors import InvalidInputError, UnavailableError
-from onnxopt.model_files import Model
+from onnxopt.models.model_files import Model
 from onnxopt.validation.inputs import make_inputs, read_inputs
 from tests.builders import GraphBuilder
 

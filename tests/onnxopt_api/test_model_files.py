@@ -9,9 +9,9 @@ import onnxruntime as ort
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
-from onnxopt import model_checks, model_files
 from onnxopt.errors import InvalidInputError, UnavailableError
-from onnxopt.model_files import Model, embed, load, save, with_initializers
+from onnxopt.models import model_checks, model_files
+from onnxopt.models.model_files import Model, embed, load, save, with_initializers
 
 WEIGHTS = np.arange(2048, dtype=np.float32)
 
@@ -303,7 +303,7 @@ def test_a_model_over_two_gigabytes_is_streamed(tmp_path):
         tensor.external_data.add(key="offset", value=str(index * size))
     (tmp_path / "in.onnx").write_bytes(model.SerializeToString())
     script = (
-        "from onnxopt.model_files import load, save; save(load('in.onnx'), 'out.onnx');"
+        "from onnxopt.models.model_files import load, save; save(load('in.onnx'), 'out.onnx');"
         "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
     )
     peak_kib = int(subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path))

@@ -7,8 +7,8 @@ import onnxruntime as ort
 import pytest
 from numpy.testing import assert_array_equal
 
-from onnxopt.graph_index import GraphIndex
-from onnxopt.model_files import Model
+from onnxopt.models.graph_index import GraphIndex
+from onnxopt.models.model_files import Model
 from onnxopt.validation import stock
 from onnxopt.validation.tolerance import Tolerance
 from tests.builders import GraphBuilder

@@ -11,12 +11,12 @@ import pytest
 
 import onnxopt
 from onnxopt.benchmark.direct_sweep import sweep_direct
-from onnxopt.custom_ops.cuda_device import CudaDevice, gpus
+from onnxopt.custom_ops.devices.cuda_device import CudaDevice, gpus
 from onnxopt.custom_ops.lowering import schedules
 from onnxopt.custom_ops.lowering.schedules import Schedule
 from onnxopt.custom_ops.tuning import file
-from onnxopt.model_files import load
-from onnxopt.regions import read_regions
+from onnxopt.models.model_files import load
+from onnxopt.models.regions import read_regions
 from tests.builders import GraphBuilder
 from tests.provider import standin
 
@@ -138,7 +138,7 @@ def test_processes_that_write_at_once_lose_nothing(tmp_path):
 
 def test_a_version_1_file_opens_whole():
     entries = [json.loads(line) for line in FIXTURE.read_text().splitlines()]
-    assert [onnxopt.records.to_json(entry) for entry in file.read(FIXTURE)] == entries
+    assert [onnxopt.support.records.to_json(entry) for entry in file.read(FIXTURE)] == entries
 
 
 def test_wrong_options_are_refused(tmp_path):

@@ -9,12 +9,12 @@ import pytest
 from onnx import numpy_helper
 
 import onnxopt
-from onnxopt.custom_ops.cuda_device import gpus
-from onnxopt.custom_ops.execution import PlanRun
+from onnxopt.custom_ops.devices.cuda_device import gpus
+from onnxopt.custom_ops.devices.execution import PlanRun
 from onnxopt.errors import InvalidInputError, OnnxOptError
-from onnxopt.model_files import Model
-from onnxopt.passes.normal_form import Quantization
-from onnxopt.regions import PackagedRegion, read_regions
+from onnxopt.models.model_files import Model
+from onnxopt.models.regions import PackagedRegion, read_regions
+from onnxopt.passes.normalizing.normal_form import Quantization
 from tests.builders import GraphBuilder
 
 

@@ -7,7 +7,7 @@ import onnx
 import onnxruntime as ort
 
 import onnxopt
-from onnxopt.inspection import InspectReport
+from onnxopt.pipeline.inspection import InspectReport
 from onnxopt.validation.report import ValidationReport
 from tests.builders import GraphBuilder
 

@@ -6,7 +6,8 @@ import textwrap
 from pathlib import Path
 
 from onnxopt.custom_ops.lowering.region import refusal
-from onnxopt.passes import constants, integer_groups, normal_form, spell_as_qdq
+from onnxopt.passes import constants
+from onnxopt.passes.normalizing import integer_groups, normal_form, spell_as_qdq
 from onnxopt.passes.translation import (
     elementwise,
     movement,

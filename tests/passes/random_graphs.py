@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
-from onnxopt.graph_index import GraphIndex
-from onnxopt.model_files import Model
+from onnxopt.models.graph_index import GraphIndex
+from onnxopt.models.model_files import Model
 from onnxopt.validation import stock
 from tests.builders import GraphBuilder
 

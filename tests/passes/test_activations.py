@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import onnxopt
-from onnxopt.analysis import analyze
-from onnxopt.custom_ops.epilogue import Lookup
-from onnxopt.model_files import Model
+from onnxopt.custom_ops.ir.expressions import Lookup
+from onnxopt.models.model_files import Model
+from onnxopt.pipeline.analysis import analyze
 from tests.passes.checks import build, on_gpu
 
 ZERO = np.uint8(120)

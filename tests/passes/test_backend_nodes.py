@@ -12,7 +12,7 @@ from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
 
 import onnxopt
-from onnxopt.passes.spell_as_qdq import SPELLINGS
+from onnxopt.passes.normalizing.spell_as_qdq import SPELLINGS
 from onnxopt.passes.translation.translator import OPSETS, TRANSLATORS
 from tests.passes.checks import run_stock
 

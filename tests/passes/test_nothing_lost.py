@@ -11,8 +11,8 @@ import pytest
 from onnx import TensorProto, helper
 
 import onnxopt
-from onnxopt.model_files import Model
-from onnxopt.regions import restore
+from onnxopt.models.model_files import Model
+from onnxopt.models.regions import restore
 from tests.passes.checks import assert_same_bits, build, run_stock, validated
 from tests.passes.random_graphs import RandomGraph
 

@@ -6,8 +6,8 @@ import numpy as np
 import onnx
 import pytest
 
-from onnxopt.analysis import analyze
-from onnxopt.model_files import Model
+from onnxopt.models.model_files import Model
+from onnxopt.pipeline.analysis import analyze
 from tests.passes.checks import build, on_gpu
 
 ZERO = np.uint8(120)

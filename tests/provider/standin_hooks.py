@@ -12,11 +12,11 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from onnxopt import model_files
-from onnxopt.custom_ops.cuda_device import CudaDevice
-from onnxopt.custom_ops.device import Call
-from onnxopt.custom_ops.interpreter import Interpreter
-from onnxopt.regions import read_regions
+from onnxopt.custom_ops.devices.cuda_device import CudaDevice
+from onnxopt.custom_ops.devices.device import Call
+from onnxopt.custom_ops.devices.interpreter import Interpreter
+from onnxopt.models import model_files
+from onnxopt.models.regions import read_regions
 from tests.provider import standin
 
 NO_BINARY_FOR_GPU, NOT_FOUND, LAUNCH_FAILED = 209, 500, 719

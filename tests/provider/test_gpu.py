@@ -13,7 +13,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import onnxopt
-from onnxopt.custom_ops.cuda_device import CudaDevice, gpus
+from onnxopt.custom_ops.devices.cuda_device import CudaDevice, gpus
 from onnxopt.runtime import PROVIDER
 from tests.provider import native, networks
 from tests.provider.handmade import no_wait

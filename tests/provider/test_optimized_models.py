@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import onnxopt
-from onnxopt.demo import INPUT, demo_model
+from onnxopt.workloads.demo import INPUT, demo_model
 from tests.provider import native, networks, standin
 from tests.provider.handmade import allocate, open_session, use_gpu, write
 from tests.provider.networks import images, reference

@@ -12,8 +12,9 @@ import onnxruntime as ort
 import pytest
 from numpy.testing import assert_array_equal
 
-from onnxopt import model_files, runtime
+from onnxopt import runtime
 from onnxopt.errors import InvalidInputError, UnavailableError
+from onnxopt.models import model_files
 from tests.provider import native, standin
 from tests.provider.handmade import (
     WIDTH,

@@ -7,13 +7,13 @@ from dataclasses import replace
 
 from onnxopt.benchmark.direct_sweep import sweep_direct
 from onnxopt.errors import InvalidInputError, OnnxOptError
-from onnxopt.external_data import byte_count
-from onnxopt.inspection import InspectReport, inspect
-from onnxopt.interpretation import interpret
-from onnxopt.model_files import Model
-from onnxopt.optimizer import optimize_model
-from onnxopt.regions import read_regions
+from onnxopt.models.external_data import byte_count
+from onnxopt.models.model_files import Model
+from onnxopt.models.regions import read_regions
+from onnxopt.pipeline.inspection import InspectReport, inspect
+from onnxopt.pipeline.optimizer import optimize_model
 from onnxopt.runtime import session
+from onnxopt.validation.interpretation import interpret
 from onnxopt.validation.report import MOSTLY_SATURATED, ValidationReport
 from onnxopt.validation.validator import validate
 from onnxopt.workloads.building.data import Array

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from onnxopt.benchmark.roofline import Ceilings
-from onnxopt.custom_ops.cuda_device import CudaDevice, gpus
-from onnxopt.custom_ops.interpreter import Interpreter
+from onnxopt.custom_ops.devices.cuda_device import CudaDevice, gpus
+from onnxopt.custom_ops.devices.interpreter import Interpreter
 
 
 @dataclass(frozen=True)

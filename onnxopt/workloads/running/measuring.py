@@ -10,11 +10,11 @@ import numpy as np
 from onnxopt.benchmark.report import Provider
 from onnxopt.benchmark.roofline import Ceilings
 from onnxopt.benchmark.timing import time_model
-from onnxopt.custom_ops.cuda_device import CudaDevice
-from onnxopt.custom_ops.execution import PlanRun
+from onnxopt.custom_ops.devices.cuda_device import CudaDevice
+from onnxopt.custom_ops.devices.execution import PlanRun
 from onnxopt.errors import OnnxOptError
-from onnxopt.model_files import Model
-from onnxopt.regions import read_regions
+from onnxopt.models.model_files import Model
+from onnxopt.models.regions import read_regions
 from onnxopt.workloads.case import METRIC_UNITS, Metric
 from onnxopt.workloads.results import RIVALS, CaseResult
 from onnxopt.workloads.running import pytorch

@@ -6,7 +6,7 @@ import contextlib
 from pathlib import Path
 
 from onnxopt.errors import UnavailableError
-from onnxopt.model_files import MAX_FILE_BYTES
+from onnxopt.models.model_files import MAX_FILE_BYTES
 
 # Validation holds each tensor as ours, as the stock runtime's and in the type that it computes in.
 _HOST_COPIES = 4

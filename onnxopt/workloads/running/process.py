@@ -5,7 +5,7 @@ from __future__ import annotations
 import signal
 from typing import Any, Self
 
-from onnxopt.custom_ops.worker import Worker, WorkerEndedError
+from onnxopt.support.worker import Worker, WorkerEndedError
 
 
 class CaseProcess:

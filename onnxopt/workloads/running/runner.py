@@ -6,8 +6,8 @@ from collections.abc import Generator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from onnxopt.custom_ops.worker import WorkerEndedError
 from onnxopt.errors import UnavailableError
+from onnxopt.support.worker import WorkerEndedError
 from onnxopt.workloads.case import Case
 from onnxopt.workloads.gaps import find_gap, read_gaps
 from onnxopt.workloads.results import CaseResult, RunReport

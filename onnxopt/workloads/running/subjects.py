@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 import onnx
 
 from onnxopt.errors import InvalidInputError
-from onnxopt.external_data import byte_count
-from onnxopt.graph_index import GraphIndex
-from onnxopt.model_files import Model, load
-from onnxopt.regions import PackagedRegion, restore
+from onnxopt.models.external_data import byte_count
+from onnxopt.models.graph_index import GraphIndex
+from onnxopt.models.model_files import Model, load
+from onnxopt.models.regions import PackagedRegion, restore
 from onnxopt.validation.inputs import make_inputs
 from onnxopt.validation.stock import with_values
 from onnxopt.workloads.building.chains import build_chain

@@ -6,8 +6,8 @@ import traceback
 
 import onnxruntime as ort
 
-from onnxopt.custom_ops.worker import serve
 from onnxopt.errors import InvalidInputError, OnnxOptError, UnavailableError
+from onnxopt.support.worker import serve
 from onnxopt.workloads.case import Case
 from onnxopt.workloads.results import CaseResult
 from onnxopt.workloads.running.checking import run_case

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import pytest
 
-from onnxopt.custom_ops.compiler import Compiler
-from onnxopt.custom_ops.plan import Span
+from onnxopt.custom_ops.codegen.compiler import Compiler
+from onnxopt.custom_ops.ir.plan import Span
 from tests.custom_ops.ptx.machine import PtxMachine
 
 
@@ -32,6 +32,6 @@ def compile_everything():
             super().launch(replace(call, compiled=(code.binary(Span(0, 0, 0)), code.ptx.encode())))
 
     with Compiler() as compiler, pytest.MonkeyPatch.context() as patch:
-        for module in ("interpretation", "validation.validator"):
+        for module in ("validation.interpretation", "validation.validator"):
             patch.setattr(f"onnxopt.{module}.Interpreter", CompilingMachine)
         yield

@@ -1,0 +1,101 @@
+"""The instructions of a lowered epilogue, and the Triton source that they stand for.
+
+An instruction is its name and its operands. An operand is an integer or the name of a value: one
+of the function's parameters, or "v" and the number of an earlier instruction. Nothing else can
+reach generated source, whatever a model or a plan holds.
+
+The last instruction hands the pointers, values and mask of the store back to the kernel. One that
+runs the epilogue several times stores afterwards, so that the compiler can share their loads.
+"""
+
+import re
+import string
+from collections.abc import Sequence
+
+from onnxopt.custom_ops.ir.plan import Instruction
+from onnxopt.errors import InvalidInputError
+
+TEMPLATES = {
+    # Floats or integers.
+    "add": "{0} + {1}",
+    "sub": "{0} - {1}",
+    "mul": "{0} * {1}",
+    "abs": "tl.abs({0})",
+    "max": "tl.maximum({0}, {1}, propagate_nan=tl.PropagateNan.ALL)",
+    "min": "tl.minimum({0}, {1}, propagate_nan=tl.PropagateNan.ALL)",
+    "less": "{0} < {1}",
+    "less_equal": "{0} <= {1}",
+    "equal": "{0} == {1}",
+    "where": "tl.where({0}, {1}, {2})",
+    # Floats.
+    "div": "intrinsics.divide({0}, {1})",
+    "fma": "intrinsics.fma({0}, {1}, {2})",
+    "sqrt": "tl.sqrt_rn({0})",
+    "exp": "tl.exp({0})",
+    "log": "tl.log({0})",
+    "erf": "tl.erf({0})",
+    "floor": "tl.floor({0})",
+    "ceil": "tl.ceil({0})",
+    "saturate": "tl.minimum(tl.maximum({0}, {1}), {2})",
+    # Integers from zero on.
+    "quotient": "{0} // {1}",
+    "remainder": "{0} % {1}",
+    # Conditions.
+    "and": "{0} & {1}",
+    "or": "{0} | {1}",
+    "xor": "{0} ^ {1}",
+    "not": "{0} == 0",
+    # Rounding to a byte from 0 to 255, as an integer or ready to be stored.
+    "to_byte": "intrinsics.to_byte({0})",
+    "to_stored_byte": "intrinsics.to_stored_byte({0}, {1})",
+    # Conversions. The small one is exact below 2**22.
+    "small_to_float": "intrinsics.small_to_float({0}, {1})",
+    "to_bool": "{0} != 0",
+    "to_float": "tl.cast({0}, tl.float32)",
+    "to_half": "tl.cast({0}, tl.float16)",
+    "to_int": "tl.cast({0}, tl.int32)",
+    "to_long": "tl.cast({0}, tl.int64)",
+    # Memory.
+    "argument": "arguments[{0}]",
+    "load": "tl.load({0})",
+    "masked_load": "tl.load({0}, mask={1}, other=0)",
+    "lookup": "intrinsics.lookup({0}, {1})",
+    "store": "return {0}, {1}, {2}",
+    "flag": "intrinsics.flag({0}, {1})",
+}
+EFFECTS = ("store", "flag")
+PARAMETERS = ("result", "rows", "columns", "live")
+
+_HEADER = f"""\
+import triton
+import triton.language as tl
+
+from onnxopt.custom_ops.kernels import intrinsics
+
+
+@triton.jit
+def epilogue({", ".join(PARAMETERS)}, arguments):
+"""
+
+
+def source(program: Sequence[Instruction]) -> str:
+    """Return the source of a module whose function `epilogue` runs `program`."""
+    lines = []
+    for number, instruction in enumerate(program):
+        if not _is_valid(instruction):
+            raise InvalidInputError(f"the plan holds an unknown instruction: {instruction!r:.80}")
+        name, *operands = instruction
+        text = TEMPLATES[str(name)].format(*operands)
+        lines.append(f"    {text}\n" if name in EFFECTS else f"    v{number} = {text}\n")
+    return _HEADER + "".join(lines)
+
+
+def _is_valid(instruction: Instruction) -> bool:
+    if not instruction or instruction[0] not in TEMPLATES:
+        return False
+    name, *operands = instruction
+    fields = {field for _, field, _, _ in string.Formatter().parse(TEMPLATES[str(name)]) if field}
+    return len(operands) == len(fields) and all(
+        isinstance(operand, int) or operand in PARAMETERS or re.fullmatch("v[0-9]+", operand)
+        for operand in operands
+    )

@@ -1,0 +1,317 @@
+"""A GPU as a device, through the CUDA driver's own API. It needs no toolkit, Triton or torch."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import itertools
+import re
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from ctypes import byref, c_char_p, c_float, c_int, c_size_t, c_uint64, c_void_p
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from onnxopt.custom_ops.devices.device import Bytes, Call
+from onnxopt.custom_ops.ir.plan import Binary
+from onnxopt.errors import OnnxOptError, UnavailableError
+
+# Constants of cuda.h.
+_OUT_OF_MEMORY, _NO_DEVICE, _UNSUPPORTED_PTX_VERSION = 2, 100, 222
+_MULTIPROCESSOR_COUNT, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 16, 75, 76
+_MAX_DYNAMIC_SHARED_BYTES = 8
+_STREAM_NON_BLOCKING = 1
+_CAPTURE_THREAD_LOCAL = 1
+
+_SHARED_BYTES_WITHOUT_OPT_IN = 48 << 10
+_GRAPH_MICROSECONDS = 500  # long enough that starting a graph is lost in its time
+_MOST_REPEATS = 100
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """One GPU that the driver shows to this process."""
+
+    index: int
+    name: str
+    arch: str  # such as "sm_90"
+    memory: int  # in bytes
+    multiprocessors: int
+
+
+def gpus() -> list[Gpu]:
+    """Return the GPUs present: none where there is no working driver."""
+    try:
+        return require_gpus()
+    except UnavailableError:
+        return []
+
+
+def require_gpus() -> list[Gpu]:
+    """Return the GPUs present, or raise the reason why there is none."""
+    _cuda("cuInit", 0)
+    found = [_describe(index) for index in range(_integer("cuDeviceGetCount"))]
+    if not found:
+        raise UnavailableError("the NVIDIA driver shows no GPU")
+    return found
+
+
+def driver_version() -> str | None:
+    """Return the newest CUDA version that the driver runs, such as "13.0", if there is a driver."""
+    try:
+        version = _integer("cuDriverGetVersion")
+    except UnavailableError:
+        return None
+    return f"{version // 1000}.{version % 1000 // 10}"
+
+
+def best_target(gpu_arch: str, archs: Sequence[str]) -> str | None:
+    """Return the one of `archs` that the provider would run on a GPU of `gpu_arch`."""
+    capability = int(gpu_arch.removeprefix("sm_"))
+    usable = []
+    for arch in archs:
+        if match := re.fullmatch(r"(sm|compute)_(\d+)", arch):
+            cubin, version = match[1] == "sm", int(match[2])
+            same_family = version == capability or version // 10 == capability // 10 < 9
+            if version <= capability and (same_family or not cubin):
+                usable.append((cubin, version, arch))
+    return max(usable)[2] if usable else None
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL("libcuda.so.1")
+    except OSError as error:
+        raise UnavailableError("no NVIDIA driver is installed (libcuda.so.1 is missing)") from error
+
+
+def _cuda(function: str, *arguments: object) -> None:
+    """Call the driver. An argument wider than an int must be wrapped in its ctypes type."""
+    try:
+        status = getattr(_driver(), function)(*arguments)
+    except AttributeError as error:
+        raise UnavailableError(f"the NVIDIA driver is too old: it lacks {function}") from error
+    if status == _NO_DEVICE:
+        raise UnavailableError("the NVIDIA driver shows no GPU")
+    if status:
+        text = c_char_p()
+        _driver().cuGetErrorString(status, byref(text))
+        lacking = function == "cuInit" or status in (_OUT_OF_MEMORY, _UNSUPPORTED_PTX_VERSION)
+        message = f"{function} failed with CUDA error {status}: {(text.value or b'?').decode()}"
+        raise (UnavailableError if lacking else OnnxOptError)(message)
+
+
+def _integer(function: str, *arguments: object) -> int:
+    result = c_int()
+    _cuda(function, byref(result), *arguments)
+    return result.value
+
+
+def _handle(function: str, *arguments: object) -> c_void_p:
+    result = c_void_p()
+    _cuda(function, byref(result), *arguments)
+    return result
+
+
+def _describe(index: int) -> Gpu:
+    device = _integer("cuDeviceGet", index)
+    name, memory = ctypes.create_string_buffer(256), c_size_t()
+    _cuda("cuDeviceGetName", name, len(name), device)
+    _cuda("cuDeviceTotalMem_v2", byref(memory), device)
+    major, minor, multiprocessors = (
+        _integer("cuDeviceGetAttribute", attribute, device)
+        for attribute in (_CAPABILITY_MAJOR, _CAPABILITY_MINOR, _MULTIPROCESSOR_COUNT)
+    )
+    return Gpu(index, name.value.decode(), f"sm_{major}{minor}", memory.value, multiprocessors)
+
+
+class CudaDevice:
+    """Runs compiled kernels in order, on a stream of its own in the GPU's primary context."""
+
+    def __init__(self, index: int = 0) -> None:
+        present = require_gpus()
+        if not 0 <= index < len(present):
+            raise UnavailableError(f"there is no GPU {index}: the driver shows {len(present)}")
+        self.gpu = present[index]
+        self.name = self.gpu.name
+        self._device = _integer("cuDeviceGet", index)
+        self._context = _handle("cuDevicePrimaryCtxRetain", self._device)
+        self._allocations: set[int] = set()
+        self._modules: list[c_void_p] = []
+        self._functions: dict[tuple[str, bytes], c_void_p] = {}
+        with self._current():
+            self._stream = _handle("cuStreamCreate", _STREAM_NON_BLOCKING)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def choose_target(self, archs: list[str]) -> str:
+        target = best_target(self.gpu.arch, archs)
+        if target is None:
+            raise UnavailableError(
+                f"the model holds code for {', '.join(archs) or 'no GPU'}, and {self.name} is "
+                f"{self.gpu.arch}; optimize it again with --arch {self.gpu.arch}"
+            )
+        return target
+
+    def allocate(self, length: int) -> int:
+        with self._current():
+            address = _handle("cuMemAlloc_v2", c_size_t(max(length, 1))).value or 0
+        self._allocations.add(address)
+        return address
+
+    def free(self, address: int) -> None:
+        self._allocations.remove(address)
+        # After a failed launch every call fails. Raising here would hide that first error.
+        with contextlib.suppress(OnnxOptError), self._current():
+            _cuda("cuStreamSynchronize", self._stream)
+            _cuda("cuMemFree_v2", c_uint64(address))
+
+    def write(self, address: int, data: Bytes) -> None:
+        data = np.ascontiguousarray(data)
+        with self._current():
+            self._copy(address, data.ctypes.data, data.nbytes)
+            _cuda("cuStreamSynchronize", self._stream)
+
+    def read(self, address: int, length: int) -> Bytes:
+        data = np.empty(length, np.uint8)
+        with self._current():
+            self._copy(data.ctypes.data, address, length)
+            _cuda("cuStreamSynchronize", self._stream)
+        return data
+
+    def launch(self, call: Call) -> None:
+        with self._current():
+            self._launch(call)
+
+    def time(self, calls: Sequence[Call], *, samples: int = 15) -> list[float]:
+        """Return the microseconds that one replay of `calls` takes, `samples` times over."""
+
+        def enqueue() -> None:
+            for call in calls:
+                self._launch(call)
+
+        with self._current():
+            return self._time(enqueue, samples)
+
+    def copy_bandwidth(self, length: int = 512 << 20) -> float:
+        """Return the bytes read plus written per second by a copy far larger than the caches."""
+        length = min(length, self.free_memory() // 4)
+        source = self.allocate(2 * length)
+        try:
+            with self._current():
+                times = self._time(lambda: self._copy(source + length, source, length), 9)
+        finally:
+            self.free(source)
+        return 2 * length / statistics.median(times) * 1e6
+
+    def free_memory(self) -> int:
+        """Return the bytes of the GPU's memory that no process holds."""
+        free, total = c_size_t(), c_size_t()
+        with self._current():
+            _cuda("cuMemGetInfo_v2", byref(free), byref(total))
+        return free.value
+
+    def close(self) -> None:
+        if not self._context:
+            return
+        for address in list(self._allocations):
+            self.free(address)
+        with contextlib.suppress(OnnxOptError), self._current():
+            _cuda("cuStreamSynchronize", self._stream)
+            for module in self._modules:
+                _cuda("cuModuleUnload", module)
+            _cuda("cuStreamDestroy_v2", self._stream)
+        self._context = c_void_p()
+        _cuda("cuDevicePrimaryCtxRelease_v2", self._device)
+
+    @contextlib.contextmanager
+    def _current(self) -> Iterator[None]:
+        """Use our context, and leave the caller's thread as it was."""
+        _cuda("cuCtxPushCurrent_v2", self._context)
+        try:
+            yield
+        finally:
+            _handle("cuCtxPopCurrent_v2")
+
+    def _copy(self, target: int, source: int, length: int) -> None:
+        if length:
+            _cuda(
+                "cuMemcpyAsync", c_uint64(target), c_uint64(source), c_size_t(length), self._stream
+            )
+
+    def _function(self, binary: Binary, code: bytes) -> c_void_p:
+        key = (binary.entry, code)
+        if key not in self._functions:
+            module = _handle("cuModuleLoadData", code)  # ctypes adds the zero byte that ends PTX
+            self._modules.append(module)
+            function = _handle("cuModuleGetFunction", module, binary.entry.encode())
+            if binary.shared_bytes > _SHARED_BYTES_WITHOUT_OPT_IN:
+                _cuda(
+                    "cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, binary.shared_bytes
+                )
+            self._functions[key] = function
+        return self._functions[key]
+
+    def _launch(self, call: Call) -> None:
+        if call.compiled is None:
+            raise ValueError("a GPU runs only compiled kernels")
+        binary, code = call.compiled
+        # Every argument gets 8 bytes. The driver reads the low 4 of those that are narrower.
+        values = [*call.arguments, *[0] * binary.null_pointers]
+        slots = (c_uint64 * len(values))(*values)
+        start = ctypes.addressof(slots)
+        pointers = (c_void_p * len(values))(*range(start, start + ctypes.sizeof(slots), 8))
+        grid, block = (call.blocks, 1, 1), (binary.threads, 1, 1)
+        function = self._function(binary, code)
+        _cuda(
+            "cuLaunchKernel",
+            function,
+            *grid,
+            *block,
+            binary.shared_bytes,
+            self._stream,
+            pointers,
+            None,
+        )
+
+    def _time(self, enqueue: Callable[[], None], samples: int) -> list[float]:
+        enqueue()  # loads the code, which cannot be done while capturing
+        once = min(self._time_graph(enqueue, 1, 2))
+        repeats = max(1, min(_MOST_REPEATS, int(_GRAPH_MICROSECONDS / max(once, 1))))
+        return self._time_graph(enqueue, repeats, samples)
+
+    def _time_graph(self, enqueue: Callable[[], None], repeats: int, samples: int) -> list[float]:
+        with contextlib.ExitStack() as cleanup:
+            graph = c_void_p()
+            _cuda("cuStreamBeginCapture_v2", self._stream, _CAPTURE_THREAD_LOCAL)
+            try:
+                for _ in range(repeats):
+                    enqueue()
+            finally:
+                _cuda("cuStreamEndCapture", self._stream, byref(graph))
+                cleanup.callback(_cuda, "cuGraphDestroy", graph)
+            replay = _handle("cuGraphInstantiateWithFlags", graph, c_uint64(0))
+            cleanup.callback(_cuda, "cuGraphExecDestroy", replay)
+            # The host stays ahead of the GPU, so the events hold none of the host's time. The
+            # replay before the first event warms up.
+            events = []
+            for _ in range(samples + 1):
+                events.append(_handle("cuEventCreate", 0))
+                cleanup.callback(_cuda, "cuEventDestroy_v2", events[-1])
+            for event in events:
+                _cuda("cuGraphLaunch", replay, self._stream)
+                _cuda("cuEventRecord", event, self._stream)
+            _cuda("cuEventSynchronize", events[-1])
+            times, milliseconds = [], c_float()
+            for before, after in itertools.pairwise(events):
+                _cuda("cuEventElapsedTime", byref(milliseconds), before, after)
+                times.append(1000 * milliseconds.value / repeats)
+            return times

@@ -1,0 +1,137 @@
+"""Make Triton's interpreter compute what the GPU does, check its accesses, and run faster."""
+
+from __future__ import annotations
+
+import dataclasses
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from triton.runtime import interpreter
+
+from onnxopt.custom_ops.ir.tensor import Array
+from onnxopt.custom_ops.kernels import assembly
+
+Handle = interpreter.TensorHandle
+
+
+class StrayAccessError(BaseException):
+    """A load or store outside the kernel's buffers. Triton would wrap an `Exception`."""
+
+
+def install(is_reachable: Callable[[Array, int], bool]) -> None:
+    """Patch the interpreter for the rest of this process's life."""
+    builder = interpreter.InterpreterBuilder
+    builder.create_fma = _fma
+    builder.create_dot = _dot
+    builder.create_inline_asm = _inline_asm
+    builder.create_maxnumf = lambda self, a, b: self.binary_op(a, b, np.fmax)
+    builder.create_minnumf = lambda self, a, b: self.binary_op(a, b, np.fmin)
+    for name, mask_position in (("create_masked_load", 0), ("create_masked_store", 1)):
+        setattr(builder, name, _checked(getattr(builder, name), mask_position, is_reachable))
+    options = interpreter.interpreter_builder.options
+    interpreter.interpreter_builder.options = dataclasses.replace(options, sanitize_overflow=False)
+
+    # Triton patches its language again at every call of a function, which takes most of the time.
+    for function_of_module in (_dot, tl.zeros.fn):  # it patches the modules that these can see
+        interpreter._patch_lang(function_of_module)
+    interpreter.InterpretedFunction.__call__ = lambda self, *a, **k: self.rewrite()(*a, **k)
+    interpreter._get_np_dtype = _remembering(interpreter._get_np_dtype)
+    # Triton 3.6 converts a one-element array to an int, which NumPy 2.4 refuses.
+    tl.tensor.__index__ = lambda self: int(self.handle.data.item())
+
+
+def run(function: Any, blocks: int, values: dict[str, Any]) -> None:
+    """Run a kernel on a 1-D grid."""
+    interpreter.interpreter_builder.set_grid_dim(blocks, 1, 1)
+    for block in range(blocks):
+        interpreter.interpreter_builder.set_grid_idx(block, 0, 0)
+        function(**values)
+
+
+def _remembering(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Triton builds its table of types anew for every tensor."""
+    known: dict[str, Any] = {}
+
+    def converted(dtype: Any) -> Any:
+        name = dtype.scalar.name
+        if name not in known:
+            known[name] = convert(dtype)
+        return known[name]
+
+    return converted
+
+
+def _checked(
+    access: Callable[..., Any], mask_position: int, is_reachable: Callable[[Array, int], bool]
+) -> Callable[..., Any]:
+    def checked_access(builder: Any, pointers: Any, *rest: Any, **options: Any) -> Any:
+        mask = rest[mask_position].data
+        addresses = pointers.data if mask.all() else pointers.data[mask.astype(bool)]
+        width = pointers.get_element_ty().primitive_bitwidth // 8
+        if addresses.size and not is_reachable(addresses, width):
+            raise StrayAccessError("a load or store is outside the kernel's buffers")
+        return access(builder, pointers, *rest, **options)
+
+    return checked_access
+
+
+def _fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    """Round once. The float64 sum is rounded to odd, so narrowing it cannot round twice."""
+    product, addend = a.data.astype(np.float64) * b.data, c.data.astype(np.float64)
+    total = product + addend
+    part = total - product
+    error = (product - (total - part)) + (addend - part)
+    inexact = np.isfinite(total) & (error != 0) & (total.view(np.int64) & 1 == 0)
+    odd = np.where(inexact, np.nextafter(total, np.copysign(np.inf, error)), total)
+    return Handle(odd.astype(np.float32), tl.float32)
+
+
+def _dot(builder: Any, a: Any, b: Any, total: Any, *precision: Any) -> Any:
+    """Multiply int8 tiles with BLAS, in a float type that holds every sum exactly."""
+    exact = np.float32 if a.data.shape[-1] <= 1024 else np.float64
+    product = a.data.astype(exact) @ b.data.astype(exact)
+    return Handle(product.astype(np.int32) + total.data, tl.int32)
+
+
+def _bytes_of(words: Any) -> Array:
+    return np.ascontiguousarray(words.data)[..., None].view(np.int8)
+
+
+def _dp4a(builder: Any, a: Any, b: Any, total: Any) -> Array:
+    products = _bytes_of(a).astype(np.int32) * _bytes_of(b)
+    return np.asarray(sum((products[..., lane] for lane in range(4)), total.data))
+
+
+def _prmt(builder: Any, a: Any, b: Any, selector: Any) -> Array:
+    digits = [int(selector.data.flat[0]) >> shift & 15 for shift in (0, 4, 8, 12)]
+    picked = np.concatenate([_bytes_of(a), _bytes_of(b)], axis=-1)[..., digits]
+    return np.ascontiguousarray(picked).view(np.int32)[..., 0]
+
+
+def _load_byte(builder: Any, address: Any) -> Array:
+    pointers = Handle(address.data.view(np.uint64), tl.pointer_type(tl.int8))
+    pointers = tl.tensor(pointers, tl.block_type(pointers.dtype, list(address.data.shape)))
+    return np.asarray(tl.load(pointers).handle.data, np.int32)
+
+
+def _to_byte(builder: Any, x: Any) -> Array:
+    return np.asarray(np.rint(np.minimum(np.fmax(x.data, 0), 255)), np.int32)
+
+
+_ASSEMBLY: dict[str, Callable[..., Array]] = {
+    assembly.DP4A.value: _dp4a,
+    assembly.PRMT.value: _prmt,
+    assembly.LOAD_BYTE.value: _load_byte,
+    assembly.TO_BYTE.value: _to_byte,
+    assembly.PACK_UNSIGNED.value: lambda builder, x: _to_byte(builder, x).astype(np.int8),
+    assembly.PACK_SIGNED.value: lambda builder, x: (_to_byte(builder, x) - 128).astype(np.int8),
+}
+
+
+def _inline_asm(builder: Any, text: str, constraints: str, operands: Any, *rest: Any) -> Any:
+    data = _ASSEMBLY[text](builder, *operands)
+    result = Handle(data, getattr(tl, data.dtype.name))
+    return types.SimpleNamespace(get_result=lambda index: result)

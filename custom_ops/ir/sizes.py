@@ -1,0 +1,232 @@
+"""Integers that depend on input dimensions, in a form where equal sizes compare equal.
+
+A `Dim` is a plain `int` or a `Formula`: a polynomial whose variables are input dimensions, or
+quotients, minima and maxima that do not simplify.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from onnxopt.custom_ops.ir.plan import apply_size_operator
+
+
+@dataclass(frozen=True, order=True)
+class Atom:
+    """A variable of a polynomial. It is known by `key`, so deep formulas compare quickly."""
+
+    key: str
+    operator: str = field(default="symbol", compare=False)
+    operands: tuple[Dim, ...] = field(default=(), compare=False, repr=False)
+    nonnegative: bool = field(default=True, compare=False, repr=False)
+    symbols: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
+
+
+Monomial = tuple[Atom, ...]
+
+
+@dataclass(frozen=True)
+class Formula:
+    """A size that is not known until the model runs."""
+
+    terms: tuple[tuple[Monomial, int], ...]
+
+    def __add__(self, other: Dim) -> Dim:
+        return _sum([*self.terms, *terms(other)])
+
+    def __mul__(self, other: Dim) -> Dim:
+        return _sum((tuple(sorted(a + b)), m * n) for a, m in self.terms for b, n in terms(other))
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -other
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return -self + other
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        return _divide(self, other)
+
+    def __rfloordiv__(self, other: Dim) -> Dim:
+        return _divide(other, self)
+
+    def __mod__(self, other: Dim) -> Dim:
+        return self - self // other * other
+
+
+Dim: TypeAlias = int | Formula
+Shape: TypeAlias = tuple[Dim, ...]
+Hint: TypeAlias = Mapping[str, int]
+"""A likely value for each input dimension."""
+
+
+def symbol(name: str) -> Formula:
+    """Return the input dimension called `name`."""
+    return Formula((((Atom(name, symbols=frozenset([name])),), 1),))
+
+
+def symbol_name(size: Dim) -> str | None:
+    """Return the name of `size` if it is an input dimension and nothing more."""
+    atom = _as_atom(size)
+    return atom.key if atom and atom.operator == "symbol" else None
+
+
+def symbols(*sizes: Dim) -> frozenset[str]:
+    """Return the input dimensions on which `sizes` depend."""
+    atoms = (atom for size in sizes for monomial, _ in terms(size) for atom in monomial)
+    return frozenset().union(*(atom.symbols for atom in atoms))
+
+
+def terms(size: Dim) -> tuple[tuple[Monomial, int], ...]:
+    """Return each monomial of `size` with its coefficient."""
+    return size.terms if isinstance(size, Formula) else (((), int(size)),)
+
+
+def product(sizes: Iterable[Dim]) -> Dim:
+    """Multiply sizes."""
+    result: Dim = 1
+    for size in sizes:
+        result = result * size
+    return result
+
+
+def ceil_div(size: Dim, divisor: Dim) -> Dim:
+    """Divide, rounding up."""
+    return (size + divisor - 1) // divisor
+
+
+def round_up(size: int, multiple: int) -> int:
+    """Return the first multiple of `multiple` from `size` on."""
+    return -(-size // multiple) * multiple
+
+
+def power_of_two(least: int) -> int:
+    """Return the first power of two from `least` on."""
+    return 1 << max(0, least - 1).bit_length()
+
+
+def is_multiple(size: Dim, factor: int) -> bool:
+    """Tell whether `factor` divides `size` whatever the input shapes."""
+    return all(coefficient % factor == 0 for _, coefficient in terms(size))
+
+
+def is_nonnegative(size: Dim) -> bool:
+    """Tell whether `size` is sure to be zero or more."""
+    return all(n >= 0 and all(atom.nonnegative for atom in atoms) for atoms, n in terms(size))
+
+
+def minimum(a: Dim, b: Dim) -> Dim:
+    """Return the smaller size."""
+    if is_nonnegative(a - b):
+        return b
+    if is_nonnegative(b - a):
+        return a
+    a, b = sorted((a, b), key=repr)
+    return _opaque("min", a, b, is_nonnegative(a) and is_nonnegative(b))
+
+
+def maximum(a: Dim, b: Dim) -> Dim:
+    """Return the larger size."""
+    if is_nonnegative(a - b):
+        return a
+    if is_nonnegative(b - a):
+        return b
+    a, b = sorted((a, b), key=repr)
+    return _opaque("max", a, b, is_nonnegative(a) or is_nonnegative(b))
+
+
+def is_positive(size: Dim) -> Dim:
+    """Return the size that is 1 where `size` is above zero, and else 0."""
+    return minimum(maximum(size, 0), 1)
+
+
+def distance(a: Dim, b: Dim) -> Dim:
+    """Return the size that is zero only where `a` equals `b`, and else positive."""
+    return maximum(a - b, b - a)
+
+
+def evaluate(size: Dim, values: Mapping[str, int]) -> int:
+    """Return the value of `size` for the given input dimensions."""
+    known = dict(values)
+
+    def value_of(formula: Dim) -> int:
+        return sum(n * math.prod(map(value_of_atom, atoms)) for atoms, n in terms(formula))
+
+    def value_of_atom(atom: Atom) -> int:
+        if atom.key not in known:
+            known[atom.key] = apply_size_operator(atom.operator, *map(value_of, atom.operands))
+        return known[atom.key]
+
+    return value_of(size)
+
+
+def _sum(parts: Iterable[tuple[Monomial, int]]) -> Dim:
+    totals: Counter[Monomial] = Counter()
+    for monomial, coefficient in parts:
+        totals[monomial] += coefficient
+    kept = tuple(sorted(item for item in totals.items() if item[1]))
+    return Formula(kept) if any(monomial for monomial, _ in kept) else totals[()]
+
+
+def _as_atom(size: Dim) -> Atom | None:
+    (monomial, coefficient), *others = terms(size)
+    return monomial[0] if not others and coefficient == len(monomial) == 1 else None
+
+
+def _opaque(operator: str, a: Dim, b: Dim, nonnegative: bool) -> Formula:
+    key = hashlib.sha256(repr((operator, a, b)).encode()).hexdigest()[:24]
+    return Formula((((Atom(key, operator, (a, b), nonnegative, symbols(a, b)),), 1),))
+
+
+def _divide(size: Dim, divisor: Dim) -> Dim:
+    if not isinstance(divisor, Formula) and divisor > 0:
+        return _divide_by_constant(size, divisor)
+    exact = _divide_exactly(size, divisor) if divisor else 0
+    if exact is not None:
+        return exact
+    return _opaque("floordiv", size, divisor, is_nonnegative(size) and is_nonnegative(divisor))
+
+
+def _divide_by_constant(size: Dim, divisor: int) -> Dim:
+    def divides(monomial: Monomial, coefficient: int) -> bool:
+        return not monomial or coefficient % divisor == 0
+
+    whole = _sum((m, n // divisor) for m, n in terms(size) if divides(m, n))
+    rest = size - whole * divisor
+    if isinstance(rest, int):
+        return whole
+    # (a // b + k) // c is (a + k*b) // (b*c), so chains of strided layers stay flat.
+    constant = dict(rest.terms).get((), 0)
+    inner = _as_atom(rest - constant)
+    by = inner.operands[1] if inner and inner.operator == "floordiv" else None
+    if inner and isinstance(by, int) and by > 0:
+        return whole + (inner.operands[0] + constant * by) // (by * divisor)
+    return whole + _opaque("floordiv", rest, divisor, is_nonnegative(rest))
+
+
+def _divide_exactly(size: Dim, divisor: Dim) -> Dim | None:
+    """Polynomial long division. None if it leaves a remainder."""
+
+    def leading(polynomial: Dim) -> tuple[Monomial, int]:
+        return max(terms(polynomial), key=lambda term: (len(term[0]), term[0][::-1]))
+
+    atoms, factor = leading(divisor)
+    quotient: Dim = 0
+    while size != 0:
+        monomial, coefficient = leading(size)
+        if coefficient % factor or Counter(atoms) - Counter(monomial):
+            return None
+        left = tuple(sorted((Counter(monomial) - Counter(atoms)).elements()))
+        part = _sum([(left, coefficient // factor)])
+        quotient, size = quotient + part, size - part * divisor
+    return quotient

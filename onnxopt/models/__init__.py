@@ -1,0 +1,1 @@
+"""Reading, checking, indexing and writing model files."""

@@ -1,0 +1,255 @@
+"""Read and write model files."""
+
+from __future__ import annotations
+
+import glob
+import hashlib
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import numpy.typing as npt
+import onnx
+from google.protobuf.message import DecodeError
+
+from onnxopt.errors import InvalidInputError
+from onnxopt.models.external_data import (
+    LFS_POINTER,
+    byte_count,
+    check_side_files,
+    is_external,
+    locate,
+    tensors,
+)
+from onnxopt.models.model_checks import check_structure
+from onnxopt.models.protos import copy_without
+from onnxopt.support import atomic
+
+ModelSource = onnx.ModelProto | str | os.PathLike[str]
+
+MAX_FILE_BYTES = 2**31 - 1  # protobuf's limit
+_SMALL_TENSOR_BYTES = 1024  # shape inference reads such tensors, and cannot from a side file
+_PAGE_BYTES = 4096  # runtimes map a side file's tensors, which needs this alignment
+_DIGEST_DIGITS = 16
+_MOST_COPIED_BYTES = 1 << 28
+
+
+@dataclass(frozen=True)
+class Model:
+    """A model whose external tensors, if it has any, are on disk in `folder` or else in `held`."""
+
+    proto: onnx.ModelProto
+    folder: Path | None = None
+    held: Mapping[str, npt.NDArray[np.uint8]] = field(default_factory=dict)
+
+    def array(self, tensor: onnx.TensorProto) -> npt.NDArray[Any]:
+        """Return the data of one of this model's tensors. It may be read-only."""
+        if self._holds(tensor):
+            return self.held[tensor.name]
+        try:
+            if is_external(tensor):
+                data = locate(tensor, self.folder).view()
+                dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
+                if len(data) == np.prod(tensor.dims) * dtype.itemsize and len(data) > 1:
+                    return np.frombuffer(data, dtype).reshape(tuple(tensor.dims))
+                tensor = onnx.TensorProto(  # several elements in a byte: let ONNX unpack them
+                    name=tensor.name,
+                    data_type=tensor.data_type,
+                    dims=tensor.dims,
+                    raw_data=bytes(data),
+                )
+            return onnx.numpy_helper.to_array(tensor)
+        except (ValueError, TypeError, KeyError, OSError) as error:
+            raise InvalidInputError(
+                f"the data of tensor {tensor.name!r} cannot be read with its type and its shape "
+                f"{list(tensor.dims)}: {error}"
+            ) from error
+
+    def side_files(self) -> set[Path]:
+        """Return the real paths of the files that hold this model's external data."""
+        on_disk = (t for t in tensors(self.proto) if is_external(t) and not self._holds(t))
+        return {path.resolve() for path in {locate(t, self.folder).path for t in on_disk}}
+
+    def chunks(self, tensor: onnx.TensorProto) -> Iterable[bytes | memoryview]:
+        """Return the raw data of one of this model's tensors, in pieces."""
+        if self._holds(tensor):
+            return [self.held[tensor.name].data]
+        return locate(tensor, self.folder).chunks() if is_external(tensor) else [tensor.raw_data]
+
+    def to_bytes(self) -> bytes:
+        """Return the model as one file, which it must fit."""
+        proto = embed(self) if any(map(is_external, tensors(self.proto))) else self.proto
+        return proto.SerializeToString(deterministic=True)
+
+    def _holds(self, tensor: onnx.TensorProto) -> bool:
+        return is_external(tensor) and tensor.name in self.held
+
+
+def with_initializers(model: Model, data: Mapping[str, npt.NDArray[np.uint8]]) -> Model:
+    """Add initializers to `model.proto`. If they are large, the result holds them with no copy."""
+    large = sum(array.size for array in data.values()) > _MOST_COPIED_BYTES
+    for name, array in data.items():
+        tensor = model.proto.graph.initializer.add(
+            name=name, data_type=onnx.TensorProto.UINT8, dims=array.shape
+        )
+        if large:
+            tensor.data_location = onnx.TensorProto.EXTERNAL
+        else:
+            tensor.raw_data = array.tobytes()
+    return Model(model.proto, model.folder, {**model.held, **data}) if large else model
+
+
+def load(source: ModelSource | Model) -> Model:
+    """Open and check a model. A given ModelProto is shared, so callers must not change it."""
+    if isinstance(source, Model):
+        return source
+    if not isinstance(source, onnx.ModelProto | str | os.PathLike):
+        raise InvalidInputError(f"a model is a ModelProto or a path, not {type(source).__name__}")
+    path = None if isinstance(source, onnx.ModelProto) else Path(source)
+    try:
+        proto = source if isinstance(source, onnx.ModelProto) else _parse(Path(source))
+        check_structure(proto)
+        check_side_files(proto, path)
+    except InvalidInputError as error:
+        raise InvalidInputError(f"{path or 'invalid model'}: {error}") from None
+    except OSError as error:
+        raise InvalidInputError(f"cannot read {error.filename or path}: {error.strerror}") from None
+    return Model(proto, path and path.parent.absolute())
+
+
+def _parse(path: Path) -> onnx.ModelProto:
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise InvalidInputError("the file is over 2 GB, which no ONNX file is")
+    if path.is_char_device():
+        raise InvalidInputError("it is a device, not a file")
+    data = path.read_bytes()
+    if not data:
+        raise InvalidInputError("the file is empty")
+    if data.startswith(LFS_POINTER):
+        raise InvalidInputError("the file is a Git LFS pointer, not the model; run `git lfs pull`")
+    try:
+        return onnx.ModelProto.FromString(data)
+    except DecodeError:
+        if data[0] == 0x08:  # the tag of ir_version, which every writer puts first
+            raise InvalidInputError("the file is truncated, damaged or nested too deep") from None
+        raise InvalidInputError(f"not an ONNX model: the file starts with {data[:16]!r}") from None
+
+
+def embed(model: Model) -> onnx.ModelProto:
+    """Return a new ModelProto that holds all its data."""
+    proto = onnx.ModelProto()
+    proto.CopyFrom(model.proto)
+    for tensor in filter(is_external, tensors(proto)):
+        _embed_tensor(tensor, model)
+    return proto
+
+
+def fits_one_file(model: Model) -> bool:
+    """Tell whether `model`, with its data embedded, stays within protobuf's limit."""
+    shell = _without_initializers(model.proto)
+    size = shell.ByteSize() + sum(byte_count(t) for t in tensors(shell) if is_external(t))
+    for tensor in model.proto.graph.initializer:
+        # Asking protobuf for the size of raw data would copy it.
+        raw = is_external(tensor) or tensor.HasField("raw_data")
+        size += (
+            byte_count(tensor) + copy_without(tensor, "raw_data").ByteSize()
+            if raw
+            else tensor.ByteSize()
+        )
+        size += 16  # tags and lengths
+    return size <= MAX_FILE_BYTES
+
+
+def save(model: Model, path: str | os.PathLike[str]) -> None:
+    """Write `model`, with a side file if it is too large for one. A failure changes nothing.
+
+    The side file's name holds a digest of its content, so it never replaces data that another
+    model needs, and renaming the model file switches to the new pair in one step.
+    """
+    path = Path(path)
+    atomic.check_writable(path)
+    sources = model.side_files()
+    if path.resolve() in sources:
+        raise InvalidInputError(f"cannot write {path}: it holds the input model's weights")
+    pattern = f"{glob.escape(path.name)}.{'[0-9a-f]' * _DIGEST_DIGITS}.data"
+    earlier = set(path.parent.glob(pattern))
+    if fits_one_file(model):
+        atomic.write_bytes(path, model.to_bytes())
+    else:
+        earlier.discard(_save_pair(model, path))
+    for side in earlier:
+        if side.resolve() not in sources:
+            side.unlink(missing_ok=True)
+
+
+def _save_pair(model: Model, path: Path) -> Path:
+    """Write the model and its side file, and return the side file's path."""
+    with atomic.staged(path) as file:
+        writer = _SideFile(file, model)
+        proto = _without_initializers(model.proto)
+        for tensor in filter(is_external, tensors(proto)):
+            tensor.CopyFrom(writer.store(tensor))
+        proto.graph.initializer.extend(map(writer.store, model.proto.graph.initializer))
+        side = path.with_name(f"{path.name}.{writer.digest.hexdigest()[:_DIGEST_DIGITS]}.data")
+        for tensor in filter(is_external, tensors(proto)):
+            tensor.external_data.add(key="location", value=side.name)
+        existed = side.exists()
+        atomic.publish(file, side)
+    data = proto.SerializeToString(deterministic=True)
+    try:
+        atomic.write_bytes(path, data)
+    except BaseException:
+        # An interrupt can also arrive just after the rename, when the side file is in use.
+        if not existed and not (path.is_file() and path.read_bytes() == data):
+            side.unlink()
+        raise
+    return side
+
+
+class _SideFile:
+    """Streams tensors into a side file."""
+
+    def __init__(self, file: BinaryIO, model: Model) -> None:
+        self.file = file
+        self.model = model
+        self.digest = hashlib.sha256()
+
+    def store(self, tensor: onnx.TensorProto) -> onnx.TensorProto:
+        """Return what stands for `tensor` in the model file, but for the side file's name."""
+        external = is_external(tensor)
+        if (
+            not (external or tensor.HasField("raw_data"))
+            or byte_count(tensor) < _SMALL_TENSOR_BYTES
+        ):
+            stored = copy_without(tensor)
+            if external:
+                _embed_tensor(stored, self.model)
+            return stored
+        self._write(bytes(-self.file.tell() % _PAGE_BYTES))
+        offset = self.file.tell()
+        for chunk in self.model.chunks(tensor):
+            self._write(chunk)
+        stored = copy_without(tensor, "raw_data", "external_data")
+        stored.data_location = onnx.TensorProto.EXTERNAL
+        stored.external_data.add(key="offset", value=str(offset))
+        stored.external_data.add(key="length", value=str(self.file.tell() - offset))
+        return stored
+
+    def _write(self, data: bytes | memoryview) -> None:
+        self.file.write(data)
+        self.digest.update(data)
+
+
+def _embed_tensor(tensor: onnx.TensorProto, model: Model) -> None:
+    tensor.raw_data = b"".join(model.chunks(tensor))
+    tensor.ClearField("external_data")
+    tensor.ClearField("data_location")
+
+
+def _without_initializers(proto: onnx.ModelProto) -> onnx.ModelProto:
+    shell = copy_without(proto, "graph")
+    shell.graph.CopyFrom(copy_without(proto.graph, "initializer"))
+    return shell

@@ -1,0 +1,147 @@
+"""Write regions into a model: each is a function whose body is the original nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+import onnx
+
+from onnxopt.custom_ops.codegen.compiler import Compiled
+from onnxopt.custom_ops.devices.device import Bytes
+from onnxopt.custom_ops.ir.plan import DOMAIN, Binary, Plan, Span, Target
+from onnxopt.custom_ops.ir.sizes import round_up
+from onnxopt.custom_ops.ir.tensor import Tensor
+from onnxopt.custom_ops.lowering.plan_builder import onnx_type
+from onnxopt.custom_ops.lowering.region import Lowered
+from onnxopt.models.bodies import to_body
+from onnxopt.models.graph_index import label
+from onnxopt.models.model_files import Model, with_initializers
+from onnxopt.models.protos import copy_without
+from onnxopt.models.regions import fingerprint, set_nodes
+from onnxopt.pipeline.analysis import Analysis
+
+_FUNCTIONS_FROM_IR_VERSION = 8
+_BLOB_BYTES = 1 << 20  # small pieces share an initializer, and large ones are never copied
+_ALIGNMENT = 256
+
+Code = Mapping[str, Sequence[Compiled]]
+"""For each architecture, a plan's kernels in order."""
+
+
+def assemble(
+    lowered: Lowered, code: Code, first_position: int = 0
+) -> tuple[Plan, dict[int, Bytes]]:
+    """Return the finished plan, and the blobs of constants and code by input position."""
+    blobs: list[list[tuple[int, Bytes]]] = []
+
+    def store(data: Bytes) -> Span:
+        offset = round_up(blobs[-1][-1][0] + blobs[-1][-1][1].size, _ALIGNMENT) if blobs else 0
+        if not blobs or offset + data.size > _BLOB_BYTES:
+            blobs.append([])
+            offset = 0
+        blobs[-1].append((offset, data))
+        return Span(first_position + len(blobs) - 1, offset, data.size)
+
+    def binary(kernel: Compiled, arch: str) -> Binary:
+        return kernel.binary(store(np.frombuffer(kernel.code(arch), np.uint8)))
+
+    constants = tuple(map(store, lowered.constants))
+    targets = tuple(Target(arch, tuple(binary(k, arch) for k in code[arch])) for arch in code)
+    plan = replace(lowered.plan, constants=constants, targets=targets)
+    return plan, dict(enumerate(map(_joined, blobs), first_position))
+
+
+def _joined(pieces: Sequence[tuple[int, Bytes]]) -> Bytes:
+    if len(pieces) == 1:
+        return pieces[0][1]
+    blob = np.zeros(pieces[-1][0] + pieces[-1][1].size, np.uint8)
+    for offset, data in pieces:
+        blob[offset : offset + data.size] = data
+    return blob
+
+
+def with_source_nodes(plan: Plan, analysis: Analysis) -> Plan:
+    """Return the plan with the labels of each step's source nodes."""
+    index, constants = analysis.index, analysis.values.graph.constants
+    region = analysis.region_of[plan.outputs[0].name]
+    # A step whose output the original lacks shares its `inputs` with the step that reads it.
+    earlier: dict[Tensor, set[int]] = {}
+    steps = []
+    for step, op in zip(plan.steps, region.ops, strict=True):
+        made = [stage.output.name for stage in op.stages if stage.output.name]
+        is_twin = op.output in analysis.values.twins
+        positions = [index.producers[step.output]] if is_twin else index.between(step.inputs, made)
+        listed = {position for x in op.reads for position in earlier.get(x, ())}
+        if not step.output:
+            earlier[op.output] = listed.union(positions)
+        nodes = (index.nodes[position] for position in positions if position not in listed)
+        labels = tuple(label(node) for node in nodes if node.output[0] not in constants)
+        steps.append(replace(step, nodes=labels))
+    return replace(plan, steps=tuple(steps))
+
+
+def region_name(number: int) -> str:
+    """Return the name of a region's node and function."""
+    return f"Region{number}"
+
+
+def package(analysis: Analysis, lowered: Sequence[Lowered], code: Sequence[Code]) -> Model:
+    """Return a new model in which each region is one node."""
+    source = analysis.index.model.proto
+    proto = copy_without(source, "graph")
+    proto.ir_version = max(source.ir_version, _FUNCTIONS_FROM_IR_VERSION)
+    if all(entry.domain != DOMAIN for entry in proto.opset_import):
+        proto.opset_import.add(domain=DOMAIN, version=1)
+    graph = proto.graph
+    graph.CopyFrom(copy_without(source.graph, "node", "input"))
+    graph.input.extend(value for value in source.graph.input if value.name not in analysis.frozen)
+
+    typed = {value.name for value in (*graph.value_info, *graph.output)}
+    for y in (y for region in analysis.regions for y in region.outputs if y.name not in typed):
+        dims = [size if isinstance(size, int) else None for size in y.shape]
+        graph.value_info.append(
+            onnx.helper.make_tensor_value_info(y.name, onnx_type(y.dtype), dims)
+        )
+    data: dict[str, Bytes] = {}
+    calls = [
+        _add_function(proto, data, analysis, region_name(number), *parts)
+        for number, parts in enumerate(zip(lowered, code, strict=True))
+    ]
+    set_nodes(proto, [*analysis.index.nodes, *calls])
+    return with_initializers(Model(proto, analysis.index.model.folder), data)
+
+
+def _add_function(
+    proto: onnx.ModelProto,
+    data: dict[str, Bytes],
+    analysis: Analysis,
+    name: str,
+    lowered: Lowered,
+    code: Code,
+) -> onnx.NodeProto:
+    """Add a region's function to `proto` and its initializers to `data`. Return its call."""
+    index = analysis.index
+    inputs, outputs = (
+        [port.name for port in p] for p in (lowered.plan.inputs, lowered.plan.outputs)
+    )
+    body = index.between(set(inputs), outputs)
+    weights = [tensor for tensor in index.free_names(body) if tensor not in inputs]
+    function = proto.functions.add(name=name, domain=DOMAIN, output=outputs)
+    function.node.extend(to_body(index.nodes[position] for position in body))
+    for domain in sorted({node.domain for node in function.node}):
+        function.opset_import.add(
+            domain=domain, version=analysis.values.graph.opsets.get(domain, 1)
+        )
+
+    plan, blobs = assemble(lowered, code, len(inputs) + len(weights))
+    originals = map(index.array, weights)
+    digest = fingerprint(function.node, (x for part in (originals, blobs.values()) for x in part))
+    text = replace(with_source_nodes(plan, analysis), fingerprint=digest).to_bytes()
+    extras = {f"data{number}": blob for number, blob in enumerate(blobs.values())}
+    extras["plan"] = np.frombuffer(text, np.uint8)
+    names = [f"{DOMAIN}/{name}/{suffix}" for suffix in extras]
+    data.update(zip(names, extras.values(), strict=True))
+    function.input.extend([*inputs, *weights, *names])
+    return onnx.helper.make_node(name, function.input, outputs, name, domain=DOMAIN)

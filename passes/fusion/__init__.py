@@ -1,0 +1,1 @@
+"""Passes that merge a region's operators into fewer kernels."""

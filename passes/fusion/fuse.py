@@ -1,0 +1,81 @@
+"""Merge a region's operators, so that each kernel has one producer and a long epilogue.
+
+An operator joins its readers' kernel when they are all in one kernel, its tensor is not needed in
+memory, and that kernel's output has its shape. A dequantization is cheaper than its float tensor,
+so it joins every kernel that reads it. A short step on an input, such as a Cast, costs less than a
+launch, so it joins even a kernel that broadcasts it.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+
+from onnxopt.custom_ops.ir import ops
+from onnxopt.custom_ops.ir.expressions import Coordinate, Load, Result
+from onnxopt.custom_ops.ir.ops import FusedOp, Region, Stage
+from onnxopt.custom_ops.ir.tensor import Tensor
+
+MOST_STAGES = 48  # keeps a kernel's arguments, and the time to compile it, in bounds
+_SHORT_STEP = 4  # terms of its expression
+
+
+def is_pointwise(op: FusedOp) -> bool:
+    """Tell whether each element of the output follows from the same element of each input."""
+    return not op.producer and not any(
+        isinstance(expr, Coordinate) or (isinstance(expr, Load) and expr.indices is not None)
+        for stage in op.stages
+        for expr in stage.expression.walk()
+    )
+
+
+def _is_short_step(op: FusedOp, inputs: set[Tensor]) -> bool:
+    length = sum(1 for stage in op.stages for _ in stage.expression.walk())
+    return length <= _SHORT_STEP and inputs.issuperset(op.reads) and is_pointwise(op)
+
+
+@dataclass(eq=False)
+class _Kernel:
+    members: list[FusedOp] = field(default_factory=list)  # the last to run comes first
+
+    def takes(self, op: FusedOp, inputs: set[Tensor]) -> bool:
+        fits = op.output.shape == self.members[0].output.shape or _is_short_step(op, inputs)
+        if len(self.members) >= MOST_STAGES or not fits:
+            return False
+        has_producer = any(member.producer for member in self.members)
+        return not op.producer or not (has_producer or isinstance(op.producer, ops.Movement))
+
+    def fused(self) -> FusedOp:
+        members = self.members[::-1]
+        head = next((op for op in members if op.producer), members[0])
+        sources = tuple(dict.fromkeys(x for op in members for x in op.shape_sources))
+        stages = tuple(stage for op in members for stage in op.stages)
+        if all(op.role == "copy" for op in members) and head.reads:
+            stage = Stage(members[-1].output, Result())
+            return FusedOp(ops.Reshape(), tuple(head.reads), (stage,), (), sources)
+        return FusedOp(head.producer, head.inputs, stages, (), sources)
+
+
+def fuse(region: Region) -> Region:
+    """Return the region with its operators merged. Those that nothing needs are dropped."""
+    inputs, in_memory = set(region.inputs), set(region.outputs)
+    readers: dict[Tensor, dict[_Kernel, None]] = defaultdict(dict)
+    kernels: list[_Kernel] = []
+    for op in reversed(region.ops):
+        homes = list(readers[op.output])
+        is_stored = op.output in in_memory
+        can_join = not is_stored and len(homes) == 1 and homes[0].takes(op, inputs)
+        if homes and not can_join and op.role != "dequantize":
+            homes, is_stored = [], True
+        if is_stored:
+            kernels.append(_Kernel())
+            homes.append(kernels[-1])
+        for kernel in homes:
+            kernel.members.append(op)
+            in_memory.update(op.inputs)
+            for load in (load for stage in op.stages for load in stage.loads):
+                if load.indices is None:
+                    readers[load.tensor][kernel] = None
+                else:
+                    in_memory.add(load.tensor)
+    return replace(region, ops=tuple(kernel.fused() for kernel in reversed(kernels)))

@@ -1,0 +1,116 @@
+"""Replace each chain from one byte to one byte by the table that the stock runtime gives for it.
+
+That makes any activation exact and equally cheap, whatever its spelling and its constants.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from onnxopt.custom_ops.ir.expressions import Coordinate, Expr, Load, Lookup, Result, Scalar, clip
+from onnxopt.custom_ops.ir.ops import FusedOp, Region, Stage
+from onnxopt.custom_ops.ir.sizes import Formula
+from onnxopt.custom_ops.ir.tensor import BYTES, Array, Tensor
+from onnxopt.models.graph_index import GraphIndex
+from onnxopt.passes import stock
+from onnxopt.passes.refusal import Refusal
+from onnxopt.passes.translation.values import Values
+
+
+def tabulate(region: Region, values: Values) -> Region:
+    """Return the region with tables in its epilogues."""
+    return replace(region, ops=tuple(_tabulate(op, values) for op in region.ops))
+
+
+def _tabulate(op: FusedOp, values: Values) -> FusedOp:
+    sources = _sole_sources(op.stages)
+    needed, stages = {op.output}, []
+    for stage in reversed(op.stages):
+        if stage.output not in needed:
+            continue
+        for source in sources[stage.output] if stage.output.dtype in BYTES else ():
+            if (table := _table(op.stages, source, stage.output, values)) is not None:
+                stage = Stage(stage.output, _lookup(table, source))
+                break
+        needed.update(load.tensor for load in stage.loads)
+        stages.append(stage)
+    return replace(op, stages=tuple(reversed(stages)))
+
+
+def _sole_sources(stages: Sequence[Stage]) -> dict[Tensor, list[Tensor]]:
+    """For each stage, the byte tensors of which it is a function alone, the earliest first."""
+    sources: dict[Tensor, list[Tensor]] = {}
+    for stage in stages:
+        choices = [
+            [*sources.get(x, ()), *[x] * (x.dtype in BYTES and x.data is None)]
+            for x in (load.tensor for load in stage.loads)
+        ]
+        if not choices or any(map(_depends_on_position, stage.expression.walk())):
+            choices = [[]]
+        sources[stage.output] = [x for x in choices[0] if all(x in other for other in choices)]
+    return sources
+
+
+def _depends_on_position(expr: Expr) -> bool:
+    return (
+        isinstance(expr, Result | Coordinate)
+        or (isinstance(expr, Load) and expr.indices is not None)
+        or (isinstance(expr, Scalar) and isinstance(expr.value, Formula))
+    )
+
+
+def _every_byte(tensor: Tensor) -> Array:
+    return (np.arange(256) + np.iinfo(tensor.dtype).min).astype(tensor.dtype)
+
+
+def _table(stages: Sequence[Stage], source: Tensor, target: Tensor, values: Values) -> Array | None:
+    """Return `target` for every value of `source`, or None if the stock runtime cannot tell.
+
+    It knows only the original's tensors. Those that the passes made at either end of the chain
+    are conversions, which are computed here.
+    """
+
+    def known(tensor: Tensor) -> Array | None:
+        if tensor is source:
+            return _every_byte(source)
+        return converted(tensor, known) if tensor in values.conversions else None
+
+    def converted(tensor: Tensor, value_of: Callable[[Tensor], Array | None]) -> Array | None:
+        x, quantization = values.conversions[tensor]
+        convert = quantization.quantize if tensor.dtype in BYTES else quantization.dequantize
+        array = value_of(x)
+        with np.errstate(over="ignore"):
+            return None if array is None else convert(array).astype(tensor.dtype)
+
+    def computed(tensor: Tensor) -> Array | None:
+        if tensor.name:
+            entries = [source] if source.name else [s.output for s in stages if s.output.name]
+            feeds = {x.name: array for x in entries if (array := known(x)) is not None}
+            return _ask_stock(values.graph.index, feeds, tensor.name)
+        return converted(tensor, computed) if tensor in values.conversions else None
+
+    table = known(target)
+    return computed(target) if table is None else table
+
+
+def _ask_stock(index: GraphIndex, feeds: dict[str, Array], name: str) -> Array | None:
+    if not feeds:
+        return None
+    # A chain that reads its input's shape would see the table's.
+    if any(index.nodes[i].op_type in ("Shape", "Size") for i in index.between(feeds, [name])):
+        return None
+    try:
+        return stock.evaluate(index, feeds, name, fused=True).reshape(-1)
+    except Refusal:  # a part that the stock runtime cannot run alone keeps its arithmetic
+        return None
+
+
+def _lookup(table: Array, source: Tensor) -> Expr:
+    every = _every_byte(source)
+    low, high = int(table[0]), int(table[-1])
+    if table.dtype == source.dtype and np.array_equal(table, every.clip(low, high)):
+        return clip(source, low, high)
+    return Lookup(table, Load(source) - int(every[0]))

@@ -1,0 +1,1 @@
+"""Passes that bring every producer's spelling into one form."""

@@ -1,0 +1,98 @@
+"""Make the operators that only move or select elements work on bytes.
+
+A quantization with one scale keeps order and acts on each element alone, so it commutes with
+them exactly. `Dequantize` sinks below them, toward the convolution that reads it, and `Quantize`
+rises above them, toward the kernel whose epilogue can take it.
+"""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnxopt.passes.normalizing.normal_form import (
+    Quantization,
+    dequantized,
+    quantization_node,
+    quantization_of,
+)
+from onnxopt.passes.refusal import Refusal, reading_a_node
+from onnxopt.passes.working_graph import OURS, WorkingGraph, attribute, is_op
+
+_READ_ALL = (
+    "Concat", "DepthToSpace", "Expand", "Flatten", "GlobalMaxPool", "MaxPool", "Pad", "ReduceMax",
+    "Reshape", "Resize", "SpaceToDepth", "Squeeze", "Tile", "Transpose", "Unsqueeze", "Upsample",
+)  # fmt: skip
+_READ_PART = ("Gather", "Slice", "Split")
+
+
+def sink_dequantize(graph: WorkingGraph) -> None:
+    """Turn `op(Dequantize(x))` into `Dequantize(op(x))`."""
+    for node in list(graph.graph):
+        count, fill = _data_inputs(graph, node)
+        sources = [source for source in map(dequantized, node.inputs[:count]) if source]
+        if not count or len(sources) < count or fill != 0:
+            continue
+        readers = [reader for reader, _ in node.outputs[0].uses()]
+        if count > 1 and all(is_op(reader, OURS, "Quantize") for reader in readers):
+            continue  # that will rise instead, into the kernels that make the parts
+        quantization = sources[0][1]
+        if all(_commutes(q) and q.same_as(quantization) for _, q in sources):
+            moved = _on_bytes(node, [x for x, _ in sources], int(quantization.zero_point))
+            after = [quantization_node("Dequantize", y, quantization) for y in moved.outputs]
+            graph.replace(node, [moved, *after], [n.outputs[0] for n in after])
+    graph.remove_unread()
+
+
+def raise_quantize(graph: WorkingGraph) -> bool:
+    """Turn `Quantize(op(x))` into `op(Quantize(x))`, and tell whether any was turned."""
+    pending, changed = [node for node in graph.graph if is_op(node, OURS, "Quantize")], False
+    while pending:
+        node = pending.pop()
+        x, quantization = node.inputs[0], quantization_of(node)
+        before = x.producer() if x else None
+        if not before or len(before.outputs) > 1 or _is_shared(x) or not _commutes(quantization):
+            continue
+        count, fill = _data_inputs(graph, before)
+        if not count or (before.op_type in _READ_PART and _is_shared(before.inputs[0])):
+            continue
+        raised = [quantization_node("Quantize", v, quantization) for v in before.inputs[:count]]
+        moved = _on_bytes(before, [n.outputs[0] for n in raised], int(quantization.quantize(fill)))
+        graph.replace(node, [*raised, moved], moved.outputs)
+        graph.graph.remove(before, safe=True)
+        pending += raised
+        changed = True
+    return changed
+
+
+def _commutes(quantization: Quantization) -> bool:
+    return quantization.may_be_bytes and quantization.is_per_tensor and bool(quantization.scale > 0)
+
+
+def _is_shared(value: ir.Value | None) -> bool:
+    return value is None or value.is_graph_output() or len(value.uses()) > 1
+
+
+def _on_bytes(node: ir.Node, data: list[ir.Value], fill: int) -> ir.Node:
+    inputs = [*data, *node.inputs[len(data) :]]
+    twin = ir.Node(
+        "", node.op_type, inputs, node.attributes.values(), num_outputs=len(node.outputs)
+    )
+    twin.meta["fill"] = fill
+    return twin
+
+
+def _data_inputs(graph: WorkingGraph, node: ir.Node) -> tuple[int, float]:
+    """Return how many inputs a node selects from (none if it computes), and what it pads with."""
+    if not is_op(node, "", *_READ_ALL, *_READ_PART) or graph.is_constant(node.outputs[0]):
+        return 0, 0
+    if node.op_type in ("Resize", "Upsample") and attribute(node, "mode", "nearest") != "nearest":
+        return 0, 0
+    if node.op_type == "Pad":
+        try:
+            with reading_a_node():
+                fill = graph.constant(node, 2, "value")
+                return 1, attribute(node, "value", 0.0) if fill is None else float(fill.item())
+        except Refusal:
+            return 0, 0
+    has_indices = node.op_type == "MaxPool" and len(node.outputs) > 1
+    return len(node.inputs) if node.op_type == "Concat" else int(not has_indices), 0
