@@ -51,7 +51,7 @@ class Service:
             target=GPUTarget("cuda", capability(arch), 32),
             options={
                 "num_warps": kernel.warps,
-                "num_stages": kernel.stages,
+                "num_stages": kernel.pipelining,
                 "enable_fp_fusion": False,  # a contracted multiply-add rounds differently
                 "enable_reflect_ftz": False,  # and subnormal numbers are numbers
                 "ptx_options": None if arch.startswith("sm_") else "-O0",  # only the PTX is kept

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, get_args
 
 from onnxopt.errors import InvalidInputError
@@ -76,7 +76,7 @@ class Kernel:
     constants: tuple[tuple[str, int | tuple[int, ...]], ...]
     epilogue: tuple[Instruction, ...]
     warps: int
-    stages: int
+    pipelining: int = field(metadata=records.stored_as("stages"))  # Triton's num_stages
 
 
 @dataclass(frozen=True)

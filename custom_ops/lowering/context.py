@@ -20,7 +20,7 @@ from onnxopt.custom_ops.ir.sizes import (
 )
 from onnxopt.custom_ops.ir.tensor import Array, Tensor
 from onnxopt.custom_ops.lowering.emitter import Emitter, Tiling
-from onnxopt.custom_ops.lowering.plan_builder import Integer, PlanBuilder, Pointer, Value
+from onnxopt.custom_ops.lowering.plan_builder import Integer, KernelArgument, PlanBuilder, Pointer
 from onnxopt.custom_ops.lowering.schedules import Chooser, Schedule, Task, Usage, handover
 from onnxopt.custom_ops.lowering.views import View
 
@@ -36,13 +36,13 @@ class Draft:
     """
 
     producer: str
-    arguments: Mapping[str, Value | Formula | Shape | None]
+    arguments: Mapping[str, KernelArgument | Formula | Shape | None]
     constants: Mapping[str, int | tuple[int, ...]]
     rows: Dim
     column_tiles: Dim
     tiling: Tiling
     warps: int = 4
-    stages: int = 1
+    pipelining: int = 1
 
     @property
     def blocks(self) -> Dim:
@@ -79,7 +79,7 @@ class Context:
     def launch(self, draft: Draft, stages: Sequence[Stage], output: View, when: Dim = 1) -> None:
         """Add a launch that computes `stages` into `output`, in runs where `when` is 1."""
         constants = dict(draft.constants)
-        variables: list[tuple[str, Value]] = []
+        variables: list[tuple[str, KernelArgument]] = []
         for name, value in draft.arguments.items():
             items = enumerate(value) if isinstance(value, tuple) else [(None, value)]
             for position, item in items:
@@ -100,7 +100,7 @@ class Context:
             tuple(constants.items()),
             emitter.program.finish(),
             draft.warps,
-            draft.stages,
+            draft.pipelining,
         )
         index = self.builder.kernels.setdefault(kernel, len(self.builder.kernels))
         blocks, rows = self.builder.size(draft.blocks * when), self.builder.size(draft.rows)

@@ -153,7 +153,7 @@ class _Layer:
             ceil_div(columns, schedule.columns),
             self._tiling(columns, schedule.columns),
             schedule.warps,
-            schedule.stages,
+            schedule.pipelining,
         )
 
     def depthwise(self, schedule: Schedule) -> Draft:

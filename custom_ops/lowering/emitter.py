@@ -20,7 +20,7 @@ from onnxopt.custom_ops.ir.tensor import (
     Array,
     Tensor,
 )
-from onnxopt.custom_ops.lowering.plan_builder import Integer, PlanBuilder, Pointer, Value
+from onnxopt.custom_ops.lowering.plan_builder import Integer, KernelArgument, PlanBuilder, Pointer
 from onnxopt.custom_ops.lowering.program import Name, Program
 from onnxopt.custom_ops.lowering.views import VECTOR_BYTES, View, merge_axes
 
@@ -52,7 +52,7 @@ class Emitter:
     ) -> None:
         self.program = Program()
         self._emit = self.program.emit
-        self.arguments: list[Value] = []
+        self.arguments: list[KernelArgument] = []
         self._builder, self._view_of = builder, view_of
         self._output, self._tiling = output, tiling
         self._names: dict[object, Name] = {}
@@ -207,6 +207,6 @@ class Emitter:
             self._names[value] = self._argument(value)
         return self._names[value]
 
-    def _argument(self, value: Value) -> Name:
+    def _argument(self, value: KernelArgument) -> Name:
         self.arguments.append(value)
         return self._emit("argument", len(self.arguments) - 1)

@@ -46,7 +46,7 @@ class Integer:
     type: Literal["i32", "i64"] = "i32"
 
 
-Value: TypeAlias = Pointer | Integer | float
+KernelArgument: TypeAlias = Pointer | Integer | float
 
 
 def onnx_type(dtype: DType) -> int:
@@ -114,7 +114,7 @@ class PlanBuilder:
             view.flipped,
         )
 
-    def argument(self, name: str, value: Value) -> tuple[plan.Parameter, plan.Argument]:
+    def argument(self, name: str, value: KernelArgument) -> tuple[plan.Parameter, plan.Argument]:
         """Return a kernel's parameter, and the argument that passes `value` for it."""
         if isinstance(value, Pointer):
             aligned = is_multiple(value.offset, VECTOR_BYTES)

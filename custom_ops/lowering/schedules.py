@@ -6,10 +6,11 @@ import functools
 import hashlib
 import itertools
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from onnxopt.custom_ops.ir.ops import FusedOp
 from onnxopt.custom_ops.ir.sizes import Hint, evaluate, power_of_two, round_up
+from onnxopt.support import records
 
 # What sm_86 and sm_89 allow a block. They run the sm_80 code, and every target shares its kernels.
 SHARED_BYTES = 99 * 1024
@@ -32,7 +33,7 @@ class Schedule:
     columns: int
     depth: int
     warps: int = 4
-    stages: int = 1
+    pipelining: int = field(default=1, metadata=records.stored_as("stages"))
 
     @property
     def tile(self) -> dict[str, int]:
@@ -135,10 +136,10 @@ class Gemm:
     def candidates(self) -> Iterable[Schedule]:
         """Tiles worth measuring."""
         tiles = itertools.product((64, 128, 256), self._widths(), (64, 128, 256), (3, 6))
-        for rows, columns, depth, stages in tiles:
-            schedule = self._schedule(rows, columns, depth, stages)
+        for rows, columns, depth, pipelining in tiles:
+            schedule = self._schedule(rows, columns, depth, pipelining)
             blocks = self._blocks(rows, columns)
-            fits = (rows + columns) * schedule.depth * schedule.stages <= SHARED_BYTES
+            fits = (rows + columns) * schedule.depth * schedule.pipelining <= SHARED_BYTES
             too_few = blocks < _ENOUGH_BLOCKS["conv"] // 2 and (rows, columns) > (64, 32)
             too_narrow = blocks > 2048 and columns < min(64, self.columns)
             if fits and columns < 2 * self.columns and not too_few and not too_narrow:
@@ -150,17 +151,17 @@ class Gemm:
     def _blocks(self, rows: int, columns: int) -> int:
         return -(-self.rows // rows) * -(-self.columns // columns) * self.groups
 
-    def _schedule(self, rows: int, columns: int, depth: int, stages: int) -> Schedule:
+    def _schedule(self, rows: int, columns: int, depth: int, pipelining: int) -> Schedule:
         def suits(step: int) -> bool:
             straddles = self.taps > 1 and self.channels % 32 == 0 and self.channels % step != 0
             return round_up(self.depth, step) <= 1.2 * round_up(self.depth, 32) and not straddles
 
         while depth > 32 and not suits(depth):
             depth //= 2
-        stages = max(2, min(stages, -(-self.depth // depth)))
+        pipelining = max(2, min(pipelining, -(-self.depth // depth)))
         # With more than this for four warps, the compiler runs out of registers.
         warps = 8 if rows * columns * (1 + self.has_residual) > 16384 else 4
-        return Schedule("conv", rows, columns, depth, warps, stages)
+        return Schedule("conv", rows, columns, depth, warps, pipelining)
 
 
 def depthwise_default(threads: int, height: int, taps: int, stride: int) -> Schedule:

@@ -12,6 +12,19 @@ from onnxopt.errors import InvalidInputError
 Record = TypeVar("Record")
 
 
+def stored_as(key: str) -> dict[str, str]:
+    """Return the metadata of a field whose key in a released format is not its name."""
+    return {"key": key}
+
+
+@functools.cache
+def _names(record: type) -> dict[str, str]:
+    """Return the name of the field for each key."""
+    return {
+        field.metadata.get("key", field.name): field.name for field in dataclasses.fields(record)
+    }
+
+
 def to_json(value: Any) -> Any:
     """Return `value` as the dicts, lists and scalars that `json` writes."""
     if isinstance(value, str | int | float | None):
@@ -20,7 +33,7 @@ def to_json(value: Any) -> Any:
         return [to_json(item) for item in value]
     if isinstance(value, dict):
         return {key: to_json(item) for key, item in value.items()}
-    return {field.name: to_json(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    return {key: to_json(getattr(value, name)) for key, name in _names(value.__class__).items()}
 
 
 def from_json(record: type[Record], data: Any, where: str) -> Record:
@@ -54,12 +67,16 @@ def _read(kind: Any, data: Any, where: str) -> Any:
     if origin is dict and isinstance(data, dict):
         return {key: _read(options[1], item, f"{where}.{key}") for key, item in data.items()}
     if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(data, dict):
-        hints = _field_types(cast(Any, kind))
-        fields = {k: _read(hints[k], v, f"{where}.{k}") for k, v in data.items() if k in hints}
+        hints, names = _field_types(cast(Any, kind)), _names(cast(Any, kind))
+        fields = {
+            name: _read(hints[name], data[key], f"{where}.{key}")
+            for key, name in names.items()
+            if key in data
+        }
         try:
             return kind(**fields)
         except TypeError as error:
-            missing = ", ".join(name for name in hints if name not in data)
+            missing = ", ".join(key for key in names if key not in data)
             raise InvalidInputError(f"{where} lacks {missing}") from error
     expected = kind.__name__ if isinstance(kind, type) else kind
     raise InvalidInputError(f"{where} is {data!r:.60}, expected {expected}")

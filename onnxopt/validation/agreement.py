@@ -7,7 +7,7 @@ import numpy as np
 from onnxopt.models.graph_index import GraphIndex
 from onnxopt.validation import tracing
 from onnxopt.validation.report import Agreement, OutputResult
-from onnxopt.validation.tracing import Array, Quantization
+from onnxopt.validation.tracing import Array, QuantizedRange
 
 
 def differs(a: Array, b: Array) -> Array:
@@ -51,17 +51,17 @@ def judge_output(
     )
 
 
-def _quantization(index: GraphIndex, name: str, value: Array) -> Quantization | None:
+def _quantization(index: GraphIndex, name: str, value: Array) -> QuantizedRange | None:
     if value.dtype.kind in "iu" and value.itemsize <= 2:
         limits = np.iinfo(value.dtype)
-        return Quantization(1.0, limits.min, limits.max)
+        return QuantizedRange(1.0, limits.min, limits.max)
     node = tracing.producer(index, tracing.source(index, name, tracing.MOVEMENT | {"Cast"}))
     if node is not None and node.op_type == "DequantizeLinear":
         return tracing.quantization(index, node)
     return None
 
 
-def _agreement(a: Array, b: Array, grid: Quantization | None) -> Agreement:
+def _agreement(a: Array, b: Array, grid: QuantizedRange | None) -> Agreement:
     samples = len(b) if b.ndim > 1 else 1
     different = differs(a, b)
     changed = different.any(axis=tuple(range(1, b.ndim)) if b.ndim > 1 else None)

@@ -22,7 +22,7 @@ MOVEMENT = frozenset({
 
 
 @dataclass(frozen=True)
-class Quantization:
+class QuantizedRange:
     """The values that a quantized tensor can stand for."""
 
     step: float  # the largest, where each channel has its own
@@ -85,7 +85,7 @@ _TYPED_LIKE = {
 }  # fmt: skip
 
 
-def quantization(index: GraphIndex, node: onnx.NodeProto) -> Quantization | None:
+def quantization(index: GraphIndex, node: onnx.NodeProto) -> QuantizedRange | None:
     """Return the range of a QuantizeLinear or DequantizeLinear with constant parameters."""
     quantized = node.output[0] if node.op_type == "QuantizeLinear" else node.input[0]
     kind = byte_type(index, quantized)
@@ -99,4 +99,4 @@ def quantization(index: GraphIndex, node: onnx.NodeProto) -> Quantization | None
         return None
     limits = np.iinfo(onnx.helper.tensor_dtype_to_np_dtype(kind))
     lowest, highest = ((limit - zero) * scale for limit in (limits.min, limits.max))
-    return Quantization(float(scale.max()), float(lowest.min()), float(highest.max()))
+    return QuantizedRange(float(scale.max()), float(lowest.min()), float(highest.max()))

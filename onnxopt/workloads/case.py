@@ -27,7 +27,7 @@ class Fill:
 
 
 @dataclass(frozen=True)
-class Tensor:
+class TensorSpec:
     """A tensor that does not exist yet. Its operator chooses what is left as None."""
 
     dtype: str
@@ -53,7 +53,7 @@ class Call:
     """One operator of a case. `attrs` holds its defaults too."""
 
     op: str
-    inputs: dict[str, Tensor]
+    inputs: dict[str, TensorSpec]
     attrs: dict[str, Attribute]
 
 
@@ -62,8 +62,8 @@ class ModelFile:
     """A whole model, and those of its inputs that the case describes."""
 
     path: Path
-    inputs: dict[str, Tensor]
-    outputs: dict[str, Tensor]
+    inputs: dict[str, TensorSpec]
+    outputs: dict[str, TensorSpec]
 
 
 @dataclass(frozen=True)

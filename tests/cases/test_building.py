@@ -12,8 +12,8 @@ from onnxopt.workloads.building.aten_elementwise import ATEN_ELEMENTWISE
 from onnxopt.workloads.building.chains import build_chain
 from onnxopt.workloads.building.data import generate
 from onnxopt.workloads.building.graph import Graph
-from onnxopt.workloads.building.views import View
-from onnxopt.workloads.case import Fill, Tensor
+from onnxopt.workloads.building.views import Strided
+from onnxopt.workloads.case import Fill, TensorSpec
 from onnxopt.workloads.running import pytorch
 from tests.cases.specs import conv_case, read, read_row
 
@@ -46,7 +46,7 @@ def numpy_views():
 def test_a_strided_input_has_the_elements_that_its_strides_say():
     for view in numpy_views():
         graph = Graph()
-        value = graph.source("x", Tensor("float32", view.shape, view.strides), constant=False)
+        value = graph.source("x", TensorSpec("float32", view.shape, view.strides), constant=False)
         graph.link_results.append(graph.node("Neg", value))
         storage = graph.feeds()["x"]
         expected = np.lib.stride_tricks.as_strided(
@@ -56,20 +56,20 @@ def test_a_strided_input_has_the_elements_that_its_strides_say():
 
 
 def test_a_view_keeps_its_kind_at_another_shape():
-    heads = View.of((16, 12, 128, 64), (98304, 64, 768, 1))
+    heads = Strided.of((16, 12, 128, 64), (98304, 64, 768, 1))
     assert heads.strides_at((2, 12, 8, 64)) == (6144, 64, 768, 1)
-    assert View.of((64, 256), (1, 0)).strides_at((8, 4)) == (1, 0)
-    assert View.of((9, 3, 4), (20, 4, 1)).strides_at((2, 3, 2)) == (10, 2, 1)
+    assert Strided.of((64, 256), (1, 0)).strides_at((8, 4)) == (1, 0)
+    assert Strided.of((9, 3, 4), (20, 4, 1)).strides_at((2, 3, 2)) == (10, 2, 1)
 
 
 def test_data():
-    cycle = generate("a", Tensor("int8", (2, 3), fill=Fill("cycle", (1, -2, 3, 4))))
+    cycle = generate("a", TensorSpec("int8", (2, 3), fill=Fill("cycle", (1, -2, 3, 4))))
     assert cycle.tolist() == [[1, -2, 3], [4, 1, -2]]
-    bounded = Tensor("uint8", (500,), fill=Fill("randint", (3, 5)), seed=7)
+    bounded = TensorSpec("uint8", (500,), fill=Fill("randint", (3, 5)), seed=7)
     assert set(generate("a", bounded)) == {3, 4, 5}
     np.testing.assert_array_equal(generate("a", bounded), generate("b", bounded))
-    assert generate("a", Tensor("float32", ())) != generate("b", Tensor("float32", ()))
-    edges = generate("a", Tensor("float16", (4000,), fill=Fill("edges", (0, 4))))
+    assert generate("a", TensorSpec("float32", ())) != generate("b", TensorSpec("float32", ()))
+    edges = generate("a", TensorSpec("float16", (4000,), fill=Fill("edges", (0, 4))))
     assert np.isnan(edges).any() and {np.inf, -np.inf, 0, -3, 3, 6} <= set(edges)
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from onnxopt.errors import InvalidInputError
 from onnxopt.workloads.building.chains import build_chain
-from onnxopt.workloads.case import Fill, Metric, Tensor
+from onnxopt.workloads.case import Fill, Metric, TensorSpec
 from onnxopt.workloads.reading import expressions, limits
 from onnxopt.workloads.reading.specs import parse_spec, read_specs, select
 from tests.cases.specs import FIXTURES, changed, constant, conv_case, read, relu_case, write
@@ -17,8 +17,8 @@ def test_a_version_1_spec_still_opens():
     assert stem.metrics == (Metric("gflops", "gflops", 10800), Metric("input", "bandwidth", 243))
     assert stem.tiles == ((8, 8, 16), (8, 16, 16))
     inputs = stem.work[0].inputs
-    assert inputs["x"] == Tensor("uint8", (1, 3, 9, 9), None, Fill("randint", (0, 255)), 1)
-    assert inputs["w_scale"] == Tensor("float32", (8,), fill=Fill("cycle", (0.01, 0.02)))
+    assert inputs["x"] == TensorSpec("uint8", (1, 3, 9, 9), None, Fill("randint", (0, 255)), 1)
+    assert inputs["w_scale"] == TensorSpec("float32", (8,), fill=Fill("cycle", (0.01, 0.02)))
     assert [gate.name for gate in gates] == [
         f"gate_{dtype}_{shape}" for dtype in ("float16", "float32") for shape in ("4x6", "5x32")
     ]

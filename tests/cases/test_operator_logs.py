@@ -2,7 +2,7 @@ import pytest
 
 from onnxopt.errors import InvalidInputError
 from onnxopt.workloads.building.chains import build_chain
-from onnxopt.workloads.case import Tensor
+from onnxopt.workloads.case import TensorSpec
 from onnxopt.workloads.reading.specs import parse_spec, read_specs
 from tests.cases.specs import FIXTURES, read_row
 
@@ -14,7 +14,7 @@ def test_equal_rows_make_one_case_with_the_tags_of_both():
     clip, strided, scalar = spec.cases
     assert clip.tags == ("hardtanh", "zoo/tiny", "zoo/small")
     assert clip.work[0].attrs == {"min_val": 0, "max_val": 6}
-    assert strided.work[0].inputs["self"] == Tensor("float16", (2, 3, 4), (12, 1, 3))
+    assert strided.work[0].inputs["self"] == TensorSpec("float16", (2, 3, 4), (12, 1, 3))
     assert (scalar.name, scalar.work[0].attrs) == ("div_f16_scalar_70000", {"other": 70000})
     assert (spec.left_out, spec.repeats) == ({"aten.erfinv.default": 1}, 1)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxopt.workloads.building.graph import Graph, Value
+from onnxopt.workloads.building.graph import Graph, Operand
 from onnxopt.workloads.building.signature import (
     Arguments,
     Operator,
@@ -22,11 +22,11 @@ from onnxopt.workloads.case import Fill
 # Wide enough to reach both flat ends of hardswish and ReLU6.
 EDGES = Fill("edges", (0, 4))
 
-Formula = Callable[..., Value]
-Node = Callable[..., Value]
+Formula = Callable[..., Operand]
+Node = Callable[..., Operand]
 
 
-def _result_dtype(operands: list[Value]) -> str:
+def _result_dtype(operands: list[Operand]) -> str:
     """Promote as PyTorch does: a float of rank 0 counts only where no other float is."""
     floats = [operand for operand in operands if operand.dtype.startswith("float")]
     if not floats:
@@ -43,41 +43,41 @@ def _fits_half(number: float) -> bool:
         return math.isnan(number) or float(np.float16(number)) == number
 
 
-def _build(formula: Formula, names: tuple[str, ...], graph: Graph, arguments: Arguments) -> Value:
+def _build(formula: Formula, names: tuple[str, ...], graph: Graph, arguments: Arguments) -> Operand:
     given = [arguments[name] for name in names]
-    dtype = _result_dtype([item for item in given if isinstance(item, Value)])
+    dtype = _result_dtype([item for item in given if isinstance(item, Operand)])
     # PyTorch does not round a number to float16, where 1e5 would be infinite.
     exact = all(_fits_half(item) for item in given if isinstance(item, int | float))
     working = dtype if exact else "float32"
 
-    def operand(item: Value | float) -> Value:
-        return item if isinstance(item, Value) else graph.literal(item, working)
+    def operand(item: Operand | float) -> Operand:
+        return item if isinstance(item, Operand) else graph.literal(item, working)
 
-    def node(op_type: str, *inputs: Value | float, **attributes: Any) -> Value:
+    def node(op_type: str, *inputs: Operand | float, **attributes: Any) -> Operand:
         return graph.node(op_type, *map(operand, inputs), **attributes)
 
     promoted = [
-        graph.cast(graph.cast(i, dtype), working) if isinstance(i, Value) else i for i in given
+        graph.cast(graph.cast(i, dtype), working) if isinstance(i, Operand) else i for i in given
     ]
     return graph.cast(formula(node, *promoted), dtype)
 
 
-def _scaled(node: Node, value: Value | float, alpha: float) -> Value | float:
+def _scaled(node: Node, value: Operand | float, alpha: float) -> Operand | float:
     return value if alpha == 1 else node("Mul", value, alpha)
 
 
-def _hardtanh_backward(node: Node, grad: Value, x: Value, low: float, high: float) -> Value:
+def _hardtanh_backward(node: Node, grad: Operand, x: Operand, low: float, high: float) -> Operand:
     flat = node("Or", node("LessOrEqual", x, low), node("GreaterOrEqual", x, high))
     return node("Where", flat, 0, grad)
 
 
-def _hardswish_backward(node: Node, grad: Value, x: Value) -> Value:
+def _hardswish_backward(node: Node, grad: Operand, x: Operand) -> Operand:
     slope = node("Add", node("Div", x, 3), 0.5)
     upper = node("Where", node("Less", x, 3), node("Mul", grad, slope), grad)
     return node("Where", node("LessOrEqual", x, -3), 0, upper)
 
 
-def _hardsigmoid_backward(node: Node, grad: Value, x: Value) -> Value:
+def _hardsigmoid_backward(node: Node, grad: Operand, x: Operand) -> Operand:
     sloped = node("And", node("Greater", x, -3), node("Less", x, 3))
     return node("Where", sloped, node("Div", grad, 6), 0)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 
 from onnxopt.errors import InvalidInputError
-from onnxopt.workloads.building.graph import Graph, Value
+from onnxopt.workloads.building.graph import Graph, Operand
 from onnxopt.workloads.building.signature import (
     Arguments,
     Axis,
@@ -13,12 +13,12 @@ from onnxopt.workloads.building.signature import (
     Parameter,
     UnsupportedFormError,
 )
-from onnxopt.workloads.case import Call, Fill, Tensor
+from onnxopt.workloads.case import Call, Fill, TensorSpec
 
 INT8_TABLE_SCALE = 0.02
 
 
-def _rows(graph: Graph, table: Value, indices: Value) -> Value:
+def _rows(graph: Graph, table: Operand, indices: Operand) -> Operand:
     if len(table.shape) != 2 or not table.size:
         raise InvalidInputError(f"inputs.weight.shape: expected a matrix, got {list(table.shape)}")
     if table.dtype not in ("float16", "float32", "int8"):
@@ -32,7 +32,7 @@ def _rows(graph: Graph, table: Value, indices: Value) -> Value:
     return graph.dequantize(rows.quantized(scale, zero_point))
 
 
-def _embedding_bag(graph: Graph, arguments: Arguments) -> Value:
+def _embedding_bag(graph: Graph, arguments: Arguments) -> Operand:
     indices, offsets = arguments["indices"], arguments["offsets"]
     if len(indices.shape) != 1 or not indices.size:
         raise InvalidInputError(
@@ -47,9 +47,9 @@ def _embedding_bag(graph: Graph, arguments: Arguments) -> Value:
     rows = _rows(graph, arguments["weight"], indices)
     first_axis = graph.literal([0], "int64")
 
-    def bag(start: int, end: int) -> Value:
+    def bag(start: int, end: int) -> Operand:
         if start == end:
-            zeros = Tensor(rows.dtype, (1, rows.shape[1]), fill=Fill("cycle", (0,)))
+            zeros = TensorSpec(rows.dtype, (1, rows.shape[1]), fill=Fill("cycle", (0,)))
             return graph.source("empty_bag", zeros, constant=True)
         span = (graph.literal([bound], "int64") for bound in (start, end))
         members = rows if end - start == count else graph.node("Slice", rows, *span, first_axis)

@@ -8,7 +8,7 @@ from typing import Any
 
 from onnxopt.errors import InvalidInputError
 from onnxopt.workloads.building import geometry
-from onnxopt.workloads.building.graph import Graph, Value
+from onnxopt.workloads.building.graph import Graph, Operand
 from onnxopt.workloads.building.signature import (
     Arguments,
     Axis,
@@ -16,7 +16,7 @@ from onnxopt.workloads.building.signature import (
     Parameter,
     UnsupportedFormError,
 )
-from onnxopt.workloads.case import Call, Fill, Shape, Tensor
+from onnxopt.workloads.case import Call, Fill, Shape, TensorSpec
 
 # Of every input and output. As a power of two, it keeps a bias's scale an exact product.
 _SCALE = 2.0**-4
@@ -30,7 +30,7 @@ _OUTPUT_DEVIATION = 40  # steps: the output fills its range, and almost none of 
 class _Layer:
     """The quantization of a layer whose outputs are sums of `depth` products."""
 
-    def __init__(self, graph: Graph, x: Value, w: Value, depth: float) -> None:
+    def __init__(self, graph: Graph, x: Operand, w: Operand, depth: float) -> None:
         if x.dtype not in _ZERO_POINTS or w.dtype != "int8":
             raise UnsupportedFormError(f"on {x.dtype} with {w.dtype} weights")
         self._graph, self._x, self._w = graph, x, w
@@ -40,15 +40,17 @@ class _Layer:
             graph.literal(_ZERO_POINTS[x.dtype], x.dtype),
         )
 
-    def _per_channel(self, value: Value, shape: Shape, factor: float) -> tuple[Value, Value]:
+    def _per_channel(self, value: Operand, shape: Shape, factor: float) -> tuple[Operand, Operand]:
         scales = Fill("cycle", tuple(spread * self._gain * factor for spread in _CHANNEL_SPREAD))
-        zeros = Tensor(value.dtype, shape, fill=Fill("cycle", (0,)))
+        zeros = TensorSpec(value.dtype, shape, fill=Fill("cycle", (0,)))
         return (
-            self._graph.source("scale", Tensor("float32", shape, fill=scales), constant=True),
+            self._graph.source("scale", TensorSpec("float32", shape, fill=scales), constant=True),
             self._graph.source("zero_point", zeros, constant=True),
         )
 
-    def qlinear(self, op_type: str, channels: int, bias: Value | None, **attributes: Any) -> Value:
+    def qlinear(
+        self, op_type: str, channels: int, bias: Operand | None, **attributes: Any
+    ) -> Operand:
         """Spell the layer as one integer operator."""
         _check_bias(bias, channels)
         weights = (self._w, *self._per_channel(self._w, (channels,), 1))
@@ -56,8 +58,8 @@ class _Layer:
         return self._graph.node(op_type, *inputs, **attributes).quantized(*self._activation)
 
     def qdq(
-        self, op_type: str, axis: int, channels: int, bias: Value | None, **attributes: Any
-    ) -> Value:
+        self, op_type: str, axis: int, channels: int, bias: Operand | None, **attributes: Any
+    ) -> Operand:
         """Spell the layer as a float operator between quantizations. `axis` is the weights'."""
         _check_bias(bias, channels)
         graph = self._graph
@@ -70,19 +72,19 @@ class _Layer:
         return graph.quantize(graph.node(op_type, x, w, bias, **attributes), *self._activation)
 
 
-def _check_bias(bias: Value | None, channels: int) -> None:
+def _check_bias(bias: Operand | None, channels: int) -> None:
     if bias is not None and (bias.dtype, bias.shape) != ("int32", (channels,)):
         raise UnsupportedFormError("whose bias is not one int32 for each channel")
 
 
-def _sizes(x: Shape, w: Shape, attrs: Arguments) -> geometry.Convolution:
+def _sizes(x: Shape, w: Shape, attrs: Arguments) -> geometry.ConvolutionSizes:
     rank = geometry.spatial_rank(x, w)
     dilations = geometry.per_axis("dilation", attrs["dilation"], rank)
     pads = geometry.per_axis("padding", attrs["padding"], rank) * 2
-    return geometry.Convolution(x, w, attrs["groups"], dilations, pads, attrs["transposed"])
+    return geometry.ConvolutionSizes(x, w, attrs["groups"], dilations, pads, attrs["transposed"])
 
 
-def _convolution(graph: Graph, arguments: Arguments) -> Value:
+def _convolution(graph: Graph, arguments: Arguments) -> Operand:
     x, w, bias = arguments["input"], arguments["weight"], arguments.get("bias")
     sizes = _sizes(x.shape, w.shape, arguments)
     sizes.check_channels()
@@ -107,7 +109,9 @@ def _convolution_axes(call: Call) -> list[Axis]:
     return _sizes(call.inputs["input"].shape, call.inputs["weight"].shape, call.attrs).axes("input")
 
 
-def _product(graph: Graph, x: Value, w: Value, bias: Value | None, *, channel_axis: int) -> Value:
+def _product(
+    graph: Graph, x: Operand, w: Operand, bias: Operand | None, *, channel_axis: int
+) -> Operand:
     if len(w.shape) != 2 or not w.size:
         raise InvalidInputError(f"expected a matrix of weights, got {list(w.shape)}")
     channels, depth = w.shape[channel_axis], w.shape[1 - channel_axis]
@@ -121,7 +125,7 @@ def _product(graph: Graph, x: Value, w: Value, bias: Value | None, *, channel_ax
     return y if rows is x else _reshape(graph, y, (*x.shape[:-1], channels))
 
 
-def _reshape(graph: Graph, value: Value, shape: Shape) -> Value:
+def _reshape(graph: Graph, value: Operand, shape: Shape) -> Operand:
     reshaped = graph.node("Reshape", value, graph.literal(shape, "int64"), allowzero=1)
     return replace(reshaped, quantization=value.quantization)
 
@@ -130,7 +134,7 @@ def _product_operator(*parameters: Parameter, channel_axis: int) -> Operator:
     by_dtype = {parameter.dtype: parameter.name for parameter in parameters}
     x, w, bias = by_dtype["uint8"], by_dtype["int8"], by_dtype.get("int32", "")
 
-    def build(graph: Graph, given: Arguments) -> Value:
+    def build(graph: Graph, given: Arguments) -> Operand:
         return _product(graph, given[x], given[w], given.get(bias), channel_axis=channel_axis)
 
     def axes(call: Call) -> list[Axis]:

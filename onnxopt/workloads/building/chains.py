@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from onnxopt.workloads.building.graph import Graph, Value
+from onnxopt.workloads.building.graph import Graph, Operand
 from onnxopt.workloads.building.operators import OPERATORS
 from onnxopt.workloads.case import Call
 from onnxopt.workloads.messages import located
@@ -18,7 +18,7 @@ def build_chain(calls: Sequence[Call]) -> Graph:
     Float links after a quantized one work on its real values, and are then quantized as it was.
     """
     graph = Graph()
-    quantization: tuple[Value, Value] | None = None
+    quantization: tuple[Operand, Operand] | None = None
     for index, call in enumerate(calls):
         operator = OPERATORS[call.op]
         with located(f"then[{index - 1}]" if index else ""):
@@ -48,7 +48,7 @@ def build_chain(calls: Sequence[Call]) -> Graph:
     return graph
 
 
-def _requantized(graph: Graph, quantization: tuple[Value, Value] | None) -> Value:
+def _requantized(graph: Graph, quantization: tuple[Operand, Operand] | None) -> Operand:
     if quantization and graph.result.dtype == "float32":
         return graph.quantize(graph.result, *quantization)
     return graph.result

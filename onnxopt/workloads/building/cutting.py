@@ -10,8 +10,8 @@ from onnxopt.workloads.building.chains import build_chain
 from onnxopt.workloads.building.graph import Graph
 from onnxopt.workloads.building.operators import OPERATORS
 from onnxopt.workloads.building.signature import Axis
-from onnxopt.workloads.building.views import View
-from onnxopt.workloads.case import Call, Shape, Tensor, shape_text
+from onnxopt.workloads.building.views import Strided
+from onnxopt.workloads.case import Call, Shape, TensorSpec, shape_text
 
 MOST_ELEMENTS = 1 << 19
 _MOST_OPERATIONS = 3 << 29
@@ -41,7 +41,7 @@ def cut_down(calls: Sequence[Call]) -> tuple[Call, ...]:
     return current
 
 
-def describe_cut(full: Mapping[str, Tensor], cut: Mapping[str, Tensor]) -> str:
+def describe_cut(full: Mapping[str, TensorSpec], cut: Mapping[str, TensorSpec]) -> str:
     """Say which inputs shrank, or nothing where none did."""
     return ", ".join(
         f"{name} {shape_text(tensor.shape)} to {shape_text(cut[name].shape)}"
@@ -89,6 +89,6 @@ def _resized_call(call: Call, sizes: Mapping[tuple[str, int], int]) -> Call:
     return replace(call, inputs=inputs)
 
 
-def _resized(tensor: Tensor, shape: Shape) -> Tensor:
-    strides = View.of(tensor.shape, tensor.strides).strides_at(shape) if tensor.strides else None
+def _resized(tensor: TensorSpec, shape: Shape) -> TensorSpec:
+    strides = Strided.of(tensor.shape, tensor.strides).strides_at(shape) if tensor.strides else None
     return replace(tensor, shape=shape, strides=strides)

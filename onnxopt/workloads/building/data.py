@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from onnxopt.workloads.case import Fill, Tensor
+from onnxopt.workloads.case import Fill, TensorSpec
 
 Array = npt.NDArray[Any]
 
@@ -18,7 +18,7 @@ _PERIOD = 4_194_301
 _EDGE_ELEMENTS = 4096
 
 
-def generate(name: str, tensor: Tensor) -> Array:
+def generate(name: str, tensor: TensorSpec) -> Array:
     """Return the data of a dense tensor. Where it has no seed, `name` gives one."""
     fill = tensor.fill or _usual_fill(tensor.dtype)
     seed = zlib.crc32(name.encode(errors="replace")) if tensor.seed is None else tensor.seed

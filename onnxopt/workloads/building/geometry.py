@@ -29,7 +29,7 @@ def spatial_rank(x: Shape, w: Shape) -> int:
 
 
 @dataclass(frozen=True)
-class Convolution:
+class ConvolutionSizes:
     """The sizes of a convolution, with pads in ONNX's order: every start, then every end."""
 
     x: Shape

@@ -12,8 +12,8 @@ from onnx import helper, numpy_helper
 
 from onnxopt.errors import InvalidInputError
 from onnxopt.workloads.building.data import Array, generate
-from onnxopt.workloads.building.views import View
-from onnxopt.workloads.case import Fill, Shape, Tensor
+from onnxopt.workloads.building.views import Strided
+from onnxopt.workloads.case import Fill, Shape, TensorSpec
 
 _OPSETS = [helper.make_opsetid("", 21)]
 _IR_VERSION = 10
@@ -25,13 +25,13 @@ def onnx_type(dtype: str) -> int:
 
 
 @dataclass(frozen=True)
-class Value:
+class Operand:
     """A tensor of the graph."""
 
     name: str
     dtype: str
     shape: Shape
-    quantization: tuple[Value, Value] | None = None  # its scale and zero point
+    quantization: tuple[Operand, Operand] | None = None  # its scale and zero point
 
     @property
     def size(self) -> int:
@@ -41,7 +41,7 @@ class Value:
     def nbytes(self) -> int:
         return self.size * np.dtype(self.dtype).itemsize
 
-    def quantized(self, scale: Value, zero_point: Value) -> Value:
+    def quantized(self, scale: Operand, zero_point: Operand) -> Operand:
         return replace(self, quantization=(scale, zero_point))
 
     def info(self) -> onnx.ValueInfoProto:
@@ -53,17 +53,17 @@ class Graph:
 
     def __init__(self) -> None:
         self.nodes: list[onnx.NodeProto] = []
-        self.values: dict[str, Value] = {}
-        self.inputs: dict[str, Tensor] = {}
-        self.constants: dict[str, Tensor] = {}
-        self.link_results: list[Value] = []
+        self.values: dict[str, Operand] = {}
+        self.inputs: dict[str, TensorSpec] = {}
+        self.constants: dict[str, TensorSpec] = {}
+        self.link_results: list[Operand] = []
         self.link_sources: list[dict[str, str]] = []  # the graph's name for each call's inputs
         self.operations = 0  # two for a product that is summed, else one for an element of a link
         self.bytes_read: dict[str, int] = {}  # the least that a run must read of each source
         self._literals: dict[str, onnx.TensorProto] = {}
 
     @property
-    def result(self) -> Value:
+    def result(self) -> Operand:
         return self.link_results[-1]
 
     @property
@@ -71,7 +71,7 @@ class Graph:
         """The least traffic to memory that any implementation has."""
         return sum(self.bytes_read.values()) + self.result.nbytes
 
-    def made(self) -> list[Value]:
+    def made(self) -> list[Operand]:
         """Return the result of every node."""
         return [self.values[node.output[0]] for node in self.nodes]
 
@@ -79,14 +79,14 @@ class Graph:
         """Return a name like `name` that no tensor has yet."""
         return name if name not in self.values else f"{name}_{len(self.values)}"
 
-    def _declare(self, name: str, dtype: str, shape: Shape) -> Value:
+    def _declare(self, name: str, dtype: str, shape: Shape) -> Operand:
         unique = self.unique(name)
-        self.values[unique] = Value(unique, dtype, shape)
+        self.values[unique] = Operand(unique, dtype, shape)
         return self.values[unique]
 
-    def source(self, name: str, tensor: Tensor, *, constant: bool) -> Value:
+    def source(self, name: str, tensor: TensorSpec, *, constant: bool) -> Operand:
         """Add an input or a constant. A strided one is a view of its dense storage."""
-        view = View.of(tensor.shape, tensor.strides) if tensor.strides else None
+        view = Strided.of(tensor.shape, tensor.strides) if tensor.strides else None
         value = self._declare(name, tensor.dtype, view.storage_shape if view else tensor.shape)
         stored = replace(tensor, shape=value.shape, strides=None)
         (self.constants if constant else self.inputs)[value.name] = stored
@@ -99,7 +99,7 @@ class Graph:
             selected = self.node("Expand", selected, self.literal(tensor.shape, "int64"))
         return selected
 
-    def _slice(self, storage: Value, view: View) -> Value:
+    def _slice(self, storage: Operand, view: Strided) -> Operand:
         steps = [max(view.steps[axis], 1) for axis in view.order]
         axes = [i for i, end in enumerate(view.ends) if end < storage.shape[i] or steps[i] > 1]
         if not axes:
@@ -112,7 +112,7 @@ class Graph:
         for name, tensor in self.inputs.items():
             self.inputs[name] = replace(tensor, fill=tensor.fill or fill)
 
-    def literal(self, data: Any, dtype: str) -> Value:
+    def literal(self, data: Any, dtype: str) -> Operand:
         """Add a small constant."""
         with np.errstate(over="ignore"):
             array = np.array(data, dtype)
@@ -120,7 +120,7 @@ class Graph:
         self._literals[value.name] = numpy_helper.from_array(array, value.name)
         return value
 
-    def node(self, op_type: str, *inputs: Value | None, **attributes: Any) -> Value:
+    def node(self, op_type: str, *inputs: Operand | None, **attributes: Any) -> Operand:
         """Add a node, and infer its result."""
         names = [value.name if value else "" for value in inputs]
         while not names[-1]:
@@ -142,16 +142,16 @@ class Graph:
         dtype = helper.tensor_dtype_to_np_dtype(inferred.elem_type).name
         return self._declare(label, dtype, tuple(dim.dim_value for dim in inferred.shape.dim))
 
-    def cast(self, value: Value, dtype: str) -> Value:
+    def cast(self, value: Operand, dtype: str) -> Operand:
         return value if value.dtype == dtype else self.node("Cast", value, to=onnx_type(dtype))
 
-    def dequantize(self, value: Value, **attributes: Any) -> Value:
+    def dequantize(self, value: Operand, **attributes: Any) -> Operand:
         """Return the real numbers that a value stands for."""
         if value.quantization is None:
             return value
         return self.node("DequantizeLinear", value, *value.quantization, **attributes)
 
-    def quantize(self, value: Value, scale: Value, zero_point: Value) -> Value:
+    def quantize(self, value: Operand, scale: Operand, zero_point: Operand) -> Operand:
         return self.node("QuantizeLinear", value, scale, zero_point).quantized(scale, zero_point)
 
     def feeds(self) -> dict[str, Array]:

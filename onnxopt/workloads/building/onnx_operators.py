@@ -7,7 +7,7 @@ import math
 
 from onnxopt.errors import InvalidInputError
 from onnxopt.workloads.building import geometry
-from onnxopt.workloads.building.graph import Graph, Value, onnx_type
+from onnxopt.workloads.building.graph import Graph, Operand, onnx_type
 from onnxopt.workloads.building.signature import (
     Arguments,
     Axis,
@@ -42,14 +42,14 @@ def _check_quantization(arguments: Arguments, tensor: str, channels: int = 1) ->
             raise InvalidInputError(f"inputs.{name}.shape: expected {expected}, got {list(shape)}")
 
 
-def _convolution(x: Shape, w: Shape, attrs: Arguments) -> geometry.Convolution:
+def _convolution(x: Shape, w: Shape, attrs: Arguments) -> geometry.ConvolutionSizes:
     rank = geometry.spatial_rank(x, w)
     dilations = geometry.per_axis("dilations", attrs["dilations"], rank)
     pads = geometry.per_axis("pads", attrs["pads"], 2 * rank)
-    return geometry.Convolution(x, w, attrs["group"], dilations, pads)
+    return geometry.ConvolutionSizes(x, w, attrs["group"], dilations, pads)
 
 
-def _qlinear_conv(graph: Graph, arguments: Arguments) -> Value:
+def _qlinear_conv(graph: Graph, arguments: Arguments) -> Operand:
     sizes = _convolution(arguments["x"].shape, arguments["w"].shape, arguments)
     sizes.check_channels()
     for tensor, channels in (("x", 1), ("w", sizes.channels), ("y", 1)):
@@ -79,7 +79,7 @@ def _qlinear_conv_axes(call: Call) -> list[Axis]:
     return _convolution(call.inputs["x"].shape, call.inputs["w"].shape, call.attrs).axes("x")
 
 
-def _qlinear_matmul(graph: Graph, arguments: Arguments) -> Value:
+def _qlinear_matmul(graph: Graph, arguments: Arguments) -> Operand:
     a, b = arguments["a"], arguments["b"]
     if len(b.shape) != 2:
         raise InvalidInputError(f"inputs.b.shape: expected a matrix, got {list(b.shape)}")
@@ -91,12 +91,12 @@ def _qlinear_matmul(graph: Graph, arguments: Arguments) -> Value:
     return result.quantized(arguments["y_scale"], arguments["y_zero_point"])
 
 
-def _quantize(graph: Graph, arguments: Arguments) -> Value:
+def _quantize(graph: Graph, arguments: Arguments) -> Operand:
     _check_quantization(arguments, "y")
     return graph.quantize(arguments["x"], arguments["y_scale"], arguments["y_zero_point"])
 
 
-def _dequantize(graph: Graph, arguments: Arguments) -> Value:
+def _dequantize(graph: Graph, arguments: Arguments) -> Operand:
     _check_quantization(arguments, "x")
     return graph.dequantize(
         arguments["x"].quantized(arguments["x_scale"], arguments["x_zero_point"])
@@ -105,14 +105,14 @@ def _dequantize(graph: Graph, arguments: Arguments) -> Value:
 
 def _plain(
     op_type: str, parameters: tuple[Parameter, ...], graph: Graph, given: Arguments
-) -> Value:
+) -> Operand:
     """Build one elementwise node. A number in place of a tensor takes the tensors' type."""
     operands = [given.get(p.name) for p in parameters if p.takes_tensor]
-    dtypes = [operand.dtype for operand in operands if isinstance(operand, Value)]
+    dtypes = [operand.dtype for operand in operands if isinstance(operand, Operand)]
     dtype = next((dtype for dtype in dtypes if dtype != "bool"), "")
     if any(isinstance(operand, int | float) for operand in operands) and "float" not in dtype:
         raise InvalidInputError(f"{op_type} takes a number only beside a float tensor")
-    if op_type == "Clip" and any(isinstance(o, Value) and o.shape for o in operands[1:]):
+    if op_type == "Clip" and any(isinstance(o, Operand) and o.shape for o in operands[1:]):
         raise InvalidInputError("the bounds of Clip are numbers, or have the shape []")
     inputs = [graph.literal(o, dtype) if isinstance(o, int | float) else o for o in operands]
     attributes = {p.name: given[p.name] for p in parameters if not p.takes_tensor}

@@ -10,9 +10,9 @@ from onnxopt.errors import InvalidInputError
 from onnxopt.workloads.case import Attribute, Call, Fill
 
 if TYPE_CHECKING:
-    from onnxopt.workloads.building.graph import Graph, Value
+    from onnxopt.workloads.building.graph import Graph, Operand
 
-# By parameter: a Value for each tensor and an Attribute for the rest. What is absent has no key.
+# By parameter: a Operand for each tensor and an Attribute for the rest. What is absent has no key.
 Arguments = Mapping[str, Any]
 
 
@@ -63,7 +63,7 @@ class Operator:
     """`axes` lists what may be cut down for the interpreter, the batch first."""
 
     parameters: tuple[Parameter, ...]
-    build: Callable[[Graph, Arguments], Value]
+    build: Callable[[Graph, Arguments], Operand]
     axes: Callable[[Call], list[Axis]]
     is_int8_form: bool = False  # it stands for a float operator of PyTorch's
     reads_quantized: bool = False  # in a chain, it takes the integers of the link before

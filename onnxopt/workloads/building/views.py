@@ -9,7 +9,7 @@ from onnxopt.workloads.case import Shape
 
 
 @dataclass(frozen=True)
-class View:
+class Strided:
     """A tensor of `shape` within its storage. Every field but `order` is by axis of the view."""
 
     shape: Shape
@@ -18,11 +18,11 @@ class View:
     slack: Shape  # the elements of the storage's axis that lie past the view's last
 
     @staticmethod
-    def of(shape: Shape, strides: Shape) -> View:
+    def of(shape: Shape, strides: Shape) -> Strided:
         """Find the storage that gives a tensor these strides."""
         axes = range(len(shape))
         if 0 in shape:
-            return View(shape, tuple(axes), (1,) * len(shape), (0,) * len(shape))
+            return Strided(shape, tuple(axes), (1,) * len(shape), (0,) * len(shape))
         moving = [axis for axis in axes if shape[axis] > 1 and strides[axis]]
         inner_first = sorted(moving, key=lambda axis: strides[axis])
         steps = [int(axis in moving or shape[axis] == 1) for axis in axes]
@@ -36,7 +36,7 @@ class View:
                 raise UnsupportedFormError("with strides that overlap or interleave")
             unit = span
         order = tuple(inner_first.pop() if axis in moving else axis for axis in axes)
-        return View(shape, order, tuple(steps), tuple(slack))
+        return Strided(shape, order, tuple(steps), tuple(slack))
 
     @property
     def ends(self) -> Shape:

@@ -6,8 +6,8 @@ import math
 
 import numpy as np
 
-from onnxopt.workloads.building.views import View
-from onnxopt.workloads.case import DTYPES, Fill, Shape, Tensor
+from onnxopt.workloads.building.views import Strided
+from onnxopt.workloads.case import DTYPES, Fill, Shape, TensorSpec
 from onnxopt.workloads.messages import located
 from onnxopt.workloads.reading import limits
 from onnxopt.workloads.reading.fields import Field
@@ -24,7 +24,7 @@ INPUT_KEYS = ("dtype", "shape", "strides", "data", "dist", "seed", *_PARAMETERS)
 OUTPUT_KEYS = ("dtype", "shape", "dist")
 
 
-def read_input(field: Field, default_dtype: str) -> Tensor:
+def read_input(field: Field, default_dtype: str) -> TensorSpec:
     """Read an input. With no `default_dtype` it must name its own."""
     keys = field.record(INPUT_KEYS, ["shape"] if default_dtype else ["shape", "dtype"])
     dtype = keys["dtype"].choice(DTYPES) if "dtype" in keys else default_dtype
@@ -40,19 +40,19 @@ def read_input(field: Field, default_dtype: str) -> Tensor:
             raise keys[key].error(f"belongs to the dist {takers}")
     fill = None
     if "data" in keys:
-        stored = View.of(shape, strides).storage_shape if strides else shape
+        stored = Strided.of(shape, strides).storage_shape if strides else shape
         fill = _listed(keys["data"], dtype, math.prod(stored))
     elif dist:
         fill = _random(keys, dist, dtype)
-    return Tensor(dtype, shape, strides, fill, seed)
+    return TensorSpec(dtype, shape, strides, fill, seed)
 
 
-def read_output(field: Field) -> Tensor:
+def read_output(field: Field) -> TensorSpec:
     """Read a declared output."""
     keys = field.record(OUTPUT_KEYS, ["dtype", "shape"])
     if "dist" in keys:
         keys["dist"].choice(["empty"])
-    return Tensor(keys["dtype"].choice(DTYPES), _shape(keys["shape"]))
+    return TensorSpec(keys["dtype"].choice(DTYPES), _shape(keys["shape"]))
 
 
 def _shape(field: Field) -> Shape:
@@ -67,7 +67,7 @@ def _strides(field: Field, shape: Shape) -> Shape | None:
     if len(strides) != len(shape):
         raise field.expected(f"one stride for each of the {len(shape)} axes")
     with located(field.where):
-        view = View.of(shape, strides)
+        view = Strided.of(shape, strides)
     if math.prod(view.storage_shape) > limits.ELEMENTS:
         raise field.error(f"span more than the limit of {limits.ELEMENTS:,} elements")
     return None if view.is_dense else strides

@@ -17,7 +17,7 @@ from onnxopt.validation.interpretation import interpret
 from onnxopt.validation.report import MOSTLY_SATURATED, ValidationReport
 from onnxopt.validation.validator import validate
 from onnxopt.workloads.building.data import Array
-from onnxopt.workloads.case import METRIC_UNITS, Case, ModelFile, Tensor
+from onnxopt.workloads.case import METRIC_UNITS, Case, ModelFile, TensorSpec
 from onnxopt.workloads.messages import unknown
 from onnxopt.workloads.results import CaseResult, MetricValue
 from onnxopt.workloads.running import measuring, pytorch
@@ -130,7 +130,7 @@ def _amount_of_work(case: Case, subject: Subject, optimized: Model) -> tuple[int
 
 
 def _check_declared(
-    declared: Mapping[str, Tensor], outputs: Mapping[str, Array], *, first_axis: int
+    declared: Mapping[str, TensorSpec], outputs: Mapping[str, Array], *, first_axis: int
 ) -> None:
     for name, tensor in declared.items():
         if name not in outputs:

@@ -19,7 +19,7 @@ from onnxopt.workloads.building.chains import build_chain
 from onnxopt.workloads.building.cutting import MOST_ELEMENTS, cut_down, describe_cut
 from onnxopt.workloads.building.data import Array, generate
 from onnxopt.workloads.building.graph import Graph
-from onnxopt.workloads.case import Call, Case, ModelFile, Tensor
+from onnxopt.workloads.case import Call, Case, ModelFile, TensorSpec
 from onnxopt.workloads.messages import unknown
 from onnxopt.workloads.running import memory
 
@@ -81,8 +81,8 @@ def _from_file(file: ModelFile, cut: bool, device_bytes: int | None) -> Subject:
 
 
 def _cut_batch(
-    inputs: dict[str, Tensor], declared: dict[str, onnx.TypeProto.Tensor]
-) -> dict[str, Tensor]:
+    inputs: dict[str, TensorSpec], declared: dict[str, onnx.TypeProto.Tensor]
+) -> dict[str, TensorSpec]:
     """Shrink the first axis of the inputs in which the model leaves it open, all alike."""
     batched = {
         name: tensor
