@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import onnxruntime as ort
 import typer
 
-from onnxopt.cli import cases, commands
+from onnxopt.cli import bench, cases, demo, doctor, inspect, optimize, validate
 from onnxopt.cli.output import error_console, plain, say
 from onnxopt.errors import OnnxOptError, UnavailableError
 
@@ -43,12 +43,12 @@ def _root(
 def application() -> typer.Typer:
     """Return `onnxopt` with all its commands."""
     app = typer.Typer(callback=_root, no_args_is_help=True, **_SETTINGS)
-    app.command("optimize")(commands.optimize_command)
-    app.command("inspect")(commands.inspect_command)
-    app.command("validate")(commands.validate_command)
-    app.command("bench")(commands.bench_command)
-    app.command("doctor")(commands.doctor_command)
-    app.command("demo")(commands.demo_command)
+    app.command("optimize")(optimize.optimize_command)
+    app.command("inspect")(inspect.inspect_command)
+    app.command("validate")(validate.validate_command)
+    app.command("bench")(bench.bench_command)
+    app.command("doctor")(doctor.doctor_command)
+    app.command("demo")(demo.demo_command)
     app.add_typer(cases.app, name="cases")
     return app
 
@@ -61,7 +61,7 @@ def main() -> None:
 def optimize_model() -> None:
     """Run `optimize-model`, which is `onnxopt optimize`."""
     app = typer.Typer(**_SETTINGS)
-    app.command(no_args_is_help=True)(commands.optimize_command)
+    app.command(no_args_is_help=True)(optimize.optimize_command)
     _run(app, "optimize-model")
 
 

@@ -16,8 +16,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from onnxopt import html_report
+from onnxopt.benchmark.report import BenchReport
 from onnxopt.support import atomic, records
 from onnxopt.support.progress import Progress, silent
+from onnxopt.validation.report import ValidationReport
 from onnxopt.workloads.messages import printable
 
 REPORT_VERSION = 1
@@ -98,3 +101,9 @@ def write_json(path: Path | None, command: str, report: object) -> None:
         data = {"schema": f"onnxopt.{command}", "version": REPORT_VERSION}
         data.update(records.to_json(report))
         atomic.write_bytes(path, json.dumps(data, indent=2, allow_nan=False).encode() + b"\n")
+
+
+def write_html(path: Path | None, report: ValidationReport | BenchReport) -> None:
+    """Write a report as a web page, if a file was asked for."""
+    if path is not None:
+        atomic.write_bytes(path, html_report.render(report).encode())

@@ -1,0 +1,73 @@
+"""`onnxopt demo`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from onnxopt.benchmark.comparison import bench
+from onnxopt.benchmark.report import BenchReport
+from onnxopt.cli.bench import print_bench
+from onnxopt.cli.inspect import print_inspection
+from onnxopt.cli.options import (
+    Archs,
+    check_outputs,
+)
+from onnxopt.cli.output import (
+    JsonFile,
+    progress_bars,
+    say,
+    write_json,
+)
+from onnxopt.cli.validate import print_validation
+from onnxopt.errors import OnnxOptError
+from onnxopt.models.model_files import load, save
+from onnxopt.pipeline.inspection import InspectReport, inspect
+from onnxopt.pipeline.optimizer import optimize_model
+from onnxopt.validation.report import ValidationReport
+from onnxopt.validation.validator import validate
+from onnxopt.workloads.demo import demo_model
+
+
+@dataclass(frozen=True)
+class DemoReport:
+    """What `demo` found. It has timings only where there is a GPU."""
+
+    inspection: InspectReport
+    validation: ValidationReport
+    bench: BenchReport | None
+
+
+def demo_command(
+    arch: Archs = None,
+    keep: Annotated[
+        Path | None,
+        typer.Option(metavar="FOLDER", help="Write demo.onnx and demo.fast.onnx into this folder."),
+    ] = None,
+    json: JsonFile = None,
+) -> None:
+    """Optimize, inspect and validate a small built-in network, and time it if there is a GPU."""
+    files = [keep / "demo.onnx", keep / "demo.fast.onnx"] if keep else []
+    check_outputs([json, *files], [])
+    original = load(demo_model())
+    with progress_bars() as progress:
+        optimized = optimize_model(original, arch=arch or None, progress=progress)
+    for model, path in zip((original, optimized), files, strict=False):
+        save(model, path)
+    inspection = inspect(optimized)
+    print_inspection(inspection)
+    with progress_bars() as progress:
+        validation = validate(original, optimized, progress=progress)
+    print_validation(validation)
+    timings = None
+    if validation.passed and validation.on_gpu:
+        with progress_bars() as progress:
+            timings = bench(original, optimized, seconds=0.3, progress=progress)
+        print_bench(timings)
+    elif validation.passed:
+        say("Nothing was timed, since that needs a GPU.")
+    write_json(json, "demo", DemoReport(inspection, validation, timings))
+    raise typer.Exit(0 if validation.passed else OnnxOptError.exit_status)

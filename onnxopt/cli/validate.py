@@ -1,0 +1,114 @@
+"""`onnxopt validate`, and its tables."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from onnxopt.cli.options import (
+    InputShapes,
+    Optimized,
+    Original,
+    check_outputs,
+    one_shape_set,
+)
+from onnxopt.cli.output import (
+    HtmlFile,
+    JsonFile,
+    plain,
+    print_table,
+    progress_bars,
+    say,
+    write_html,
+    write_json,
+)
+from onnxopt.cli.phrases import count, shapes_text
+from onnxopt.errors import OnnxOptError
+from onnxopt.models.model_files import load
+from onnxopt.validation.report import Agreement, KernelResult, ValidationReport
+from onnxopt.validation.validator import validate
+
+
+def validate_command(
+    original: Original,
+    optimized: Optimized,
+    inputs: Annotated[
+        Path | None, typer.Option(metavar="FILE.npz", help="Real data, an array for each input.")
+    ] = None,
+    shape: InputShapes = None,
+    seed: Annotated[int, typer.Option(help="The seed of the data, without --inputs.")] = 0,
+    json: JsonFile = None,
+    html: HtmlFile = None,
+) -> None:
+    """Check that an optimized model gives the original's results, kernel by kernel."""
+    shapes, models = one_shape_set(shape), (load(original), load(optimized))
+    check_outputs([json, html], [original, optimized, inputs], models)
+    with progress_bars() as progress:
+        report = validate(*models, inputs=inputs, shape=shapes, seed=seed, progress=progress)
+    write_json(json, "validate", report)
+    write_html(html, report)
+    print_validation(report)
+    raise typer.Exit(0 if report.passed else OnnxOptError.exit_status)
+
+
+def print_validation(report: ValidationReport) -> None:
+    """Print each kernel, the outputs, and the verdict."""
+    if report.kernels:
+        headers = ("step", "makes", "rule", ">elements", ">differ", ">largest", ">mismatches")
+        print_table(f"Kernels, run by {report.executor}", headers, map(_kernel_row, report.kernels))
+    if report.outputs:
+        headers_ = ("output", "against stock", ">identical", ">largest difference", ">top-1")
+        print_table("End to end", headers_, _output_rows(report))
+    if report.shapes:
+        source = "given" if report.seed is None else f"from seed {report.seed}"
+        say(f"Inputs {source}: {shapes_text(report.shapes)}.")
+    for note in report.notes:
+        say(note, "yellow")
+    for failure in report.failures:
+        say(f"FAILED: {failure}.", "bold red")
+    if report.passed:
+        say(f"PASSED: {tally(report)}.", "bold green")
+
+
+def tally(report: ValidationReport) -> str:
+    """Return what a validation that passed has shown."""
+    if not report.kernels:
+        return "both models hold the same graph and weights"
+    identical = sum(not kernel.different for kernel in report.kernels)
+    return (
+        f"{count(len(report.kernels), 'step')} checked on {report.executor}, "
+        f"{identical} identical to the stock runtime and none beyond its rule"
+    )
+
+
+def _kernel_row(kernel: KernelResult) -> tuple[object, ...]:
+    return (
+        kernel.kind,
+        kernel.output,
+        kernel.rule,
+        f"{kernel.elements:,}",
+        f"{kernel.different:,}",
+        f"{kernel.largest_difference:.3g}",
+        plain(f"{kernel.mismatches:,}", "bold red" if kernel.mismatches else "green"),
+    )
+
+
+def _output_rows(report: ValidationReport) -> Iterator[tuple[str, ...]]:
+    for output in report.outputs:
+        yield output.name, "onnxopt", *_agreement_cells(output.ours)
+        if output.stock_spread:
+            yield "", "stock, unoptimized", *_agreement_cells(output.stock_spread)
+
+
+def _agreement_cells(agreement: Agreement) -> tuple[str, str, str]:
+    steps, top1, samples = agreement.largest_steps, agreement.top1_matches, agreement.samples
+    return (
+        f"{agreement.identical_samples} of {samples}",
+        f"{agreement.largest_difference:.3g}"
+        if steps is None
+        else f"{steps:g} step{'s' * (steps != 1)}",
+        "" if top1 is None else f"{top1} of {samples}",
+    )
