@@ -135,12 +135,31 @@ class Concat(Movement):
     axis: int
 
 
+@dataclass(frozen=True, order=True)
+class SourceNode:
+    """A node of the original model."""
+
+    position: int
+    label: str
+    op_type: str
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """What a stage is that only quantizes or dequantizes `source`, with one scale."""
+
+    source: Tensor
+    scale: float
+    zero_point: int
+
+
 @dataclass(frozen=True)
 class Stage:
     """One tensor of an epilogue. Later stages load it, though only the last reaches memory."""
 
     output: Tensor
     expression: Expr
+    conversion: Conversion | None = None
 
     @functools.cached_property
     def loads(self) -> list[Load]:
@@ -165,7 +184,8 @@ class FusedOp:
     stages: tuple[Stage, ...]
     requirements: tuple[Requirement, ...] = ()
     shape_sources: tuple[Tensor, ...] = ()  # tensors whose shape alone its source nodes read
-    role: Literal["quantize", "dequantize", "copy", "other"] = "other"
+    role: Literal["quantize", "dequantize", "copy", "twin", "other"] = "other"
+    nodes: tuple[SourceNode, ...] = ()  # those whose work it does
 
     @property
     def output(self) -> Tensor:

@@ -14,7 +14,12 @@ from onnxopt.errors import InvalidInputError
 from onnxopt.support import records
 
 DOMAIN = "ai.onnxopt"
-VERSION = 1
+VERSION = 2
+KERNEL_REVISION = 2
+"""Raise this whenever a kernel's parameters or an instruction's meaning change.
+
+A plan's own code runs for ever. Today's source runs only a plan of today's revision.
+"""
 _DAMAGED = "the plan is damaged; optimize the original model again"
 
 Size = int
@@ -88,6 +93,7 @@ class Binary:
     threads: int
     shared_bytes: int
     null_pointers: int  # parameters that the compiler added after the kernel's own
+    waits: bool = False  # it may start early, since it waits for the launch before it by itself
 
 
 @dataclass(frozen=True)
@@ -130,6 +136,14 @@ class Placement:
 
 
 @dataclass(frozen=True)
+class SideOutput:
+    """A tensor of the original that a step stores beside its output."""
+
+    name: str
+    placement: Placement
+
+
+@dataclass(frozen=True)
 class Step:
     """One fused operator. `output` is empty for a tensor that the original model does not have."""
 
@@ -141,6 +155,7 @@ class Step:
     launches: tuple[Launch, ...]
     operations: Size
     bytes_moved: Size
+    side_outputs: tuple[SideOutput, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -148,7 +163,7 @@ class Plan:
     """How to run one region."""
 
     version: int
-    fingerprint: str  # of the region's body and weights, and of its code and packed weights
+    fingerprint: str  # of the body, its weights, the code, the packed weights and the rest of this
     sizes: tuple[tuple[SizeOperator, int, int], ...]
     checks: tuple[Check, ...]
     inputs: tuple[Port, ...]
@@ -160,6 +175,7 @@ class Plan:
     kernels: tuple[Kernel, ...]
     targets: tuple[Target, ...]
     steps: tuple[Step, ...]
+    kernel_revision: int = 1
 
     def to_bytes(self) -> bytes:
         """Return the plan as it is stored in a model."""
@@ -173,9 +189,9 @@ class Plan:
             version = data["version"]
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise InvalidInputError(_DAMAGED) from error
-        if version != VERSION:
+        if version not in range(1, VERSION + 1):
             raise InvalidInputError(
-                f"the plan has format version {version}, and this onnxopt reads {VERSION}; "
+                f"the plan has format version {version}, and this onnxopt reads 1 to {VERSION}; "
                 "upgrade onnxopt, or optimize the model again with this release"
             )
         plan = records.from_json(Plan, data, "plan")
@@ -197,9 +213,10 @@ class Plan:
         sizes = [*self.scratch, *(check.size for check in self.checks)]
         sizes += [size for port in (*self.inputs, *self.outputs) for size in port.shape]
         for step in self.steps:
-            place = step.placement
-            sizes += [step.operations, step.bytes_moved, place.offset, *place.shape, *place.strides]
-            yield place.buffer, len(self.buffers)
+            sizes += [step.operations, step.bytes_moved]
+            for place in (step.placement, *(side.placement for side in step.side_outputs)):
+                sizes += [place.offset, *place.shape, *place.strides]
+                yield place.buffer, len(self.buffers)
             for launch in step.launches:
                 sizes += [launch.blocks, launch.rows]
                 sizes += [argument.value for argument in launch.arguments if argument.type != "f32"]

@@ -105,6 +105,7 @@ def lower(region: ops.Region, hints: Sequence[Hint], choose: Chooser = by_rule) 
         kernels=tuple(builder.kernels),
         targets=(),
         steps=tuple(steps),
+        kernel_revision=plan.KERNEL_REVISION,
     )
     return Lowered(draft, builder.constants)
 
@@ -148,7 +149,7 @@ def _step(context: Context, op: ops.FusedOp, inputs: tuple[str, ...]) -> plan.St
         operations = product(op.inputs[0].shape)
     return plan.Step(
         kind=op.kind,
-        nodes=(),
+        nodes=tuple(node.label for node in op.nodes),
         inputs=inputs,
         output=op.output.name,
         placement=context.builder.placement(context.views[op.output]),

@@ -136,9 +136,9 @@ int fitness(std::string_view arch, int capability) {
 Plan Plan::read(std::string_view text) {
   if (text.size() > kMaxBytes) refuse_plan("it is over 256 MiB");
   const Json json = Json::parse(text);
-  if (const int64_t version = json["version"].integer(); version != kVersion) {
-    refuse("the plan has format version " + std::to_string(version) + ", and this provider reads " +
-           std::to_string(kVersion) +
+  if (const int64_t version = json["version"].integer(); version < 1 || version > kVersion) {
+    refuse("the plan has format version " + std::to_string(version) +
+           ", and this provider reads 1 to " + std::to_string(kVersion) +
            "; upgrade onnxopt, or optimize the model again with this release");
   }
 

@@ -31,18 +31,21 @@ class PackagedRegion:
 
     @property
     def intact(self) -> bool:
-        """Whether the body, its weights and the plan's data are as they were written."""
+        """Whether the body, its weights, the plan and its data are as they were written."""
         names = self.node.input[len(self.plan.inputs) : -1]
         if not self.index.stored.issuperset(names):
             return False
-        return (
-            fingerprint(self.function.node, map(self.index.array, names)) == self.plan.fingerprint
-        )
+        expected, text = self.plan.fingerprint, b""
+        if self.plan.version > 1:  # the first format left the plan out
+            text = (
+                self.index.array(self.node.input[-1]).tobytes().replace(expected.encode(), b"", 1)
+            )
+        return fingerprint(self.function.node, map(self.index.array, names), text) == expected
 
 
-def fingerprint(body: Sequence[onnx.NodeProto], constants: Iterable[Array]) -> str:
-    """Hash a region's nodes and the constants that its node is given."""
-    digest = hashlib.sha256()
+def fingerprint(body: Sequence[onnx.NodeProto], constants: Iterable[Array], plan: bytes) -> str:
+    """Hash a region's nodes, the constants that its node is given, and its unsigned plan."""
+    digest = hashlib.sha256(plan)
     for node in body:
         attributes = [a for a in node.attribute if a.t.data_location != onnx.TensorProto.EXTERNAL]
         digest.update(repr((node.domain, node.op_type, *node.input, "", *node.output)).encode())

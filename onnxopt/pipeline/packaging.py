@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -137,8 +138,9 @@ def _add_function(
 
     plan, blobs = assemble(lowered, code, len(inputs) + len(weights))
     originals = map(index.array, weights)
-    digest = fingerprint(function.node, (x for part in (originals, blobs.values()) for x in part))
-    text = replace(with_source_nodes(plan, analysis), fingerprint=digest).to_bytes()
+    plan = with_source_nodes(plan, analysis)
+    digest = fingerprint(function.node, itertools.chain(originals, blobs.values()), plan.to_bytes())
+    text = replace(plan, fingerprint=digest).to_bytes()
     extras = {f"data{number}": blob for number, blob in enumerate(blobs.values())}
     extras["plan"] = np.frombuffer(text, np.uint8)
     names = [f"{DOMAIN}/{name}/{suffix}" for suffix in extras]

@@ -9,6 +9,7 @@ launch, so it joins even a kernel that broadcasts it.
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from onnxopt.custom_ops.ir import ops
@@ -27,6 +28,11 @@ def is_pointwise(op: FusedOp) -> bool:
         for stage in op.stages
         for expr in stage.expression.walk()
     )
+
+
+def source_nodes(parts: Iterable[FusedOp]) -> tuple[ops.SourceNode, ...]:
+    """Return the nodes whose work these operators do."""
+    return tuple(dict.fromkeys(node for op in parts for node in op.nodes))
 
 
 def _is_short_step(op: FusedOp, inputs: set[Tensor]) -> bool:
@@ -50,10 +56,11 @@ class _Kernel:
         head = next((op for op in members if op.producer), members[0])
         sources = tuple(dict.fromkeys(x for op in members for x in op.shape_sources))
         stages = tuple(stage for op in members for stage in op.stages)
+        nodes = source_nodes(members)
         if all(op.role == "copy" for op in members) and head.reads:
             stage = Stage(members[-1].output, Result())
-            return FusedOp(ops.Reshape(), tuple(head.reads), (stage,), (), sources)
-        return FusedOp(head.producer, head.inputs, stages, (), sources)
+            return FusedOp(ops.Reshape(), tuple(head.reads), (stage,), (), sources, nodes=nodes)
+        return FusedOp(head.producer, head.inputs, stages, (), sources, nodes=nodes)
 
 
 def fuse(region: Region) -> Region:

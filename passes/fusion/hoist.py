@@ -16,7 +16,7 @@ from onnxopt.custom_ops.ir.expressions import Apply, Expr, Load, Lookup, Result
 from onnxopt.custom_ops.ir.ops import FusedOp, Region, Stage
 from onnxopt.custom_ops.ir.sizes import Shape
 from onnxopt.custom_ops.ir.tensor import FLOAT16, Tensor
-from onnxopt.passes.fusion.fuse import MOST_STAGES, is_pointwise
+from onnxopt.passes.fusion.fuse import MOST_STAGES, is_pointwise, source_nodes
 
 
 def hoist(region: Region) -> Region:
@@ -84,7 +84,11 @@ def _merged(chain: Sequence[FusedOp], op: FusedOp) -> list[FusedOp]:
         twins[stage.output] = Tensor(stage.output.dtype, kernel.output.shape)
         stages.append(Stage(twins[stage.output], _loading(stage.expression, twins, {})))
     sources = tuple(dict.fromkeys(x for part in (*chain, op) for x in part.shape_sources))
-    result.append(replace(kernel, stages=tuple(stages), shape_sources=sources))
+    result.append(
+        replace(
+            kernel, stages=tuple(stages), shape_sources=sources, nodes=source_nodes([*chain, op])
+        )
+    )
     for view in views:
         assert view.producer
         result.append(_view(view.producer, result[-1].output, view.output.shape))
