@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from onnxopt.custom_ops.devices.device import Device
 from onnxopt.custom_ops.devices.execution import PlanRun
-from onnxopt.custom_ops.ir.plan import Step
+from onnxopt.custom_ops.ir.plan import Placement, Step
 from onnxopt.errors import OnnxOptError, UnavailableError
 from onnxopt.models.graph_index import GraphIndex, label
 from onnxopt.models.regions import PackagedRegion
@@ -34,7 +34,7 @@ class StepChecker:
     def check(
         self, region: PackagedRegion, device: Device, after_step: Callable[[], None]
     ) -> Iterator[KernelResult]:
-        """Yield a result for each step that makes a tensor of the original model."""
+        """Yield a result for each tensor of the original model that a step stores."""
         plan, name = region.plan, label(region.node)
         given = self.region_inputs(region)
         place = "before its first step"
@@ -44,8 +44,7 @@ class StepChecker:
                 for step in plan.steps:
                     place = f"in the {step.kind} step of {', '.join(map(repr, step.nodes[:3]))}"
                     run.step(step)
-                    if step.output:
-                        yield self._check_step(name, step, run)
+                    yield from self._check_step(name, step, run)
                     after_step()
                 place = "after its last step"
                 outputs = run.outputs()
@@ -69,22 +68,34 @@ class StepChecker:
                     *comparison,
                 )
 
-    def _check_step(self, region: str, step: Step, run: PlanRun) -> KernelResult:
+    def _check_step(self, region: str, step: Step, run: PlanRun) -> Iterator[KernelResult]:
+        stored = self._stored_by(step)
+        found = {name: run.read(placement) for name, placement in stored.items()}
         given = {**self._feeds, **self._stock_values(step.inputs)}
-        for name in step.inputs:
-            if self._are_twins(name, step.output):
-                given[step.output] = given[name]
-        reference = Reference(self._original, given, [step.output], keep_intermediates=True)
-        tolerance = Tolerance(reference, step.output)
-        ours, expected = run.read(step.placement), reference.values[step.output]
-        comparison = tolerance.compare(ours)
-        if (ours.dtype, ours.shape) != (expected.dtype, expected.shape):
-            raise OnnxOptError(comparison.would_pass.removeprefix("none: "))
-        if comparison.different:
-            run.write(step.placement, expected)
-        self._values[step.output] = expected
-        source = (region, step.kind, step.nodes, step.output)
-        return KernelResult(*source, tolerance.rule, str(tolerance), expected.size, *comparison)
+        for name, ours in found.items():
+            twins = {name: given[x] for x in step.inputs if self._are_twins(x, name)}
+            reference = Reference(self._original, given | twins, [name], keep_intermediates=True)
+            tolerance, expected = Tolerance(reference, name), reference.values[name]
+            comparison = tolerance.compare(ours)
+            if (ours.dtype, ours.shape) != (expected.dtype, expected.shape):
+                raise OnnxOptError(comparison.would_pass.removeprefix("none: "))
+            if comparison.different:
+                run.write(stored[name], expected)
+                given[name] = ours  # what else the step stores followed from this value
+            self._values[name] = expected
+            source = (region, step.kind, step.nodes, name)
+            yield KernelResult(*source, tolerance.rule, str(tolerance), expected.size, *comparison)
+
+    def _stored_by(self, step: Step) -> dict[str, Placement]:
+        """Return the original's tensors that a step stores, each after those that it reads."""
+        stored = {side.name: side.placement for side in step.side_outputs if side.name}
+        if step.output:
+            stored[step.output] = step.placement
+        order = self._original.between(set(step.inputs), stored)
+        ranks = {
+            name: rank for rank, i in enumerate(order) for name in self._original.nodes[i].output
+        }
+        return {name: stored[name] for name in sorted(stored, key=lambda name: ranks.get(name, -1))}
 
     def _are_twins(self, a: str, b: str) -> bool:
         """Tell whether two nodes quantize one tensor alike. The stock runtime merges such nodes."""
