@@ -5,8 +5,8 @@ import pytest
 from onnxopt.custom_ops.codegen.compiler import Compiler
 from onnxopt.custom_ops.devices.cuda_device import CudaDevice
 from onnxopt.custom_ops.devices.interpreter import Interpreter
+from onnxopt.custom_ops.devices.simulator import Simulator
 from tests.custom_ops.harness import Executor
-from tests.custom_ops.ptx.machine import PtxMachine
 
 
 @pytest.fixture(scope="session")
@@ -31,6 +31,6 @@ def executor(request, compiler):
         device = CudaDevice()
         arch = device.gpu.arch
     else:
-        device, arch = PtxMachine(request.param), request.param
+        device, arch = Simulator(request.param), request.param
     with contextlib.closing(device):
         yield Executor(device, arch, compiler)

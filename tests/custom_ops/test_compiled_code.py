@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from onnxopt.custom_ops.codegen.compiler import compile_kernels
+from onnxopt.custom_ops.devices.simulator import Simulator
 from onnxopt.custom_ops.lowering.schedules import SHARED_BYTES
 from tests.builders import GraphBuilder
 from tests.custom_ops.harness import Executor, launched, lowered
-from tests.custom_ops.ptx.machine import PtxMachine
 
 U8 = np.uint8
 BYTE_ACCESS = re.compile(r"\b(ld|st)\.(global|shared)\S*\.[bsu]8\b")
@@ -98,7 +98,7 @@ def test_code_is_the_same_every_time_and_names_no_file(tmp_path, monkeypatch):
     ("offset", "message"), [(4, "misaligned access of 16"), (4096, "outside every buffer")]
 )
 def test_the_ptx_machine_refuses_what_a_gpu_would(offset, message, compiler):
-    class Shifting(PtxMachine):
+    class Shifting(Simulator):
         def launch(self, call):
             super().launch(
                 replace(call, arguments=(call.arguments[0] + offset, *call.arguments[1:]))

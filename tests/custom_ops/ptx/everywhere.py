@@ -8,13 +8,13 @@ from dataclasses import replace
 import pytest
 
 from onnxopt.custom_ops.codegen.compiler import Compiler
+from onnxopt.custom_ops.devices.simulator import Simulator
 from onnxopt.custom_ops.ir.plan import Span
-from tests.custom_ops.ptx.machine import PtxMachine
 
 
 @pytest.fixture(scope="session", autouse=True)
 def compile_everything():
-    class CompilingMachine(PtxMachine):
+    class CompilingMachine(Simulator):
         def __init__(self, large_tiles):
             super().__init__("compute_90")
 

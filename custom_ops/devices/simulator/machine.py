@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tests.custom_ops.ptx import arithmetic, collectives, transfers
+from onnxopt.custom_ops.devices.simulator import arithmetic, collectives, transfers
 
 _BASE = (0x7F01 << 32) - 4096  # so that addresses carry into their upper half
 _NO_EFFECT = (
@@ -46,14 +46,21 @@ class Memory:
         return places
 
 
-class PtxMachine:
-    def __init__(self, arch):
-        self.name = self.arch = arch
-        self.memory, self._end = Memory(1 << 28, _BASE), 0
+class Simulator:
+    name = "the PTX simulator"
+
+    def __init__(self, arch=None, *, progress=None):
+        self.arch = arch
+        self.memory, self._end = Memory(1 << 30, _BASE), 0
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.close()
 
     def choose_target(self, archs):
-        assert self.arch in archs
-        return self.arch
+        return self.arch or max(arch for arch in archs if arch.startswith("compute_"))
 
     def allocate(self, length):
         start = (self._end + 511) // 256 * 256

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from tests.custom_ops.ptx.arithmetic import dtype_of
+from onnxopt.custom_ops.devices.simulator.arithmetic import dtype_of
 
 _LANE = np.arange(32)
 

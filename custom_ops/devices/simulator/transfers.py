@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.custom_ops.ptx.arithmetic import dtype_of
+from onnxopt.custom_ops.devices.simulator.arithmetic import dtype_of
 
 
 def _locate(threads, instruction, address, registers):
