@@ -7,6 +7,8 @@ from typing import Literal
 
 MOSTLY_SATURATED = 0.5  # an output with a larger share of such elements proves little
 
+NOTHING_COMPARED = "no element was compared, since every tensor is empty on this data"
+
 Rule = Literal["exact", "one step", "float"]
 
 
