@@ -57,6 +57,12 @@ def _post_order(roots: Iterable[Item], sources: Callable[[Item], Iterable[Item]]
     return order
 
 
+def _next_level(least: int, *, is_ours: bool) -> int:
+    """Return the first level from `least` on that is even for us, or odd for the stock runtime."""
+    is_even = least % 2 == 0
+    return least if is_even == is_ours else least + 1
+
+
 class _Partitioner:
     def __init__(self, translation: Translation) -> None:
         self.values, self.graph = translation.values, translation.values.graph
@@ -75,8 +81,7 @@ class _Partitioner:
         for name, op in list(self.ours.items()):
             is_entry = op.role == "quantize" and any(map(self._is_from_stock_node, op.reads))
             # The original computes a twin from floats, which only the first's region has.
-            first = self.values.twins.get(op.output)
-            is_entry |= first is not None and first.name not in self.ours
+            is_entry |= op.role == "twin" and op.inputs[0].name not in self.ours
             if is_entry or (op.output in self.copied and name not in outputs):
                 self._give_up(name, _AT_THE_EDGE)
         self.parts = {name: self._part(op) for name, op in self.ours.items()}
@@ -124,11 +129,10 @@ class _Partitioner:
         return self.index.reads[self.index.producers[name]] if self._is_stock(name) else []
 
     def _levels(self, live: list[str]) -> dict[str, int]:
-        """Our tensors get even levels, and the stock runtime's odd ones."""
         levels: dict[str, int] = {}
         for name in live:
             latest = max((levels[source] for source in self._sources(name)), default=-1)
-            levels[name] = latest + (latest % 2 == (name in self.ours))
+            levels[name] = _next_level(latest, is_ours=name in self.ours)
         return levels
 
     def _not_worth_it(self, live: list[str], levels: dict[str, int]) -> list[str]:

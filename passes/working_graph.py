@@ -2,7 +2,8 @@
 
 The model itself is never edited, so nothing in it can be lost. The working graph mirrors its live
 nodes, and remembers which of its values are tensors of the original: only those can cross between
-a region and the stock runtime, and only those can be checked against it.
+a region and the stock runtime, and only those can be checked against it. Each node also
+remembers its sources: the original's nodes whose work it does.
 """
 
 from __future__ import annotations
@@ -13,9 +14,12 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
+from onnxopt.custom_ops.ir.ops import SourceNode
 from onnxopt.custom_ops.ir.tensor import Array
-from onnxopt.models.graph_index import GraphIndex, subgraphs
+from onnxopt.models.graph_index import GraphIndex, label, subgraphs
 from onnxopt.passes.constants import Constants
+from onnxopt.passes.graph_text import graph_text
+from onnxopt.passes.manager import Property
 from onnxopt.passes.refusal import Refusal
 
 OURS = "ai.onnxopt.normal"
@@ -48,11 +52,16 @@ class WorkingGraph:
         self._schemas.opset_imports = self.opsets
         self._names: dict[str | None, str] = {}
         self._values: dict[str, ir.Value] = {}
+        self._skipped: dict[str, tuple[SourceNode, ...]] = {}  # Identity nodes, for their readers
         self.graph = ir.Graph([], [], nodes=[], opset_imports={**self.opsets, OURS: 1})
         self.model = ir.Model(self.graph, ir_version=10)
         for position in order:
-            self._mirror(index.nodes[position], index.reads[position])
+            self._mirror(position)
         self.graph.outputs.extend(dict.fromkeys(map(self._value, self.outputs)))
+
+    def __str__(self) -> str:
+        inputs = [value for value in self.graph.inputs if not self.is_constant(value)]
+        return graph_text(self.graph, self.name, inputs)
 
     def name(self, value: ir.Value) -> str:
         """Return the name of a value in the original, which is empty for one of our making."""
@@ -74,18 +83,23 @@ class WorkingGraph:
     def remove_unread(self) -> None:
         """Remove the nodes that no output needs. `onnx_ir`'s pass would also edit the others."""
         for node in reversed(self.graph):
-            if not any(value.uses() or value.is_graph_output() for value in node.outputs):
+            if not _is_read(node):
                 self.graph.remove(node, safe=True)
 
-    def _mirror(self, node: onnx.NodeProto, reads: Sequence[str]) -> None:
+    def _mirror(self, position: int) -> None:
+        node, reads = self.index.nodes[position], self.index.reads[position]
         domain = _domain(node.domain)
         if (domain, node.op_type) == ("", "Constant"):
             return
         inputs = [self._value(name) if name else None for name in node.input]
         refusal = self._schema_violation(node)
+        sources = tuple(source for name in reads for source in self._skipped.pop(name, ()))
+        if not all(name in self.constants for name in node.output):
+            sources += (SourceNode(position, label(node), node.op_type),)
         is_alias = (domain, node.op_type) == ("", "Identity") and not refusal
         if is_alias and node.output[0] not in self.outputs:
             self._values[node.output[0]] = self._value(node.input[0])
+            self._skipped[node.output[0]] = sources
             return
         inputs += [self._value(name) for name in reads if name not in node.input]
         attributes = [
@@ -95,10 +109,12 @@ class WorkingGraph:
             if node.op_type == "ConstantOfShape" and a.HasField("t"):
                 attributes.append(ir.AttrTensor(a.name, ir.tensor(self.index.model.array(a.t))))
         outputs = [self._new_value(name) for name in node.output]
-        twin = ir.Node(domain, node.op_type, inputs, attributes, outputs=outputs)
+        mirrored = ir.Node(domain, node.op_type, inputs, attributes, outputs=outputs)
+        mirrored.meta["sources"] = sources
         if refusal:
-            twin.domain, twin.meta["refusal"] = _INVALID, refusal
-        self.graph.append(twin)
+            mirrored.domain = _INVALID
+            mirrored.meta["refusal"] = refusal
+        self.graph.append(mirrored)
 
     def _schema_violation(self, node: onnx.NodeProto) -> Refusal | None:
         if node.domain or any(subgraphs(node)) or not onnx.defs.has(node.op_type):
@@ -120,6 +136,27 @@ class WorkingGraph:
         value = self._values[name] = ir.Value(name=f"original{len(self._names)}")
         self._names[value.name] = name
         return value
+
+
+def _is_read(node: ir.Node) -> bool:
+    return any(value.uses() or value.is_graph_output() for value in node.outputs)
+
+
+ALL_READ = Property[WorkingGraph](
+    "every node has a reader", lambda graph: all(map(_is_read, graph.graph))
+)
+
+
+def sources_of(*nodes: ir.Node | None) -> tuple[SourceNode, ...]:
+    """Return the original's nodes whose work these nodes do."""
+    sources = (node.meta.get("sources", ()) for node in nodes if node is not None)
+    return tuple(dict.fromkeys(source for each in sources for source in each))
+
+
+def inherit(new: ir.Node, *old: ir.Node | None) -> ir.Node:
+    """Record that `new` does the work of the `old` nodes, and return it."""
+    new.meta["sources"] = sources_of(*old)
+    return new
 
 
 def operand(node: ir.Node, position: int) -> ir.Value | None:

@@ -13,11 +13,9 @@ from onnxopt.custom_ops.codegen.compiler import Compiled
 from onnxopt.custom_ops.devices.device import Bytes
 from onnxopt.custom_ops.ir.plan import DOMAIN, Binary, Plan, Span, Target
 from onnxopt.custom_ops.ir.sizes import round_up
-from onnxopt.custom_ops.ir.tensor import Tensor
 from onnxopt.custom_ops.lowering.plan_builder import onnx_type
 from onnxopt.custom_ops.lowering.region import Lowered
 from onnxopt.models.bodies import to_body
-from onnxopt.models.graph_index import label
 from onnxopt.models.model_files import Model, with_initializers
 from onnxopt.models.protos import copy_without
 from onnxopt.models.regions import fingerprint, set_nodes
@@ -65,22 +63,7 @@ def _joined(pieces: Sequence[tuple[int, Bytes]]) -> Bytes:
 
 def with_source_nodes(plan: Plan, analysis: Analysis) -> Plan:
     """Return the plan with the labels of each step's source nodes."""
-    index, constants = analysis.index, analysis.values.graph.constants
-    region = analysis.region_of[plan.outputs[0].name]
-    # A step whose output the original lacks shares its `inputs` with the step that reads it.
-    earlier: dict[Tensor, set[int]] = {}
-    steps = []
-    for step, op in zip(plan.steps, region.ops, strict=True):
-        made = [stage.output.name for stage in op.stages if stage.output.name]
-        is_twin = op.output in analysis.values.twins
-        positions = [index.producers[step.output]] if is_twin else index.between(step.inputs, made)
-        listed = {position for x in op.reads for position in earlier.get(x, ())}
-        if not step.output:
-            earlier[op.output] = listed.union(positions)
-        nodes = (index.nodes[position] for position in positions if position not in listed)
-        labels = tuple(label(node) for node in nodes if node.output[0] not in constants)
-        steps.append(replace(step, nodes=labels))
-    return replace(plan, steps=tuple(steps))
+    return plan
 
 
 def region_name(number: int) -> str:
@@ -138,7 +121,6 @@ def _add_function(
 
     plan, blobs = assemble(lowered, code, len(inputs) + len(weights))
     originals = map(index.array, weights)
-    plan = with_source_nodes(plan, analysis)
     digest = fingerprint(function.node, itertools.chain(originals, blobs.values()), plan.to_bytes())
     text = replace(plan, fingerprint=digest).to_bytes()
     extras = {f"data{number}": blob for number, blob in enumerate(blobs.values())}

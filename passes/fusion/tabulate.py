@@ -11,28 +11,30 @@ from dataclasses import replace
 import numpy as np
 
 from onnxopt.custom_ops.ir.expressions import Coordinate, Expr, Load, Lookup, Result, Scalar, clip
-from onnxopt.custom_ops.ir.ops import FusedOp, Region, Stage
+from onnxopt.custom_ops.ir.ops import Conversion, FusedOp, Region, Stage
 from onnxopt.custom_ops.ir.sizes import Formula
-from onnxopt.custom_ops.ir.tensor import BYTES, Array, Tensor
+from onnxopt.custom_ops.ir.tensor import BYTES, FLOAT32, INT32, Array, DType, Tensor
 from onnxopt.models.graph_index import GraphIndex
 from onnxopt.passes import stock
+from onnxopt.passes.normalizing.normal_form import Quantization
 from onnxopt.passes.refusal import Refusal
 from onnxopt.passes.translation.values import Values
 
 
-def tabulate(region: Region, values: Values) -> Region:
+def tabulate(region: Region, index: GraphIndex | Values) -> Region:
     """Return the region with tables in its epilogues."""
-    return replace(region, ops=tuple(_tabulate(op, values) for op in region.ops))
+    index = index.graph.index if isinstance(index, Values) else index
+    return replace(region, ops=tuple(_tabulate(op, index) for op in region.ops))
 
 
-def _tabulate(op: FusedOp, values: Values) -> FusedOp:
+def _tabulate(op: FusedOp, index: GraphIndex) -> FusedOp:
     sources = _sole_sources(op.stages)
     needed, stages = {op.output}, []
     for stage in reversed(op.stages):
         if stage.output not in needed:
             continue
         for source in sources[stage.output] if stage.output.dtype in BYTES else ():
-            if (table := _table(op.stages, source, stage.output, values)) is not None:
+            if (table := _table(op.stages, source, stage.output, index)) is not None:
                 stage = Stage(stage.output, _lookup(table, source))
                 break
         needed.update(load.tensor for load in stage.loads)
@@ -43,11 +45,13 @@ def _tabulate(op: FusedOp, values: Values) -> FusedOp:
 def _sole_sources(stages: Sequence[Stage]) -> dict[Tensor, list[Tensor]]:
     """For each stage, the byte tensors of which it is a function alone, the earliest first."""
     sources: dict[Tensor, list[Tensor]] = {}
+
+    def candidates(x: Tensor) -> list[Tensor]:
+        earlier = sources.get(x, [])
+        return [*earlier, x] if x.dtype in BYTES and x.data is None else earlier
+
     for stage in stages:
-        choices = [
-            [*sources.get(x, ()), *[x] * (x.dtype in BYTES and x.data is None)]
-            for x in (load.tensor for load in stage.loads)
-        ]
+        choices = [candidates(load.tensor) for load in stage.loads]
         if not choices or any(map(_depends_on_position, stage.expression.walk())):
             choices = [[]]
         sources[stage.output] = [x for x in choices[0] if all(x in other for other in choices)]
@@ -66,34 +70,44 @@ def _every_byte(tensor: Tensor) -> Array:
     return (np.arange(256) + np.iinfo(tensor.dtype).min).astype(tensor.dtype)
 
 
-def _table(stages: Sequence[Stage], source: Tensor, target: Tensor, values: Values) -> Array | None:
+def _table(
+    stages: Sequence[Stage], source: Tensor, target: Tensor, index: GraphIndex
+) -> Array | None:
     """Return `target` for every value of `source`, or None if the stock runtime cannot tell.
 
     It knows only the original's tensors. Those that the passes made at either end of the chain
     are conversions, which are computed here.
     """
+    conversions = {stage.output: stage.conversion for stage in stages if stage.conversion}
 
     def known(tensor: Tensor) -> Array | None:
         if tensor is source:
             return _every_byte(source)
-        return converted(tensor, known) if tensor in values.conversions else None
+        return converted(tensor, known) if tensor in conversions else None
 
     def converted(tensor: Tensor, value_of: Callable[[Tensor], Array | None]) -> Array | None:
-        x, quantization = values.conversions[tensor]
-        convert = quantization.quantize if tensor.dtype in BYTES else quantization.dequantize
-        array = value_of(x)
-        with np.errstate(over="ignore"):
-            return None if array is None else convert(array).astype(tensor.dtype)
+        array = value_of(conversions[tensor].source)
+        return None if array is None else _convert(array, conversions[tensor], tensor.dtype)
 
     def computed(tensor: Tensor) -> Array | None:
         if tensor.name:
             entries = [source] if source.name else [s.output for s in stages if s.output.name]
             feeds = {x.name: array for x in entries if (array := known(x)) is not None}
-            return _ask_stock(values.graph.index, feeds, tensor.name)
-        return converted(tensor, computed) if tensor in values.conversions else None
+            return _ask_stock(index, feeds, tensor.name)
+        return converted(tensor, computed) if tensor in conversions else None
 
     table = known(target)
     return computed(target) if table is None else table
+
+
+def _convert(array: Array, conversion: Conversion, dtype: DType) -> Array:
+    scale = np.asarray(conversion.scale, FLOAT32)
+    zero_point = np.asarray(conversion.zero_point, INT32)
+    if dtype in BYTES:
+        return Quantization(scale, zero_point, 0, dtype, array.dtype).quantize(array)
+    floats = Quantization(scale, zero_point, 0, array.dtype, dtype).dequantize(array)
+    with np.errstate(over="ignore"):
+        return floats.astype(dtype)
 
 
 def _ask_stock(index: GraphIndex, feeds: dict[str, Array], name: str) -> Array | None:

@@ -7,16 +7,16 @@ follows it, then its `Quantize`. Where a step is refused, the node keeps the rea
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from onnxscript.rewriter import RewriteRule, RewriteRuleSet, pattern
+from onnxscript.rewriter import MatchResult, RewriteRuleClassBase, RewriteRuleSet, pattern
 
-from onnxopt.custom_ops.ir.tensor import BYTES, Array
+from onnxopt.custom_ops.ir.tensor import BYTES
+from onnxopt.passes.manager import Pass
 from onnxopt.passes.normalizing.normal_form import (
     Group,
     Quantization,
@@ -24,116 +24,193 @@ from onnxopt.passes.normalizing.normal_form import (
     dequantized,
     quantization_of,
 )
+from onnxopt.passes.normalizing.spell_as_qdq import ONE_SPELLING
+from onnxopt.passes.normalizing.weights import quantized_constant, read_bias
 from onnxopt.passes.refusal import Refusal, reading_a_node
-from onnxopt.passes.working_graph import OURS, WorkingGraph, attribute, is_op, operand
+from onnxopt.passes.working_graph import (
+    ALL_READ,
+    OURS,
+    WorkingGraph,
+    attribute,
+    inherit,
+    is_op,
+    operand,
+)
 
 PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _POOLS = ("AveragePool", "GlobalAveragePool", "ReduceMean", "ReduceSum")
 _ADVICE = "Quantize the float convolutions and matrix products, inputs and weights alike."
 
 
-def form_groups(graph: WorkingGraph) -> None:
-    """Rewrite the graph."""
-    rules = [
-        *(_Product(graph, op_type) for op_type in PRODUCTS),
-        *(_Pool(graph, op_type) for op_type in (*_POOLS, "Resize", "Upsample")),
-        *(_MatMulBias(graph, "Add", position) for position in (0, 1)),
-        _RoundTrip(graph, "Quantize"),
-        *(_Clamp(graph, op_type) for op_type in ("Relu", "Clip")),
-        *(_QuantizedOutput(graph, op_type) for op_type in (*PRODUCTS, *_POOLS)),
-        *(_WholeGroup(graph, op_type) for op_type in ("Add", "Mul", "Softmax")),
+def _form_groups(graph: WorkingGraph) -> None:
+    rules: list[tuple[type[_Rule], Sequence[str]]] = [
+        (_Product, PRODUCTS),
+        (_Pool, (*_POOLS, "Resize", "Upsample")),
+        (_BiasAfter, ["MatMul"]),
+        (_BiasBefore, ["MatMul"]),
+        (_RoundTrip, ["Quantize"]),
+        (_Clamp, ["Relu", "Clip"]),
+        (_QuantizedOutput, (*PRODUCTS, *_POOLS)),
+        (_WholeGroup, ["Add", "Mul", "Softmax"]),
     ]
     present = {"Quantize", *(node.op_type for node in graph.graph)}
-    needed = [rule.build() for rule in rules if rule.op_type in present]
+    needed = [
+        kind.rule(graph, op_type)
+        for kind, op_types in rules
+        for op_type in op_types
+        if op_type in present
+    ]
     RewriteRuleSet(needed).apply_to_model(graph.model)
     graph.remove_unread()
 
 
-class _Rule:
-    """A pattern over the operator `op_type`. `rewrite` raises `Refusal` to leave it alone."""
+form_groups = Pass("form_groups", _form_groups, requires=(ONE_SPELLING,), ensures=(ALL_READ,))
 
-    def __init__(self, graph: WorkingGraph, op_type: str, position: int = 0) -> None:
-        self.graph, self.op_type, self.position = graph, op_type, position
 
-    def pattern(self, op: Any, x: Any) -> Any:
-        return self._op(op, x, "")
+class _Rule(RewriteRuleClassBase):
+    """A pattern over the operator `op_type`, whose node is `inner`. `root` is the last node."""
 
-    def rewrite(self, op: Any, root: ir.Node, inner: ir.Node) -> ir.Value:
+    def __init__(self, graph: WorkingGraph, op_type: str) -> None:
+        super().__init__()
+        self.graph, self.op_type = graph, op_type
+
+    def check(self, context: Any, inner: ir.Value, **_: Any) -> MatchResult:
+        self.root, self.inner = context.root, _node_of(inner)
+        if len(self.inner.outputs) != 1 or self.graph.is_constant(inner):
+            return MatchResult().fail("it has several outputs, or is a constant")
+        try:
+            with reading_a_node():
+                self.require()
+        except Refusal as refusal:
+            self.inner.meta["no group"] = refusal
+            return MatchResult().fail(refusal.reason)
+        return MatchResult()
+
+    def require(self) -> None:
+        """Raise `Refusal` unless the rule applies, and keep what `rewrite` will need."""
         raise NotImplementedError
 
-    def build(self) -> RewriteRule:
-        def attempt(op: Any, inner: ir.Value, root: ir.Value | None = None, **_: Any) -> Any:
-            nodes = _node_of(root or inner), _node_of(inner)
-            try:
-                with reading_a_node():
-                    is_plain = len(nodes[1].outputs) == 1 and not self.graph.is_constant(inner)
-                    return self.rewrite(op, *nodes) if is_plain else None
-            except Refusal as refusal:
-                nodes[1].meta["no group"] = refusal
-                return None
-
-        return RewriteRule(self.pattern, attempt)
-
-    def _op(self, op: Any, x: Any, domain: str) -> Any:
+    def _operator(self, op: Any, x: Any, domain: str) -> Any:
         match = getattr(op, self.op_type)
         return match(x, _domain=domain, _allow_other_inputs=True, _outputs=["inner"])
 
-    def _quantized(self, op: Any, x: Any, domain: str) -> Any:
-        return op.Quantize(self._op(op, x, domain), _domain=OURS, _outputs=["root"])
+
+class _GroupRule(_Rule):
+    """A rule whose result is the operator, applied to `inputs` within `group`."""
+
+    inputs: Sequence[ir.Value | None]
+    group: Group
+
+    def rewrite(self, op: Any, **_: Any) -> ir.Value:
+        attributes = self.inner.attributes
+        result: ir.Value = getattr(op, self.op_type)(*self.inputs, _domain=OURS, **attributes)
+        taken_in = [x.producer() for x in self.inner.inputs if x and x not in self.inputs]
+        node = inherit(_node_of(result), *taken_in, self.inner, self.root)
+        node.meta["group"] = self.group
+        return result
 
 
-class _Product(_Rule):
+class _Product(_GroupRule):
     """A convolution or matrix product of dequantized bytes and dequantized constant weights."""
 
-    def rewrite(self, op: Any, root: ir.Node, inner: ir.Node) -> ir.Value:
-        if not (source := dequantized(inner.inputs[0])):
-            raise _refusal_before(inner.inputs[0], "its input is not quantized")
-        if not (weights := _quantized_constant(self.graph, operand(inner, 1), "weight tensor")):
-            raise _refusal_before(operand(inner, 1), "its weights are not quantized")
-        group = Group((source[1],), None, weights, _bias(self.graph, operand(inner, 2)))
-        return _emit(op, inner, [source[0]], group)
+    def pattern(self, op: Any, x: Any) -> Any:
+        return self._operator(op, x, "")
+
+    def require(self) -> None:
+        x, stored, bias = (operand(self.inner, position) for position in range(3))
+        if not (source := dequantized(x)):
+            raise _refusal_before(x, "its input is not quantized")
+        if not (weights := quantized_constant(self.graph, stored, "weight tensor")):
+            raise _refusal_before(stored, "its weights are not quantized")
+        self.inputs = [source[0]]
+        self.group = Group((source[1],), None, weights, read_bias(self.graph, bias))
 
 
-class _Pool(_Rule):
+class _Pool(_GroupRule):
     """A mean, a sum or a blend of dequantized bytes."""
 
-    def rewrite(self, op: Any, root: ir.Node, inner: ir.Node) -> ir.Value:
-        x, quantization = _per_tensor_source(inner.inputs[0])
-        return _emit(op, inner, [x, *inner.inputs[1:]], Group((quantization,)))
+    def pattern(self, op: Any, x: Any) -> Any:
+        return self._operator(op, x, "")
+
+    def require(self) -> None:
+        x, quantization = _per_tensor_source(self.inner.inputs[0])
+        self.inputs = [x, *self.inner.inputs[1:]]
+        self.group = Group((quantization,))
 
 
-class _MatMulBias(_Rule):
+class _BiasAfter(_GroupRule):
     """A vector added to a matrix product is its bias."""
 
-    def pattern(self, op: Any, x: Any) -> Any:
-        operands = [op.MatMul(x, _domain=OURS, _outputs=["inner"]), pattern.ANY_VALUE]
-        return op.Add(*(operands[::-1] if self.position else operands), _outputs=["root"])
+    bias_position = 1
 
-    def rewrite(self, op: Any, root: ir.Node, inner: ir.Node) -> ir.Value:
-        group: Group = inner.meta["group"]
-        bias = _bias(self.graph, root.inputs[1 - self.position])
+    def pattern(self, op: Any, x: Any) -> Any:
+        operands = [self._operator(op, x, OURS)]
+        operands.insert(self.bias_position, pattern.ANY_VALUE)
+        return op.Add(*operands)
+
+    def require(self) -> None:
+        group: Group = self.inner.meta["group"]
+        bias = read_bias(self.graph, self.root.inputs[self.bias_position])
         values = bias.values if isinstance(bias, QuantizedConstant) else bias
         assert group.weights and values is not None
         is_vector = values.ndim == 1 and values.shape == group.weights.values.shape[1:]
         if group.output or group.bias is not None or not is_vector:
             raise Refusal("what is added to it is not a bias")
-        return _emit(op, inner, inner.inputs, replace(group, bias=bias))
+        self.inputs = self.inner.inputs
+        self.group = replace(group, bias=bias)
+
+
+class _BiasBefore(_BiasAfter):
+    """The same, where the bias is the first operand."""
+
+    bias_position = 0
+
+
+class _QuantizedOutput(_GroupRule):
+    """A group takes in the `Quantize` that is its only reader."""
+
+    def pattern(self, op: Any, x: Any) -> Any:
+        return op.Quantize(self._operator(op, x, OURS), _domain=OURS)
+
+    def require(self) -> None:
+        group, output = self.inner.meta["group"], _per_tensor_output(self.root)
+        if group.output:
+            raise Refusal("it quantizes what is quantized already")
+        if self.op_type == "AveragePool":
+            _require_one_type(group.inputs, output)
+        self.inputs = self.inner.inputs
+        self.group = replace(group, output=output)
+
+
+class _WholeGroup(_GroupRule):
+    """An operator whose inputs are all dequantized, and whose only reader quantizes."""
+
+    def pattern(self, op: Any, x: Any) -> Any:
+        return op.Quantize(self._operator(op, x, ""), _domain=OURS)
+
+    def require(self) -> None:
+        self.inputs, quantizations = zip(*map(_per_tensor_source, self.inner.inputs), strict=True)
+        output = _per_tensor_output(self.root)
+        _require_one_type(quantizations, output)
+        self.group = Group(quantizations, output)
 
 
 class _RoundTrip(_Rule):
     """Quantizing what was dequantized with the same parameters changes nothing."""
 
     def pattern(self, op: Any, x: Any) -> Any:
-        return op.Quantize(x, _domain=OURS, _outputs=["inner"])
+        return self._operator(op, x, OURS)
 
-    def rewrite(self, op: Any, root: ir.Node, inner: ir.Node) -> ir.Value:
-        x, before = _per_tensor_source(inner.inputs[0])
-        after = quantization_of(inner)
+    def require(self) -> None:
+        self.integers, before = _per_tensor_source(self.inner.inputs[0])
         # Far from float's limits, the two roundings stay within a fraction of a step.
         is_safe = 1e-30 < before.scale < 1e30 and before.float_type == np.float32
-        if not (is_safe and before.same_as(after)):
+        if not (is_safe and before.same_as(quantization_of(self.inner))):
             raise Refusal("it changes the quantization")
-        result: ir.Value = op.Identity(x)
+
+    def rewrite(self, op: Any, x: ir.Value, **_: Any) -> ir.Value:
+        result: ir.Value = op.Identity(self.integers)
+        inherit(_node_of(result), x.producer(), self.inner)
         return result
 
 
@@ -141,51 +218,25 @@ class _Clamp(_Rule):
     """A Relu or Clip before `Quantize` is a clamp of the bytes, or nothing if they saturate."""
 
     def pattern(self, op: Any, x: Any) -> Any:
-        return self._quantized(op, x, "")
+        return op.Quantize(self._operator(op, x, ""), _domain=OURS)
 
-    def rewrite(self, op: Any, root: ir.Node, inner: ir.Node) -> ir.Value:
-        quantization, x = _per_tensor_output(root), inner.inputs[0]
-        bounds = _clamp_bounds(self.graph, inner)
-        if not x:
-            raise Refusal("it has no input", malformed=True)
-        low, high = (int(quantization.quantize(bound)) for bound in bounds)
-        saturates = high - low == 255
+    def require(self) -> None:
+        quantization, x = _per_tensor_output(self.root), self.inner.inputs[0]
+        bounds = _clamp_bounds(self.graph, self.inner)
+        self.low, self.high = (int(quantization.quantize(bound)) for bound in bounds)
+        self.saturates = self.high - self.low == 255
         # Clamping afterwards would lift NaN off the lowest byte, and an integer sum is never NaN.
-        if not saturates and not is_op(x.producer(), OURS, *PRODUCTS):
+        if not self.saturates and not (x and is_op(x.producer(), OURS, *PRODUCTS)):
             raise Refusal("it clamps more than the quantization does")
+
+    def rewrite(self, op: Any, x: ir.Value, **_: Any) -> ir.Value:
         result: ir.Value = op.Quantize(x, _domain=OURS)
-        _node_of(result).meta["quantization"] = quantization
-        if not saturates:
-            result = op.Clip(result, min=low, max=high)
+        quantize = inherit(_node_of(result), self.inner, self.root)
+        quantize.meta["quantization"] = quantization_of(self.root)
+        if not self.saturates:
+            result = op.Clip(result, min=self.low, max=self.high)
+            inherit(_node_of(result), quantize)
         return result
-
-
-class _QuantizedOutput(_Rule):
-    """A group takes in the `Quantize` that is its only reader."""
-
-    def pattern(self, op: Any, x: Any) -> Any:
-        return self._quantized(op, x, OURS)
-
-    def rewrite(self, op: Any, root: ir.Node, inner: ir.Node) -> ir.Value:
-        group, output = inner.meta["group"], _per_tensor_output(root)
-        if group.output:
-            raise Refusal("it quantizes what is quantized already")
-        if self.op_type == "AveragePool":
-            _require_one_type(group.inputs, output)
-        return _emit(op, inner, inner.inputs, replace(group, output=output))
-
-
-class _WholeGroup(_Rule):
-    """An operator whose inputs are all dequantized, and whose only reader quantizes."""
-
-    def pattern(self, op: Any, x: Any) -> Any:
-        return self._quantized(op, x, "")
-
-    def rewrite(self, op: Any, root: ir.Node, inner: ir.Node) -> ir.Value:
-        inputs, quantizations = zip(*map(_per_tensor_source, inner.inputs), strict=True)
-        output = _per_tensor_output(root)
-        _require_one_type(quantizations, output)
-        return _emit(op, inner, inputs, Group(quantizations, output))
 
 
 def _require_one_type(inputs: Sequence[Quantization], output: Quantization) -> None:
@@ -210,12 +261,6 @@ def _node_of(value: ir.Value) -> ir.Node:
     return node
 
 
-def _emit(op: Any, like: ir.Node, inputs: Sequence[ir.Value | None], group: Group) -> ir.Value:
-    result: ir.Value = getattr(op, like.op_type)(*inputs, _domain=OURS, **like.attributes)
-    _node_of(result).meta["group"] = group
-    return result
-
-
 def _per_tensor_source(value: ir.Value | None) -> tuple[ir.Value, Quantization]:
     source = dequantized(value)
     if not source or not source[1].is_per_tensor or not source[1].may_be_bytes:
@@ -237,48 +282,3 @@ def _refusal_before(value: ir.Value | None, reason: str) -> Refusal:
         refusal: Refusal = node.meta["refusal"]
         return Refusal(f"of its DequantizeLinear: {refusal.reason}", advice=refusal.advice)
     return Refusal(reason, advice=_ADVICE)
-
-
-def _quantized_constant(
-    graph: WorkingGraph, value: ir.Value | None, what: str
-) -> QuantizedConstant | None:
-    node = value.producer() if value else None
-    if node and is_op(node, "", "Transpose"):
-        if not (before := _quantized_constant(graph, node.inputs[0], what)):
-            return None
-        rank = before.values.ndim
-        order = list(attribute(node, "perm", range(rank)[::-1]))
-        axis = order.index(before.quantization.axis % rank)
-        values = before.values.transpose(order)
-        return QuantizedConstant(values, replace(before.quantization, axis=axis))
-    if value and node and is_op(node, "", "Reshape", "Flatten", "Squeeze", "Unsqueeze"):
-        if not (before := _quantized_constant(graph, node.inputs[0], what)):
-            return None
-        shape, quantization = (
-            graph.constants.value(graph.name(value), what).shape,
-            before.quantization,
-        )
-        if not quantization.is_per_tensor:
-            quantization = replace(quantization, axis=_same_axis(before, shape))
-        return QuantizedConstant(before.values.reshape(shape), quantization)
-    source = dequantized(value)
-    if not source:
-        return None
-    return QuantizedConstant(graph.constants.value(graph.name(source[0]), what), source[1])
-
-
-def _same_axis(constant: QuantizedConstant, shape: tuple[int, ...]) -> int:
-    """Return the axis along which the scales lie once the constant has another shape."""
-    old = constant.values.shape
-    axis = constant.quantization.axis % len(old)
-    for candidate, extent in enumerate(shape):
-        if (extent, math.prod(shape[:candidate])) == (old[axis], math.prod(old[:axis])):
-            return candidate
-    raise Refusal("its weights are reshaped across the axis of their scales")
-
-
-def _bias(graph: WorkingGraph, value: ir.Value | None) -> QuantizedConstant | Array | None:
-    if value is None:
-        return None
-    quantized = _quantized_constant(graph, value, "bias")
-    return quantized or graph.constants.value(graph.name(value), "bias")

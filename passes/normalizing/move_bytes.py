@@ -9,14 +9,16 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from onnxopt.passes.manager import Pass
 from onnxopt.passes.normalizing.normal_form import (
     Quantization,
     dequantized,
     quantization_node,
     quantization_of,
 )
+from onnxopt.passes.normalizing.spell_as_qdq import ONE_SPELLING
 from onnxopt.passes.refusal import Refusal, reading_a_node
-from onnxopt.passes.working_graph import OURS, WorkingGraph, attribute, is_op
+from onnxopt.passes.working_graph import ALL_READ, OURS, WorkingGraph, attribute, inherit, is_op
 
 _READ_ALL = (
     "Concat", "DepthToSpace", "Expand", "Flatten", "GlobalMaxPool", "MaxPool", "Pad", "ReduceMax",
@@ -25,7 +27,7 @@ _READ_ALL = (
 _READ_PART = ("Gather", "Slice", "Split")
 
 
-def sink_dequantize(graph: WorkingGraph) -> None:
+def _sink(graph: WorkingGraph) -> None:
     """Turn `op(Dequantize(x))` into `Dequantize(op(x))`."""
     for node in list(graph.graph):
         count, fill = _data_inputs(graph, node)
@@ -39,13 +41,16 @@ def sink_dequantize(graph: WorkingGraph) -> None:
         if all(_commutes(q) and q.same_as(quantization) for _, q in sources):
             moved = _on_bytes(node, [x for x, _ in sources], int(quantization.zero_point))
             after = [quantization_node("Dequantize", y, quantization) for y in moved.outputs]
+            before = [value.producer() for value in node.inputs[:count] if value]
+            for dequantize in after:
+                inherit(dequantize, *before)
             graph.replace(node, [moved, *after], [n.outputs[0] for n in after])
     graph.remove_unread()
 
 
-def raise_quantize(graph: WorkingGraph) -> bool:
-    """Turn `Quantize(op(x))` into `op(Quantize(x))`, and tell whether any was turned."""
-    pending, changed = [node for node in graph.graph if is_op(node, OURS, "Quantize")], False
+def _raise(graph: WorkingGraph) -> None:
+    """Turn `Quantize(op(x))` into `op(Quantize(x))`."""
+    pending = [node for node in graph.graph if is_op(node, OURS, "Quantize")]
     while pending:
         node = pending.pop()
         x, quantization = node.inputs[0], quantization_of(node)
@@ -57,11 +62,20 @@ def raise_quantize(graph: WorkingGraph) -> bool:
             continue
         raised = [quantization_node("Quantize", v, quantization) for v in before.inputs[:count]]
         moved = _on_bytes(before, [n.outputs[0] for n in raised], int(quantization.quantize(fill)))
+        if count == 1:
+            inherit(raised[0], node)
+        else:  # reports list it once, with the node that joins its parts
+            inherit(moved, before, node)
         graph.replace(node, [*raised, moved], moved.outputs)
         graph.graph.remove(before, safe=True)
         pending += raised
-        changed = True
-    return changed
+
+
+sink_dequantize = Pass("sink_dequantize", _sink, requires=(ONE_SPELLING,), ensures=(ALL_READ,))
+# A reader that nothing needs would make a value look shared, and hold its Quantize back.
+raise_quantize = Pass(
+    "raise_quantize", _raise, requires=(ONE_SPELLING, ALL_READ), ensures=(ALL_READ,)
+)
 
 
 def _commutes(quantization: Quantization) -> bool:
@@ -74,11 +88,11 @@ def _is_shared(value: ir.Value | None) -> bool:
 
 def _on_bytes(node: ir.Node, data: list[ir.Value], fill: int) -> ir.Node:
     inputs = [*data, *node.inputs[len(data) :]]
-    twin = ir.Node(
+    moved = ir.Node(
         "", node.op_type, inputs, node.attributes.values(), num_outputs=len(node.outputs)
     )
-    twin.meta["fill"] = fill
-    return twin
+    moved.meta["fill"] = fill
+    return inherit(moved, node)
 
 
 def _data_inputs(graph: WorkingGraph, node: ir.Node) -> tuple[int, float]:

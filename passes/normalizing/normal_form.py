@@ -29,6 +29,12 @@ class Quantization:
     integer_type: DType | None  # None where only the quantized tensor can tell
     float_type: DType
 
+    def __str__(self) -> str:
+        kind = "integers" if self.integer_type is None else self.integer_type.name
+        if self.is_per_tensor:
+            return f"{kind}({self.scale:g}, {self.zero_point})"
+        return f"{kind}({max(self.scale.size, self.zero_point.size)} along axis {self.axis})"
+
     @property
     def is_per_tensor(self) -> bool:
         return self.scale.ndim == self.zero_point.ndim == 0
@@ -71,6 +77,9 @@ class QuantizedConstant:
     values: Array
     quantization: Quantization
 
+    def __str__(self) -> str:
+        return f"{_shape_text(self.values)}{self.quantization}"
+
 
 @dataclass(frozen=True, eq=False)
 class Group:
@@ -80,6 +89,20 @@ class Group:
     output: Quantization | None = None
     weights: QuantizedConstant | None = None
     bias: QuantizedConstant | Array | None = None
+
+    def __str__(self) -> str:
+        words = [str(quantization) for quantization in self.inputs]
+        if self.weights:
+            words.append(f"weights={self.weights}")
+        if isinstance(self.bias, np.ndarray):
+            words.append(f"bias={_shape_text(self.bias)}{self.bias.dtype}")
+        elif self.bias:
+            words.append(f"bias={self.bias}")
+        return f"{' '.join(words)} -> {self.output or self.inputs[0].float_type}"
+
+
+def _shape_text(array: Array) -> str:
+    return f"[{','.join(map(str, array.shape))}]"
 
 
 def read_quantization(

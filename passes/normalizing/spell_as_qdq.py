@@ -16,6 +16,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxopt.custom_ops.ir.tensor import INT32, UINT8
+from onnxopt.passes.manager import Pass, Property
 from onnxopt.passes.normalizing.normal_form import (
     Quantization,
     dtype_of,
@@ -24,21 +25,36 @@ from onnxopt.passes.normalizing.normal_form import (
     read_quantization,
 )
 from onnxopt.passes.refusal import Refusal, reading_a_node
-from onnxopt.passes.working_graph import OURS, WorkingGraph, attribute, is_op, operand
+from onnxopt.passes.working_graph import OURS, WorkingGraph, attribute, inherit, is_op, operand
 
 
-def spell_as_qdq(graph: WorkingGraph) -> None:
-    """Rewrite the graph."""
-    for node in list(graph.graph):
-        if node.domain in ("", "com.microsoft") and node.op_type in SPELLINGS:
-            try:
-                with reading_a_node():
-                    (_,) = node.outputs
-                    nodes = SPELLINGS[node.op_type](graph, node)
-            except Refusal as refusal:
-                node.meta["refusal"] = refusal
-            else:
-                graph.replace(node, nodes, nodes[-1].outputs)
+def _to_spell(graph: WorkingGraph) -> list[ir.Node]:
+    return [
+        node
+        for node in graph.graph
+        if node.domain in ("", "com.microsoft") and node.op_type in SPELLINGS
+        if "refusal" not in node.meta
+    ]
+
+
+def _spell(graph: WorkingGraph) -> None:
+    for node in _to_spell(graph):
+        try:
+            with reading_a_node():
+                if len(node.outputs) != 1:
+                    raise Refusal(f"it has {len(node.outputs)} outputs", malformed=True)
+                nodes = SPELLINGS[node.op_type](graph, node)
+        except Refusal as refusal:
+            node.meta["refusal"] = refusal
+        else:
+            graph.replace(node, nodes, nodes[-1].outputs)
+
+
+ONE_SPELLING = Property[WorkingGraph](
+    "every quantized operator is spelled with Quantize and Dequantize, or has been refused",
+    lambda graph: not _to_spell(graph),
+)
+spell_as_qdq = Pass("spell_as_qdq", _spell, ensures=(ONE_SPELLING,))
 
 
 def _read_input(graph: WorkingGraph, node: ir.Node, position: int, axis: int = 1) -> Quantization:
@@ -58,14 +74,14 @@ def _quantize(graph: WorkingGraph, node: ir.Node) -> list[ir.Node]:
     if quantization.integer_type is None:
         declared = attribute(node, "output_dtype", 0)
         quantization = replace(quantization, integer_type=dtype_of(declared) if declared else UINT8)
-    return [quantization_node("Quantize", node.inputs[0], quantization)]
+    return [inherit(quantization_node("Quantize", node.inputs[0], quantization), node)]
 
 
 def _dequantize(graph: WorkingGraph, node: ir.Node) -> list[ir.Node]:
     quantization = _read_input(graph, node, 0, attribute(node, "axis", 1))
     if declared := attribute(node, "output_dtype", 0):
         quantization = replace(quantization, float_type=dtype_of(declared))
-    return [quantization_node("Dequantize", node.inputs[0], quantization)]
+    return [inherit(quantization_node("Dequantize", node.inputs[0], quantization), node)]
 
 
 def _group(
@@ -80,7 +96,7 @@ def _group(
     nodes = [quantization_node("Dequantize", node.inputs[i], q) for i, q in inputs]
     op_type = node.op_type.removeprefix("QLinear").removeprefix("Q")
     attributes = [a for name, a in node.attributes.items() if name != "channels_last"]
-    nodes.append(ir.Node("", op_type, [n.outputs[0] for n in nodes], attributes))
+    nodes.append(inherit(ir.Node("", op_type, [n.outputs[0] for n in nodes], attributes), node))
     if output:  # an omitted zero point means zero, of the input's type
         output = replace(output, integer_type=output.integer_type or inputs[0][1].integer_type)
         if output.integer_type is None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -194,7 +195,7 @@ def _identity(site: Site) -> Tensor:
         raise Refusal("it is in training mode")
     y = site.emit(as_expr(x), x.dtype, x.shape, role="copy")
     if padding := site.values.paddings.get(x):
-        site.values.paddings[y] = padding
+        site.values.paddings[y] = replace(padding, nodes=(*padding.nodes, *site.source_nodes))
     return y
 
 

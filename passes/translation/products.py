@@ -167,6 +167,7 @@ def _conv(site: Site) -> Tensor:
     if padding and is_spatial and (group.inputs[0].zero_point == padding.fill).all():
         x = padding.source  # padding with the zero point is what the window does
         site.shape_sources += padding.shape_sources
+        site.source_nodes = (*padding.nodes, *site.source_nodes)
         before = tuple(map(operator.add, window.pads_before, padding.before[2:]))
         after = tuple(map(operator.add, window.pads_after, padding.after[2:]))
         window = replace(window, pads_before=before, pads_after=after)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from onnxopt.custom_ops.ir.expressions import Expr, apply, as_expr, byte_to_float, round_to_byte
+from onnxopt.custom_ops.ir.ops import Conversion
 from onnxopt.custom_ops.ir.sizes import Shape
 from onnxopt.custom_ops.ir.tensor import BYTES, FLOAT32, FLOATS, Array, DType, Tensor
 from onnxopt.passes.normalizing.normal_form import Quantization, quantization_of
@@ -30,10 +31,10 @@ def _parameters(site: Site, x: Tensor) -> tuple[Array, Array]:
 
 
 def _converted(site: Site, x: Tensor, value: Expr, dtype: DType, role: Role) -> Tensor:
-    y, quantization = site.emit(value, dtype, x.shape, role=role), quantization_of(site.node)
+    quantization, conversion = quantization_of(site.node), None
     if quantization.is_per_tensor:
-        site.values.conversions[y] = x, quantization
-    return y
+        conversion = Conversion(x, float(quantization.scale), int(quantization.zero_point))
+    return site.emit(value, dtype, x.shape, role=role, conversion=conversion)
 
 
 def _quantize(site: Site) -> Tensor:
@@ -52,9 +53,7 @@ def _dequantize(site: Site) -> Tensor:
 
 def _twin(site: Site) -> Tensor:
     x = site.input(0)
-    y = site.whole(x, x.shape)
-    site.values.twins[y] = x
-    return y
+    return site.whole(x, x.shape, role="twin")
 
 
 def _is_broadcast_innermost(x: Tensor, shape: Shape) -> bool:

@@ -77,7 +77,8 @@ def _pad(site: Site) -> Tensor:
     fill = given.astype(x.dtype).flat[0]
     y = site.emit(where(inside, _sample(x, indices), fill), x.dtype, shape)
     if grows:
-        site.values.paddings[y] = Padding(x, before, after, float(fill), tuple(site.shape_sources))
+        sources = tuple(site.shape_sources)
+        site.values.paddings[y] = Padding(x, before, after, float(fill), sources, site.source_nodes)
     return y
 
 

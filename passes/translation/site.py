@@ -16,9 +16,9 @@ from onnxopt.custom_ops.ir.tensor import Array, DType, Tensor
 from onnxopt.passes.normalizing.normal_form import Group
 from onnxopt.passes.refusal import Refusal
 from onnxopt.passes.translation.values import Values
-from onnxopt.passes.working_graph import attribute, operand
+from onnxopt.passes.working_graph import attribute, operand, sources_of
 
-Role: TypeAlias = Literal["quantize", "dequantize", "copy", "other"]
+Role: TypeAlias = Literal["quantize", "dequantize", "copy", "twin", "other"]
 Translator: TypeAlias = Callable[["Site"], Tensor | Sequence[Tensor]]
 
 
@@ -34,6 +34,10 @@ class Site:
         self.ops: list[ops.FusedOp] = []
         self.requirements: list[ops.Requirement] = []
         self.shape_sources: list[Tensor] = []
+        # What computes a size needs no operator, so its reader answers for it.
+        sizes = filter(None, map(self.values.sizes_of, self.node.inputs))
+        before = dict.fromkeys(source for each in sizes for source in each.nodes)
+        self.source_nodes = (*before, *sources_of(self.node))
 
     @property
     def opset(self) -> int:
@@ -143,10 +147,12 @@ class Site:
         producer: ops.Producer | None = None,
         inputs: Sequence[Tensor] = (),
         role: Role = "other",
+        conversion: ops.Conversion | None = None,
     ) -> Tensor:
         """Add an operator, and return its output."""
-        stage = ops.Stage(Tensor(dtype, tuple(shape)), expression)
-        self.ops.append(ops.FusedOp(producer, tuple(inputs), (stage,), role=role))
+        stage = ops.Stage(Tensor(dtype, tuple(shape)), expression, conversion)
+        op = ops.FusedOp(producer, tuple(inputs), (stage,), role=role, nodes=self.source_nodes)
+        self.ops.append(op)
         return stage.output
 
     def move(
@@ -158,9 +164,10 @@ class Site:
     def reshape(self, x: Tensor, shape: Sequence[Dim]) -> Tensor:
         return self.move(ops.Reshape(), [x], shape)
 
-    def whole(self, x: Tensor, shape: Sequence[Dim]) -> Tensor:
+    def whole(self, x: Tensor, shape: Sequence[Dim], role: Role = "other") -> Tensor:
         """Add a view of all of `x`, whose sizes may be spelled in another way."""
-        return self.move(ops.Slice((0,) * x.rank, (1,) * x.rank), [x], shape)
+        everything = ops.Slice((0,) * x.rank, (1,) * x.rank)
+        return self.emit(Result(), x.dtype, shape, everything, [x], role)
 
     def transpose(self, x: Tensor, order: Sequence[int]) -> Tensor:
         return self.move(ops.Transpose(tuple(order)), [x], [x.shape[axis] for axis in order])

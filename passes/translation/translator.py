@@ -67,7 +67,7 @@ def translate(graph: WorkingGraph, can_run: CanRun) -> Translation:
         site = Site(node, values, _label(graph, node))
         if followed := follow_sizes(site):
             for value, sizes in zip(node.outputs, followed, strict=True):
-                values.sizes[graph.name(value)] = sizes
+                values.sizes[graph.name(value)] = replace(sizes, nodes=site.source_nodes)
                 values.define(value, Tensor(sizes.dtype, sizes.array.shape))
             continue
         try:

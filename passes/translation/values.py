@@ -9,10 +9,11 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from onnxopt.custom_ops.ir.ops import SourceNode
 from onnxopt.custom_ops.ir.sizes import Dim, Formula, Shape, symbol, symbol_name
 from onnxopt.custom_ops.ir.tensor import Array, DType, Tensor
 from onnxopt.models.graph_index import is_name
-from onnxopt.passes.normalizing.normal_form import Quantization, dtype_of
+from onnxopt.passes.normalizing.normal_form import dtype_of
 from onnxopt.passes.refusal import Refusal
 from onnxopt.passes.working_graph import WorkingGraph
 
@@ -30,6 +31,7 @@ class Sizes:
     array: Array  # of `Dim` if it has any that is not known yet, and else of `dtype`
     dtype: DType
     sources: tuple[Tensor, ...]
+    nodes: tuple[SourceNode, ...] = ()  # those that compute it
 
     @staticmethod
     def of(array: Array, dtype: DType, sources: list[Tensor]) -> Sizes:
@@ -51,6 +53,7 @@ class Padding:
     after: Shape
     fill: float
     shape_sources: tuple[Tensor, ...]
+    nodes: tuple[SourceNode, ...]
 
 
 class Values:
@@ -62,9 +65,6 @@ class Values:
         self.named: dict[str, Tensor] = {}
         self.origins: dict[str, tuple[Tensor, int]] = {}  # the first place of each symbol
         self.sizes: dict[str, Sizes] = {}
-        # What each Quantize or Dequantize with one scale reads, and how it converts that.
-        self.conversions: dict[Tensor, tuple[Tensor, Quantization]] = {}
-        self.twins: dict[Tensor, Tensor] = {}  # each repeated quantization, and the first
         self.paddings: dict[Tensor, Padding] = {}
         self._unnamed: dict[ir.Value, Tensor | Refusal] = {}
         self._declared = {value.name: value.type for value in (*proto.value_info, *proto.output)}

@@ -1,0 +1,60 @@
+"""Read the constants of a product, through the views that exporters put after `Dequantize`."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from onnxopt.custom_ops.ir.tensor import Array
+from onnxopt.passes.normalizing.normal_form import QuantizedConstant, dequantized
+from onnxopt.passes.refusal import Refusal
+from onnxopt.passes.working_graph import WorkingGraph, attribute, is_op
+
+
+def quantized_constant(
+    graph: WorkingGraph, value: ir.Value | None, what: str
+) -> QuantizedConstant | None:
+    """Return the integers that a constant is dequantized from, or None if it is not."""
+    node = value.producer() if value else None
+    if node and is_op(node, "", "Transpose"):
+        if not (before := quantized_constant(graph, node.inputs[0], what)):
+            return None
+        rank = before.values.ndim
+        order = list(attribute(node, "perm", range(rank)[::-1]))
+        axis = order.index(before.quantization.axis % rank)
+        values = before.values.transpose(order)
+        return QuantizedConstant(values, replace(before.quantization, axis=axis))
+    if value and node and is_op(node, "", "Reshape", "Flatten", "Squeeze", "Unsqueeze"):
+        if not (before := quantized_constant(graph, node.inputs[0], what)):
+            return None
+        shape, quantization = (
+            graph.constants.value(graph.name(value), what).shape,
+            before.quantization,
+        )
+        if not quantization.is_per_tensor:
+            quantization = replace(quantization, axis=_same_axis(before, shape))
+        return QuantizedConstant(before.values.reshape(shape), quantization)
+    source = dequantized(value)
+    if not source:
+        return None
+    return QuantizedConstant(graph.constants.value(graph.name(source[0]), what), source[1])
+
+
+def _same_axis(constant: QuantizedConstant, shape: tuple[int, ...]) -> int:
+    """Return the axis along which the scales lie once the constant has another shape."""
+    old = constant.values.shape
+    axis = constant.quantization.axis % len(old)
+    for candidate, extent in enumerate(shape):
+        if (extent, math.prod(shape[:candidate])) == (old[axis], math.prod(old[:axis])):
+            return candidate
+    raise Refusal("its weights are reshaped across the axis of their scales")
+
+
+def read_bias(graph: WorkingGraph, value: ir.Value | None) -> QuantizedConstant | Array | None:
+    """Return a bias as it is stored: quantized, or as floats."""
+    if value is None:
+        return None
+    quantized = quantized_constant(graph, value, "bias")
+    return quantized or graph.constants.value(graph.name(value), "bias")
