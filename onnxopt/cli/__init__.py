@@ -1,93 +1,35 @@
-"""The entry points `onnxopt` and `optimize-model`. `docs/cli.md` is their manual."""
+"""The entry points `onnxopt` and `optimize-model`. `docs/cli.md` is their manual.
 
-from __future__ import annotations
+Nothing slow is imported here: until `_start` runs, Ctrl-C ends in a traceback.
+"""
 
-import importlib.metadata
+import os
 import signal
 import sys
-import warnings
-from typing import Annotated, Any
 
-import onnxruntime as ort
-import typer
-
-from onnxopt.cli import bench, cases, demo, doctor, inspect, optimize, validate
-from onnxopt.cli.output import error_console, plain, say
-from onnxopt.errors import OnnxOptError, UnavailableError
-
-_SETTINGS: dict[str, Any] = {
-    "add_completion": False,
-    "pretty_exceptions_enable": False,
-    "context_settings": {"help_option_names": ["-h", "--help"]},
-}
-
-
-def _show_version(wanted: bool) -> None:
-    if wanted:
-        say(f"onnxopt {importlib.metadata.version('onnxopt')}")
-        raise typer.Exit
-
-
-def _root(
-    version: Annotated[
-        bool,
-        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
-    ] = False,
-) -> None:
-    """Run int8 ONNX models on NVIDIA GPUs inside ONNX Runtime, exactly and fast.
-
-    Exit status: 0 success, 1 a check failed, 2 bad input, 3 this machine cannot do it.
-    """
-
-
-def application() -> typer.Typer:
-    """Return `onnxopt` with all its commands."""
-    app = typer.Typer(callback=_root, no_args_is_help=True, **_SETTINGS)
-    app.command("optimize")(optimize.optimize_command)
-    app.command("inspect")(inspect.inspect_command)
-    app.command("validate")(validate.validate_command)
-    app.command("bench")(bench.bench_command)
-    app.command("doctor")(doctor.doctor_command)
-    app.command("demo")(demo.demo_command)
-    app.add_typer(cases.app, name="cases")
-    return app
+_INTERRUPTED = 128 + signal.SIGINT
 
 
 def main() -> None:
     """Run `onnxopt`."""
-    _run(application(), "onnxopt")
+    _start("onnxopt")
 
 
 def optimize_model() -> None:
     """Run `optimize-model`, which is `onnxopt optimize`."""
-    app = typer.Typer(**_SETTINGS)
-    app.command(no_args_is_help=True)(optimize.optimize_command)
-    _run(app, "optimize-model")
+    _start("optimize-model")
 
 
-def _run(app: typer.Typer, name: str) -> None:
-    ort.set_default_logger_severity(4)  # what it would log reaches the user in our own message
-    # An exception, unlike the signal's default, removes staged files and ends the workers.
-    earlier = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+def _start(program: str) -> None:
+    # A compiled module turns an interrupt of its import into an ImportError, or aborts. There is
+    # nothing to clean up yet, so the process just ends.
+    earlier = signal.getsignal(signal.SIGINT)
+    if earlier is signal.default_int_handler:
+        signal.signal(signal.SIGINT, lambda number, frame: os._exit(_INTERRUPTED))
+    from onnxopt.cli.application import run
+
     try:
-        with warnings.catch_warnings():
-            warnings.showwarning = _show_warning
-            app(prog_name=name)
-    except MemoryError:
-        _fail(UnavailableError("this machine ran out of memory"))
-    except OnnxOptError as error:
-        _fail(error)
-    finally:
-        signal.signal(signal.SIGTERM, earlier)
-
-
-def _show_warning(message: Warning | str, *where: object, **more: object) -> None:
-    error_console.print(plain(f"warning: {message}", "yellow"), soft_wrap=True)
-
-
-def _fail(error: OnnxOptError) -> None:
-    first, *rest = str(error).split("\n")
-    error_console.print(plain("error: ", "bold red") + plain(first), soft_wrap=True)
-    for line in rest:
-        error_console.print(plain(f"  {line}"), soft_wrap=True)
-    sys.exit(error.exit_status)
+        signal.signal(signal.SIGINT, earlier)
+        run(program)
+    except KeyboardInterrupt:
+        sys.exit(_INTERRUPTED)

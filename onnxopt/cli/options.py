@@ -69,7 +69,7 @@ def check_outputs(
     outputs: Iterable[Path | None], inputs: Iterable[Path | None], models: Iterable[Model] = ()
 ) -> None:
     """Refuse, before any work, a file that cannot be written or would replace another in use."""
-    taken = {path.resolve(): "an input" for path in filter(None, inputs)}
+    taken = {atomic.real_path(path): "an input" for path in filter(None, inputs)}
     taken.update(
         (side, "an input's external data") for model in models for side in model.side_files()
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import mmap
 import weakref
@@ -13,6 +14,7 @@ import onnx
 from onnx import TensorProto
 
 from onnxopt.errors import InvalidInputError
+from onnxopt.support.atomic import real_path
 
 LFS_POINTER = b"version https://git-lfs"
 _CHUNK_BYTES = 16 << 20
@@ -106,8 +108,10 @@ def check_side_files(model: onnx.ModelProto, path: Path | None) -> None:
     folders = (path.parent.resolve(), path.resolve().parent)
     for side, end in ends.items():
         name = f"the external data file {str(side)!r}"
-        if not any(side.resolve().is_relative_to(folder) for folder in folders):
+        if not any(real_path(side).is_relative_to(folder) for folder in folders):
             raise InvalidInputError(f"{name} is outside the model's folder")
+        with contextlib.suppress(FileNotFoundError):
+            side.stat()  # raises for a loop of links, which is no missing file
         if not side.is_file():
             raise InvalidInputError(f"{name} is missing; it must travel with the model")
         with side.open("rb") as file:

@@ -34,6 +34,7 @@ MAX_FILE_BYTES = 2**31 - 1  # protobuf's limit
 _SMALL_TENSOR_BYTES = 1024  # shape inference reads such tensors, and cannot from a side file
 _PAGE_BYTES = 4096  # runtimes map a side file's tensors, which needs this alignment
 _DIGEST_DIGITS = 16
+_ORT_FORMAT = b"ORTM"  # a flatbuffer's identifier, after its first four bytes
 _MOST_COPIED_BYTES = 1 << 28
 
 
@@ -130,6 +131,11 @@ def _parse(path: Path) -> onnx.ModelProto:
         raise InvalidInputError("the file is empty")
     if data.startswith(LFS_POINTER):
         raise InvalidInputError("the file is a Git LFS pointer, not the model; run `git lfs pull`")
+    if data[4:8] == _ORT_FORMAT:
+        raise InvalidInputError(
+            "the file is in ONNX Runtime's own .ort format; give the .onnx file that it was "
+            "converted from"
+        )
     try:
         return onnx.ModelProto.FromString(data)
     except DecodeError:
@@ -181,7 +187,7 @@ def save(model: Model, path: str | os.PathLike[str]) -> None:
     else:
         earlier.discard(_save_pair(model, path))
     for side in earlier:
-        if side.resolve() not in sources:
+        if atomic.real_path(side) not in sources:
             side.unlink(missing_ok=True)
 
 

@@ -16,9 +16,16 @@ from onnxopt.errors import InvalidInputError, UnavailableError
 _OUT_OF_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
+def real_path(path: Path) -> Path:
+    """Follow every link. A loop is left for whoever opens the file to report."""
+    return Path(os.path.realpath(path))  # before Python 3.13, `resolve` raises a RuntimeError
+
+
 def check_writable(path: Path) -> None:
     """Refuse a place that cannot take a file, so that a long job need not find out at its end."""
     with _explained(path):
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            path.stat()  # the tests below would take a loop of links for a missing file
         if path.is_dir():
             raise InvalidInputError(f"cannot write {path}: it is a folder")
         if not path.parent.is_dir():

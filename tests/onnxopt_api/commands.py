@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import typer.main
 
-from onnxopt import cli
+from onnxopt.cli.application import application
 
 
 def exit_status(program, *arguments):
@@ -25,5 +25,5 @@ def all_commands():
         for name, inner in getattr(command, "commands", {}).items():
             yield from walk(f"{words} {name}", inner)
 
-    found = dict(walk("onnxopt", typer.main.get_command(cli.application())))
+    found = dict(walk("onnxopt", typer.main.get_command(application())))
     return found | {"optimize-model": found["onnxopt optimize"]}
