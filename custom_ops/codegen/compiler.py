@@ -1,23 +1,26 @@
-"""Compile kernels ahead of time, in parallel. Triton's own cache keeps the results."""
+"""Compile kernels ahead of time, in parallel, unless the cache has them."""
 
 from __future__ import annotations
 
-import functools
-import hashlib
+import base64
+import json
 import os
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import asdict, dataclass
 from typing import Self
 
+from onnxopt.custom_ops.codegen import compiler_cache
+from onnxopt.custom_ops.codegen.compiler_cache import source_digest as source_digest
+from onnxopt.custom_ops.codegen.targets import ARCHS as ARCHS
+from onnxopt.custom_ops.codegen.targets import capability as capability
+from onnxopt.custom_ops.codegen.targets import is_portable
 from onnxopt.custom_ops.ir.plan import Binary, Kernel, Span
 from onnxopt.support.progress import Progress, silent
 from onnxopt.support.worker import ONE_THREAD, Worker
 
 PORTABLE = "compute_80"
-ARCHS = ("sm_80", "sm_86", "sm_87", "sm_89", "sm_90", "sm_100", "sm_103", "sm_120", "sm_121")
 _MOST_PROCESSES = 16
 # Line tables would put this machine's paths into the model.
 _ENVIRONMENT = {**ONE_THREAD, "TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
@@ -28,7 +31,7 @@ class Compiled:
     """One kernel, compiled for one architecture."""
 
     ptx: str
-    cubin: bytes
+    cubin: bytes  # empty for a portable target
     entry: str
     threads: int
     shared_bytes: int
@@ -36,25 +39,25 @@ class Compiled:
 
     def code(self, arch: str) -> bytes:
         """Return what a target called `arch` holds."""
-        return self.ptx.encode() if arch.startswith("compute_") else self.cubin
+        return self.ptx.encode() if is_portable(arch) else self.cubin
 
     def binary(self, code: Span) -> Binary:
         """Return the plan's record of this kernel, given where its code is stored."""
-        return Binary(code, self.entry, self.threads, self.shared_bytes, self.null_pointers)
+        waits = "griddepcontrol.wait" in self.ptx
+        return Binary(code, self.entry, self.threads, self.shared_bytes, self.null_pointers, waits)
 
+    def to_text(self) -> str:
+        """Return it as the cache keeps it."""
+        return json.dumps({**asdict(self), "cubin": base64.b64encode(self.cubin).decode()})
 
-def capability(arch: str) -> int:
-    """Return the compute capability that `arch` names: 90 for "sm_90"."""
-    return int(arch.partition("_")[2])
-
-
-@functools.cache
-def source_digest() -> str:
-    """Return a hash of every kernel's source, and of how it is compiled."""
-    folder = Path(__file__).parent
-    files = [*sorted(folder.parent.glob("kernels/*.py")), folder / "instructions.py"]
-    files.append(folder / "compiler_worker.py")
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:24]
+    @staticmethod
+    def from_text(text: str) -> Compiled | None:
+        """Read what the cache kept. An empty or damaged entry gives None."""
+        try:
+            fields = json.loads(text)
+            return Compiled(**{**fields, "cubin": base64.b64decode(fields["cubin"])})
+        except (ValueError, KeyError, TypeError):
+            return None
 
 
 class Compiler:
@@ -80,6 +83,8 @@ class Compiler:
         return self._jobs[kernel, arch]
 
     def _compile(self, kernel: Kernel, arch: str) -> Compiled:
+        if kept := Compiled.from_text(compiler_cache.read(compiler_cache.entry(kernel, arch))):
+            return kept
         thread = threading.get_ident()
         if thread not in self._workers:
             self._workers[thread] = Worker(
@@ -94,7 +99,7 @@ def compile_kernels(
 ) -> list[Compiled]:
     """Compile each kernel for its architecture."""
     # The PTX that a cubin was assembled from serves as it is.
-    assembled = {capability(arch): arch for _, arch in jobs if arch.startswith("sm_")}
+    assembled = {capability(arch): arch for _, arch in jobs if not is_portable(arch)}
     with Compiler(min(_MOST_PROCESSES, 1 + len(jobs) // 4)) as compiler:
         futures = [compiler.submit(k, assembled.get(capability(arch), arch)) for k, arch in jobs]
         for done, future in enumerate(unique := dict.fromkeys(futures)):
