@@ -4,17 +4,39 @@ import pytest
 
 from onnxopt.custom_ops.devices.cuda_device import gpus
 
+NEED_A_GPU = pytest.StashKey[int]()
+
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the long sweeps")
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
+    """Deselect what this run was never going to do, so that a skip always deserves a look."""
+    kept, left_out, need_a_gpu = [], [], 0
     for item in items:
-        if item.get_closest_marker("gpu") and not gpus():
-            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
-        elif item.get_closest_marker("slow") and not config.getoption("--slow"):
-            item.add_marker(pytest.mark.skip(reason="runs with --slow"))
+        lacks_gpu = bool(item.get_closest_marker("gpu")) and not gpus()
+        too_slow = item.get_closest_marker("slow") and not config.getoption("--slow")
+        need_a_gpu += lacks_gpu
+        (left_out if lacks_gpu or too_slow else kept).append(item)
+    items[:] = kept
+    config.hook.pytest_deselected(items=left_out)
+    config.stash[NEED_A_GPU] = need_a_gpu
+    if hasattr(config, "workeroutput"):
+        config.workeroutput["need_a_gpu"] = need_a_gpu
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(node):
+    """In a parallel run only the workers collect, and each finds the same tests."""
+    if count := getattr(node, "workeroutput", {}).get("need_a_gpu"):
+        node.config.stash[NEED_A_GPU] = count
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if count := config.stash.get(NEED_A_GPU, 0):
+        terminalreporter.line(f"Tests that need an NVIDIA GPU, and did not run: {count}.")
 
 
 @pytest.hookimpl(wrapper=True)
