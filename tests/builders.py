@@ -2,6 +2,8 @@
 
 import numpy as np
 import onnx
+import onnx_ir as ir
+import onnxscript
 from onnx import helper, numpy_helper
 
 MICROSOFT_OPS = {
@@ -21,18 +23,30 @@ def random_data(rng, dtype, shape):
     return np.asarray(rng.integers(max(limits.min, -1000), min(limits.max, 1000) + 1, shape), dtype)
 
 
-class GraphBuilder:
+class GraphBuilder(onnxscript.BuilderBase):
     """`b.Relu(x)` adds a node and returns its output's name.
 
     An operand is a tensor's name, None for an omitted one, or data, which becomes an initializer.
     Python floats become float32, and Python integers int64.
+
+    None of onnxscript's checks is on, and `nodes` holds protos, so a test can break any rule.
     """
 
     def __init__(self, opset=19, seed=0):
+        super().__init__()
         self.opset = opset
         self.rng = np.random.default_rng(seed)
         self.nodes, self.inputs, self.initializers = [], [], []
         self.feeds = {}
+
+    def _add_node(self, node):
+        self.nodes.append(ir.to_proto(node))
+
+    def _add_initializer(self, value):
+        self.initializers.append(numpy_helper.from_array(value.const_value.numpy(), value.name))
+
+    def _record_opset(self, domain, version):
+        """`model` reads the domains off the nodes, which a test may have changed."""
 
     def input(self, dtype, shape, *, declared=None, data=None):
         """Add an input, and random data of `shape` to `feeds`. `declared` may name dimensions."""
@@ -50,24 +64,29 @@ class GraphBuilder:
         array = np.asarray(data)
         if array.dtype == np.float64 and not isinstance(data, np.ndarray | np.generic):
             array = array.astype(np.float32)
-        name = f"c{len(self.initializers)}"
-        self.initializers.append(numpy_helper.from_array(array, name))
-        return name
+        return self.initializer(ir.Tensor(array), f"c{len(self.initializers)}").name
 
     def node(self, op_type, *operands, outputs=1, domain=None, **attributes):
-        inputs = [
-            "" if x is None else x if isinstance(x, str) else self.constant(x) for x in operands
-        ]
-        while inputs and not inputs[-1]:
+        inputs = [self._value(operand) for operand in operands]
+        while inputs and inputs[-1] is None:
             inputs.pop()
         name = f"{op_type.lower()}{len(self.nodes)}"
         names = [name] if outputs == 1 else [f"{name}_{i}" for i in range(outputs)]
-        if domain is None and op_type in MICROSOFT_OPS:
-            domain = "com.microsoft"
-        self.nodes.append(
-            helper.make_node(op_type, inputs, names, name, None, domain, **attributes)
-        )
+        if domain is None:
+            domain = "com.microsoft" if op_type in MICROSOFT_OPS else ""
+        typed = {  # ONNX's helper also takes NumPy's numbers, and lists that mix types
+            key: ir.from_proto(helper.make_attribute(key, value))
+            for key, value in sorted(attributes.items())
+            if value is not None
+        }
+        self.call_op(op_type, inputs, typed, domain=domain, outputs=names, name=name)
         return name if outputs == 1 else names
+
+    def _value(self, operand):
+        if operand is None:
+            return None
+        name = operand if isinstance(operand, str) else self.constant(operand)
+        return ir.Value(name=name) if name else None
 
     def __getattr__(self, op_type):
         if not op_type[0].isupper():
