@@ -63,7 +63,7 @@ def test_numbers_within_the_json_are_not_line_numbers():
         (b"", "is empty"),
         (b"just words", "has no cases"),
         (b"\x89PNG\r\n\x1a\n\0\0", "is not text"),
-        ('{"cases": []}'.encode("utf-16")[:-1], "not valid utf-16"),
+        ('{"cases": []}'.encode("utf-16")[:-1], "is not text"),
         (b'{"cases": [\n{"name": "a"},\n]}', "line 3, column 1: .* remove the comma"),
         (b'{\n// why\n"cases": []}', "line 2, column 1: .* no comments"),
         (b'{"cases": [{"name": ', "ends too early"),

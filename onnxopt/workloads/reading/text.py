@@ -2,23 +2,17 @@
 
 from __future__ import annotations
 
-import codecs
 import json
 import re
 from pathlib import Path
 from typing import Any
 
+import charset_normalizer
+
 from onnxopt.errors import InvalidInputError
 from onnxopt.workloads.reading import limits
 
-# UTF-32 comes first, as its little-endian mark starts with that of UTF-16.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "latin_1"]
 # What web pages and editors leave in a text without showing it.
 _INVISIBLE = str.maketrans({"\xa0": " ", "\u202f": " ", "\ufeff": "", "\u200b": "", "\x1a": ""})
 _LINE_NUMBER = re.compile(r"[ \t]*([0-9]{1,7})(?:[ \t]*[:|]|[ \t]|$)")
@@ -39,16 +33,11 @@ def decode(data: bytes) -> str:
     """Return `data` as text with Unix line ends and no line numbers."""
     if len(data) > limits.FILE_BYTES:
         raise InvalidInputError(f"is larger than the limit of {limits.FILE_BYTES >> 20} MiB")
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None)
-    if encoding is None and b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    try:
-        text = data.decode(encoding or "utf-8")
-    except UnicodeDecodeError as error:
-        if encoding:
-            raise InvalidInputError(f"is not valid {encoding} at byte {error.start}") from error
-        text = data.decode("cp1252", "replace")
-    if "\0" in text:
+    # JSON is mostly punctuation, which the default threshold would take for a wrong decoding.
+    match = charset_normalizer.from_bytes(
+        data, threshold=100, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    ).best()
+    if match is None or "\0" in (text := str(match)):
         raise InvalidInputError("is not text: expected a JSON spec or a PyTorch operator log")
     text = text.translate(_INVISIBLE).replace("\r\r\n", "\n").replace("\r\n", "\n")
     text = _COLOUR_CODE.sub("", text.replace("\r", "\n"))
