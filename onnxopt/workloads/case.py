@@ -9,6 +9,8 @@ from typing import Literal
 
 import numpy as np
 
+from onnxopt.errors import InvalidInputError
+
 DTYPES = ("float16", "float32", "float64", "int8", "uint8", "int32", "int64", "bool")
 KNOBS = ("DP4A_DIRECT_SPATIAL_TILE", "DP4A_DIRECT_OC_TILE", "DP4A_DIRECT_IC_TILE")
 # What each type of metric reports per second, and how many of the counted things make one unit.
@@ -16,6 +18,14 @@ METRIC_UNITS = {"gflops": ("GFLOP/s", 1e9), "bandwidth": ("GB/s", 1e9), "rate": 
 
 Shape = tuple[int, ...]
 Tile = tuple[int, int, int]
+
+
+class UnsupportedFormError(InvalidInputError):
+    """A valid call that we build no model for. A log counts these; in a spec it is an error."""
+
+    def __init__(self, form: str) -> None:
+        super().__init__(f"no model is built for a call {form}")
+        self.form = form
 
 
 @dataclass(frozen=True)

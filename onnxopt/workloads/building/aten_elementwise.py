@@ -14,10 +14,9 @@ from onnxopt.workloads.building.signature import (
     Arguments,
     Operator,
     Parameter,
-    UnsupportedFormError,
     broadcast_axes,
 )
-from onnxopt.workloads.case import Fill
+from onnxopt.workloads.case import Fill, UnsupportedFormError
 
 # Wide enough to reach both flat ends of hardswish and ReLU6.
 EDGES = Fill("edges", (0, 4))

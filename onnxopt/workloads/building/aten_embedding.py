@@ -11,9 +11,8 @@ from onnxopt.workloads.building.signature import (
     Axis,
     Operator,
     Parameter,
-    UnsupportedFormError,
 )
-from onnxopt.workloads.case import Call, Fill, TensorSpec
+from onnxopt.workloads.case import Call, Fill, TensorSpec, UnsupportedFormError
 
 INT8_TABLE_SCALE = 0.02
 

@@ -14,9 +14,8 @@ from onnxopt.workloads.building.signature import (
     Axis,
     Operator,
     Parameter,
-    UnsupportedFormError,
 )
-from onnxopt.workloads.case import Call, Fill, Shape, TensorSpec
+from onnxopt.workloads.case import Call, Fill, Shape, TensorSpec, UnsupportedFormError
 
 # Of every input and output. As a power of two, it keeps a bias's scale an exact product.
 _SCALE = 2.0**-4

@@ -4,24 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
-from onnxopt.errors import InvalidInputError
+from onnxopt.workloads.building.graph import Graph, Operand
 from onnxopt.workloads.case import Attribute, Call, Fill
 
-if TYPE_CHECKING:
-    from onnxopt.workloads.building.graph import Graph, Operand
-
-# By parameter: a Operand for each tensor and an Attribute for the rest. What is absent has no key.
+# By parameter: an Operand for each tensor and an Attribute for the rest. What is absent has no key.
 Arguments = Mapping[str, Any]
-
-
-class UnsupportedFormError(InvalidInputError):
-    """A valid call that we build no model for. A log counts these; in a spec it is an error."""
-
-    def __init__(self, form: str) -> None:
-        super().__init__(f"no model is built for a call {form}")
-        self.form = form
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from onnxopt.workloads.building.signature import UnsupportedFormError
-from onnxopt.workloads.case import Shape
+from onnxopt.workloads.case import Shape, UnsupportedFormError
 
 
 @dataclass(frozen=True)

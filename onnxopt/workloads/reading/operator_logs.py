@@ -12,8 +12,7 @@ from typing import Any
 from onnxopt.errors import InvalidInputError
 from onnxopt.workloads.building.chains import build_chain
 from onnxopt.workloads.building.operators import OPERATORS
-from onnxopt.workloads.building.signature import UnsupportedFormError
-from onnxopt.workloads.case import Call, Case, Spec, shape_text
+from onnxopt.workloads.case import Call, Case, Spec, UnsupportedFormError, shape_text
 from onnxopt.workloads.messages import located, unknown
 from onnxopt.workloads.reading import expressions, limits
 from onnxopt.workloads.reading.calls import read_call
