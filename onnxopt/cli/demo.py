@@ -22,7 +22,8 @@ from onnxopt.cli.output import (
     say,
     write_json,
 )
-from onnxopt.cli.validate import print_validation
+from onnxopt.cli.validate import ExecutorChoice, print_validation
+from onnxopt.custom_ops.devices.executors import resolve_executor
 from onnxopt.errors import OnnxOptError
 from onnxopt.models.model_files import load, save
 from onnxopt.pipeline.inspection import InspectReport, inspect
@@ -47,11 +48,13 @@ def demo_command(
         Path | None,
         typer.Option(metavar="FOLDER", help="Write demo.onnx and demo.fast.onnx into this folder."),
     ] = None,
+    executor: ExecutorChoice = None,
     json: JsonFile = None,
 ) -> None:
     """Optimize, inspect and validate a small built-in network, and time it if there is a GPU."""
     files = [keep / "demo.onnx", keep / "demo.fast.onnx"] if keep else []
     check_outputs([json, *files], [])
+    executor = resolve_executor(executor)
     original = load(demo_model())
     with progress_bars() as progress:
         optimized = optimize_model(original, arch=arch or None, progress=progress)
@@ -60,7 +63,7 @@ def demo_command(
     inspection = inspect(optimized)
     print_inspection(inspection)
     with progress_bars() as progress:
-        validation = validate(original, optimized, progress=progress)
+        validation = validate(original, optimized, executor=executor, progress=progress)
     print_validation(validation)
     timings = None
     if validation.passed and validation.on_gpu:

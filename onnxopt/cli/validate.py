@@ -26,10 +26,19 @@ from onnxopt.cli.output import (
     write_json,
 )
 from onnxopt.cli.phrases import count, shapes_text
+from onnxopt.custom_ops.devices.executors import Executor
 from onnxopt.errors import OnnxOptError
 from onnxopt.models.model_files import load
 from onnxopt.validation.report import Agreement, KernelResult, ValidationReport
 from onnxopt.validation.validator import validate
+
+ExecutorChoice = Annotated[
+    Executor | None,
+    typer.Option(
+        "--executor",
+        help="What runs the kernels. By default a GPU, or with none the simulator.",
+    ),
+]
 
 
 def validate_command(
@@ -40,6 +49,7 @@ def validate_command(
     ] = None,
     shape: InputShapes = None,
     seed: Annotated[int, typer.Option(help="The seed of the data, without --inputs.")] = 0,
+    executor: ExecutorChoice = None,
     json: JsonFile = None,
     html: HtmlFile = None,
 ) -> None:
@@ -47,7 +57,9 @@ def validate_command(
     shapes, models = one_shape_set(shape), (load(original), load(optimized))
     check_outputs([json, html], [original, optimized, inputs], models)
     with progress_bars() as progress:
-        report = validate(*models, inputs=inputs, shape=shapes, seed=seed, progress=progress)
+        report = validate(
+            *models, inputs=inputs, shape=shapes, seed=seed, executor=executor, progress=progress
+        )
     write_json(json, "validate", report)
     write_html(html, report)
     print_validation(report)
@@ -65,6 +77,8 @@ def print_validation(report: ValidationReport) -> None:
     if report.shapes:
         source = "given" if report.seed is None else f"from seed {report.seed}"
         say(f"Inputs {source}: {shapes_text(report.shapes)}.")
+    if report.blind_spots:
+        say(report.blind_spots)
     for note in report.notes:
         say(note, "yellow")
     for failure in report.failures:

@@ -117,6 +117,8 @@ def _validation(report: ValidationReport) -> Iterator[Markup]:
     yield tag("p", f"{verdict}. Executor: {report.executor}.", class_=style)
     yield from (tag("p", failure) for failure in report.failures)
     yield tag("p", f"Inputs: {_shapes(report.shapes)}, with {data}.", class_="faint")
+    if report.blind_spots:
+        yield tag("p", report.blind_spots, class_="faint")
     yield from (tag("p", note, class_="warn") for note in report.notes)
     if report.outputs:
         rows = (line for output in report.outputs for line in _output_rows(output))

@@ -1,4 +1,4 @@
 """Check an optimized model against the stock runtime. `docs/validation.md` is the manual.
 
-Nothing here imports a pass or a kernel: the reference is ONNX Runtime on the original graph.
+The reference is ONNX Runtime on the original graph. No pass and no kernel has a part in it.
 """

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 
 import onnxruntime as ort
 
 from onnxopt.custom_ops.devices.device import Device
 from onnxopt.custom_ops.devices.execution import PlanRun
-from onnxopt.custom_ops.devices.interpreter import Interpreter
-from onnxopt.custom_ops.ir.plan import DOMAIN
+from onnxopt.custom_ops.devices.executors import open_device
 from onnxopt.custom_ops.ir.tensor import Array
 from onnxopt.errors import InvalidInputError
 from onnxopt.models.graph_index import GraphIndex, tensor_type
 from onnxopt.models.model_files import Model, ModelSource, load
 from onnxopt.models.regions import read_regions
+from onnxopt.validation.relowering import LOWERED_AGAIN, is_for_other_kernels, lower_again
 
 Stock = Callable[[GraphIndex, Mapping[str, Array], Sequence[str]], Mapping[str, Array]]
 """Runs the nodes outside the regions: from the known tensors, it computes the wanted ones."""
@@ -23,9 +24,14 @@ Stock = Callable[[GraphIndex, Mapping[str, Array], Sequence[str]], Mapping[str, 
 def interpret(model: ModelSource | Model, feeds: Mapping[str, Array]) -> list[Array]:
     """Return what `session(model).run(None, feeds)` would. It is exact, and slow."""
     loaded = load(model)
-    if not any(node.domain == DOMAIN for node in loaded.proto.graph.node):
+    regions = read_regions(loaded)
+    if is_for_other_kernels(regions):
+        warnings.warn(LOWERED_AGAIN, stacklevel=2)
+        loaded = lower_again(loaded)
+        regions = read_regions(loaded)
+    if not regions:
         raise InvalidInputError("the model has no region of onnxopt's; `inspect` says why")
-    with Interpreter(large_tiles=True) as device:
+    with open_device("interpreter") as device:
         return run_on(device, loaded, feeds, _plain_session)
 
 

@@ -57,7 +57,9 @@ class ValidationReport:
 
     passed: bool
     failures: tuple[str, ...]  # why it did not pass, the first cause first
-    executor: str  # a GPU's name, the interpreter's, or "none" where no kernel ran
+    executor: (
+        str  # the name of what ran the kernels, or "none"
+    )
     on_gpu: bool
     seed: int | None  # None where the caller gave the inputs
     shapes: dict[str, tuple[int, ...]]
@@ -65,6 +67,7 @@ class ValidationReport:
     outputs: tuple[OutputResult, ...]
     saturating_cpu: bool  # stock uint8 x int8 kernels saturate here; the reference avoids them
     notes: tuple[str, ...]
+    blind_spots: str = ""  # what the executor cannot see
 
     @property
     def first_divergence(self) -> KernelResult | None:

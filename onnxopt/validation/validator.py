@@ -8,9 +8,13 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from onnxopt.custom_ops.devices.cuda_device import CudaDevice, gpus
 from onnxopt.custom_ops.devices.device import Device
-from onnxopt.custom_ops.devices.interpreter import Interpreter
+from onnxopt.custom_ops.devices.executors import (
+    BLIND_SPOTS,
+    Executor,
+    open_device,
+    resolve_executor,
+)
 from onnxopt.errors import InvalidInputError, OnnxOptError
 from onnxopt.models.graph_index import GraphIndex, label
 from onnxopt.models.model_files import Model, ModelSource, load
@@ -21,6 +25,7 @@ from onnxopt.validation.agreement import judge_output
 from onnxopt.validation.inputs import Inputs, Shapes, make_inputs, read_inputs
 from onnxopt.validation.interpretation import run_on
 from onnxopt.validation.on_gpu import check_provider, run_provider
+from onnxopt.validation.relowering import LOWERED_AGAIN, is_for_other_kernels, lower_again
 from onnxopt.validation.report import MOSTLY_SATURATED, KernelResult, OutputResult, ValidationReport
 from onnxopt.validation.stepwise import RunFailure, StepChecker
 from onnxopt.validation.tracing import Array
@@ -36,6 +41,7 @@ def validate(
     inputs: Inputs | None = None,
     shape: Shapes | None = None,
     seed: int = 0,
+    executor: Executor | None = None,
     progress: Progress = silent,
 ) -> ValidationReport:
     """Check each kernel of `optimized`, and the whole, against the stock runtime on `original`.
@@ -47,7 +53,7 @@ def validate(
         raise InvalidInputError("give inputs or shapes, not both: the inputs have their own shapes")
     validation = _Validation(load(original), load(optimized), progress)
     if validation.compare_models():
-        validation.run(inputs, shape, seed)
+        validation.run(inputs, shape, seed, executor)
     return ValidationReport(
         passed=not validation.failures,
         failures=tuple(validation.failures),
@@ -59,6 +65,7 @@ def validate(
         outputs=tuple(validation.outputs),
         saturating_cpu=stock.cpu_saturates(),
         notes=tuple(validation.notes),
+        blind_spots=validation.blind_spots,
     )
 
 
@@ -72,7 +79,7 @@ class _Validation:
         self.original = GraphIndex(restore(original))
         self.optimized = optimized
         self.progress = progress
-        self.executor, self.on_gpu = "none", False
+        self.executor, self.on_gpu, self.blind_spots = "none", False, ""
         self.feeds: dict[str, Array] = {}
         self.kernels: list[KernelResult] = []
         self.outputs: list[OutputResult] = []
@@ -98,7 +105,9 @@ class _Validation:
             self.failures.append(f"the optimized model holds other weights: {difference}")
         return True
 
-    def run(self, inputs: Inputs | None, shape: Shapes | None, seed: int) -> None:
+    def run(
+        self, inputs: Inputs | None, shape: Shapes | None, seed: int, wanted: Executor | None
+    ) -> None:
         """Run both models."""
         if inputs is not None:
             self.feeds = read_inputs(self.original.model, inputs)
@@ -106,6 +115,8 @@ class _Validation:
         if not self.regions:
             self.notes.append("No kernel ran: the model has no region, and stays as it was.")
             return
+        archs = [target.arch for region in self.regions for target in region.plan.targets]
+        executor = resolve_executor(wanted, archs)
         self.progress("Running the original", 0, 1)
         expected = self._run_original(shape, seed, seeded=inputs is None)
         self.progress("Running the original", 1, 1)
@@ -115,13 +126,13 @@ class _Validation:
                 "wrong results here. The reference runs the equivalent uint8 x uint8 form."
             )
         self._check_without_provider()
-        compiled = all(region.plan.targets for region in self.regions)
-        self.on_gpu = compiled and bool(gpus())
-        if not self.on_gpu:
-            cause = "No GPU is present" if compiled else "The model holds no GPU code"
-            self.notes.append(f"{cause}, so the kernels' source was checked, not compiled code.")
+        self.on_gpu, self.blind_spots = executor == "gpu", BLIND_SPOTS[executor]
+        if executor == "interpreter" and is_for_other_kernels(self.regions):
+            self.optimized = lower_again(self.optimized)
+            self.regions = read_regions(self.optimized)
+            self.notes.append(LOWERED_AGAIN)
         try:
-            with CudaDevice() if self.on_gpu else Interpreter(large_tiles=True) as device:
+            with open_device(executor, progress=self.progress) as device:
                 self.executor = device.name
                 self._check_kernels(device)
                 self._check_end_to_end(device, expected)

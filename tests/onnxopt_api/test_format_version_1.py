@@ -8,9 +8,10 @@ from pathlib import Path
 import numpy as np
 import onnxruntime as ort
 import pytest
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 
 import onnxopt
+from onnxopt.validation.relowering import LOWERED_AGAIN
 from tests.provider import standin
 
 FIXTURE = Path(__file__).with_name("fixtures") / "version1.onnx"
@@ -18,11 +19,12 @@ KERNELS = {"conv", "depthwise", "direct", "elementwise", "pool", "reduce", "soft
 FEEDS = {"x0": np.random.default_rng(0).normal(0, 3, (2, 16, 6, 6)).astype(np.float32)}
 
 
-def assert_valid(optimized, *, on_gpu):
-    report = onnxopt.validate(FIXTURE, optimized, inputs=FEEDS)
+def assert_valid(optimized, *, on_gpu, executor=None):
+    report = onnxopt.validate(FIXTURE, optimized, inputs=FEEDS, executor=executor)
     assert (report.failures, report.on_gpu) == ((), on_gpu)
     assert len(report.kernels) >= len(KERNELS)
     assert not report.outputs[0].constant
+    return report
 
 
 def test_it_is_whole():
@@ -41,8 +43,21 @@ def test_it_can_be_optimized_again():
     assert_valid(onnxopt.optimize(FIXTURE, arch=()), on_gpu=False)
 
 
+def test_the_simulator_runs_its_own_code():
+    report = assert_valid(FIXTURE, on_gpu=False, executor="simulator")
+    assert "simulator" in report.executor
+    assert LOWERED_AGAIN not in report.notes
+
+
+def test_the_interpreter_lowers_it_again_and_says_so():
+    assert LOWERED_AGAIN in assert_valid(FIXTURE, on_gpu=False, executor="interpreter").notes
+    with pytest.warns(UserWarning, match="lowered again"):
+        (found,) = onnxopt.interpret(FIXTURE, FEEDS)
+    assert_array_equal(found, onnxopt.interpret(onnxopt.optimize(FIXTURE, arch=()), FEEDS)[0])
+
+
 @standin.child(large_tiles=True)
-def test_the_provider_and_todays_kernels_run_its_plan():
+def test_the_provider_runs_its_plan():
     assert_valid(FIXTURE, on_gpu=True)
     assert standin.count("cuGraphLaunch") > 0
 
