@@ -160,6 +160,7 @@ class Stage:
     output: Tensor
     expression: Expr
     conversion: Conversion | None = None
+    exact: bool = False  # given the same operands, it has the stock runtime's bits
 
     @functools.cached_property
     def loads(self) -> list[Load]:

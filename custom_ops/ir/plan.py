@@ -115,12 +115,20 @@ class Argument:
 
 @dataclass(frozen=True)
 class Launch:
-    """One kernel launch on a 1-D grid. A launch of no blocks is skipped."""
+    """One kernel launch on a 1-D grid. A launch of no blocks is skipped.
+
+    A step's launches with the same positive `variant` are one way to compute it. The input's size
+    picks one way and gives the others no blocks, but any of them is right at any size.
+    """
 
     kernel: int
     blocks: Size
     rows: Size  # what the kernel's BLOCK_ROWS tiles, so that the interpreter can use larger tiles
     arguments: tuple[Argument, ...]
+    variant: int = 0
+    full_blocks: Size | None = None  # the blocks that it takes where its variant runs
+    bytes_moved: Size | None = None  # its own share of its step's
+    operations: Size | None = None
 
 
 @dataclass(frozen=True)
@@ -137,7 +145,10 @@ class Placement:
 
 @dataclass(frozen=True)
 class SideOutput:
-    """A tensor of the original that a step stores beside its output."""
+    """A tensor of the original that a step stores beside its output.
+
+    A step lists them in the order in which it computes them, and each may follow from those before.
+    """
 
     name: str
     placement: Placement
@@ -176,6 +187,7 @@ class Plan:
     targets: tuple[Target, ...]
     steps: tuple[Step, ...]
     kernel_revision: int = 1
+    zeroed: tuple[int, ...] = ()  # the pieces of scratch that start each run as zeros
 
     def to_bytes(self) -> bytes:
         """Return the plan as it is stored in a model."""
@@ -210,6 +222,7 @@ class Plan:
         lists = self.inputs, self.outputs, self.constants, self.scratch, self.faults
         lengths = dict(zip(get_args(BufferKind), map(len, lists), strict=True))
         yield from ((buffer.index, lengths[buffer.kind]) for buffer in self.buffers)
+        yield from ((piece, len(self.scratch)) for piece in self.zeroed)
         sizes = [*self.scratch, *(check.size for check in self.checks)]
         sizes += [size for port in (*self.inputs, *self.outputs) for size in port.shape]
         for step in self.steps:
@@ -218,7 +231,8 @@ class Plan:
                 sizes += [place.offset, *place.shape, *place.strides]
                 yield place.buffer, len(self.buffers)
             for launch in step.launches:
-                sizes += [launch.blocks, launch.rows]
+                optional = launch.full_blocks, launch.bytes_moved, launch.operations
+                sizes += [launch.blocks, launch.rows, *(n for n in optional if n is not None)]
                 sizes += [argument.value for argument in launch.arguments if argument.type != "f32"]
                 yield launch.kernel, len(self.kernels)
                 yield from ((a.buffer, len(self.buffers)) for a in launch.arguments)

@@ -76,7 +76,9 @@ class Context:
         """Return the value of `size` at the first hinted shape."""
         return max(1, evaluate(size, self.hints[0]))
 
-    def launch(self, draft: Draft, stages: Sequence[Stage], output: View, when: Dim = 1) -> None:
+    def launch(
+        self, draft: Draft, stages: Sequence[Stage], output: View, when: Dim = 1, variant: int = 0
+    ) -> None:
         """Add a launch that computes `stages` into `output`, in runs where `when` is 1."""
         constants = dict(draft.constants)
         variables: list[tuple[str, KernelArgument]] = []
@@ -104,7 +106,9 @@ class Context:
         )
         index = self.builder.kernels.setdefault(kernel, len(self.builder.kernels))
         blocks, rows = self.builder.size(draft.blocks * when), self.builder.size(draft.rows)
-        self.launches.append(plan.Launch(index, blocks, rows, arguments))
+        self.launches.append(
+            plan.Launch(index, blocks, rows, arguments, variant, self.builder.size(draft.blocks))
+        )
         for count in (draft.rows, product(output.shape[axis] for axis in draft.tiling.row_axes)):
             message = "the input is too large: split the batch"
             self.requirements.append(Requirement(_MOST_ROWS - count, message))
@@ -132,4 +136,10 @@ class Context:
         reached = [1, *(is_positive(work - least + 1) for least, _ in variants[1:]), 0]
         for index, (_, drafts) in enumerate(variants):
             for draft in drafts:
-                self.launch(draft, stages, output, reached[index] - reached[index + 1])
+                self.launch(
+                    draft,
+                    stages,
+                    output,
+                    reached[index] - reached[index + 1],
+                    (index + 1) * (len(variants) > 1),
+                )

@@ -57,9 +57,7 @@ class ValidationReport:
 
     passed: bool
     failures: tuple[str, ...]  # why it did not pass, the first cause first
-    executor: (
-        str  # the name of what ran the kernels, or "none"
-    )
+    executor: str  # the name of what ran the kernels, or "none"
     on_gpu: bool
     seed: int | None  # None where the caller gave the inputs
     shapes: dict[str, tuple[int, ...]]

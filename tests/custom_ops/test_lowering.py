@@ -83,7 +83,7 @@ def test_a_plan_survives_storage_and_refuses_another_version():
     assert Plan.from_bytes(plan.to_bytes()) == plan
     data = json.loads(plan.to_bytes())
     for change, message in [
-        ({"version": 2}, "upgrade onnxopt"),
+        ({"version": 3}, "upgrade onnxopt"),
         ({"sizes": 3}, "plan.sizes is 3"),
         *(({key: data[key][:-1]}, "damaged") for key in ("sizes", "kernels", "buffers", "inputs")),
     ]:
