@@ -20,7 +20,9 @@ from onnxopt.support import atomic
 _CODEGEN = Path(__file__).parent
 _KERNELS = _CODEGEN.parent / "kernels"
 _GENERATORS = tuple(
-    _CODEGEN / f"{name}.py" for name in ("compiler_worker", "instructions", "triton_kernel")
+    file
+    for file in sorted(_CODEGEN.glob("*.py"))
+    if file.stem not in ("compiler", "compiler_cache")
 )
 # Text and not syntax, so that it also finds the imports of generated source.
 _IMPORT = re.compile(r"^from onnxopt\.custom_ops\.([\w.]+) import (\([^)]*\)|.*)", re.MULTILINE)

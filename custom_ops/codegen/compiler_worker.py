@@ -19,6 +19,7 @@ from triton.compiler import ASTSource, make_backend
 from onnxopt.custom_ops.codegen import compiler_cache, targets, triton_kernel
 from onnxopt.custom_ops.codegen.compiler import Compiled
 from onnxopt.custom_ops.ir.plan import Kernel, Parameter
+from onnxopt.custom_ops.ir.sizes import round_up
 from onnxopt.errors import UnavailableError
 from onnxopt.support import worker
 
@@ -70,7 +71,7 @@ def _compile(kernel: Kernel, arch: str) -> Compiled:
         cubin=b"" if targets.is_portable(arch) else assemble(ptx, metadata),
         entry=metadata["name"],
         threads=32 * metadata["num_warps"],
-        shared_bytes=metadata["shared"],
+        shared_bytes=_shared_bytes(kernel, metadata["shared"]),
         null_pointers=header.count(".param ") - len(kernel.parameters),
     )
 
@@ -90,7 +91,8 @@ def _source(kernel: Kernel, arch: str) -> Any:
             if value.aligned:
                 hints[path] = [["tt.divisibility", 16]]
             return value.type
-        return tuple(signature_of(item, (*path, i)) for i, item in enumerate(value))
+        items = [signature_of(item, (*path, i)) for i, item in enumerate(value)]
+        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
 
     values = triton_kernel.bind(kernel, lambda index, parameter: parameter, _Constant)
     if "DEPENDENT" in values:
@@ -126,6 +128,13 @@ def _start(
     backend.load_dialects(context)
     generators = backend.get_codegen_implementation(options)
     return source.make_ir(target, options, generators, backend.get_module_map(), context), stages
+
+
+def _shared_bytes(kernel: Kernel, for_triton: int) -> int:
+    """A kernel may keep a tile of its own at the end of shared memory."""
+    own = dict(kernel.constants).get("OWN_SHARED_BYTES", 0)
+    assert isinstance(own, int)
+    return round_up(for_triton, 16) + own if own else for_triton
 
 
 def _without_comments_and_blanks(ptx: str) -> str:
