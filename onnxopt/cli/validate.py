@@ -32,6 +32,18 @@ from onnxopt.models.model_files import load
 from onnxopt.validation.report import Agreement, KernelResult, ValidationReport
 from onnxopt.validation.validator import validate
 
+InputData = Annotated[
+    list[Path] | None,
+    typer.Option(
+        "--inputs",
+        metavar="PATH",
+        help="Real data: an .npz, .npy or .pb file, or a folder of ONNX test data; repeatable.",
+    ),
+]
+SampleLimit = Annotated[
+    int | None,
+    typer.Option("--samples", metavar="N", help="Use only the first N samples of --inputs."),
+]
 ExecutorChoice = Annotated[
     Executor | None,
     typer.Option(

@@ -1,11 +1,9 @@
-"""Input data for a model: the caller's, checked, or seeded."""
+"""Seeded data for a model's inputs."""
 
 from __future__ import annotations
 
 import math
 import os
-import zipfile
-import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -16,49 +14,21 @@ from onnxopt.errors import InvalidInputError, UnavailableError
 from onnxopt.models.graph_index import GraphIndex, is_name
 from onnxopt.models.model_files import Model
 from onnxopt.validation import tracing
+from onnxopt.validation.declared import check_shape, declared_shape, declared_type, inputs_by_name
+from onnxopt.validation.declared import required_inputs as required_inputs
 from onnxopt.validation.tracing import Array as Array
 
-Inputs = Mapping[str, Array] | str | os.PathLike[str]
 Shapes = Mapping[str, Sequence[int]]
 Use = tuple[onnx.NodeProto, int]
 
 _SAME_SHAPE = frozenset({"Cast", "DequantizeLinear", "Identity", "QuantizeLinear"})
 _WEIGHTS_POSITION = {"Conv": 1, "ConvInteger": 1, "QLinearConv": 3}
-
-
-def required_inputs(model: Model) -> list[onnx.ValueInfoProto]:
-    """Return the inputs that have no initializer to fall back on."""
-    graph = model.proto.graph
-    optional = {tensor.name for tensor in graph.initializer}
-    optional.update(tensor.values.name for tensor in graph.sparse_initializer)
-    return [value for value in graph.input if value.name not in optional]
-
-
-def read_inputs(model: Model, inputs: Inputs) -> dict[str, Array]:
-    """Return the caller's arrays, once they are known to suit the model."""
-    feeds = _read_archive(inputs) if isinstance(inputs, str | os.PathLike) else dict(inputs)
-    declared = _inputs_by_name(model, feeds)
-    for value in required_inputs(model):
-        if value.name not in feeds:
-            raise InvalidInputError(f"the data has no array for the input {value.name!r}")
-    feeds = {name: np.asarray(array, order="C") for name, array in feeds.items()}
-    for name, array in feeds.items():
-        if array.dtype != (expected := _dtype(declared[name])):
-            raise InvalidInputError(f"input {name!r} is {array.dtype}, expected {expected}")
-        _check_shape(declared[name], array.shape)
-    return feeds
-
-
-def _read_archive(path: str | os.PathLike[str]) -> dict[str, Array]:
-    try:
-        with open(path, "rb") as file:  # noqa: PTH123
-            if not zipfile.is_zipfile(file):
-                raise ValueError("it is not an .npz file; write one with numpy.savez")
-            file.seek(0)
-            with np.load(file, allow_pickle=False) as archive:
-                return {name: archive[name] for name in archive.files}
-    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
-        raise InvalidInputError(f"cannot read the inputs in {os.fspath(path)}: {error}") from error
+# For an operator and the position of its indices, the position of the table that they select from.
+_TABLES = {
+    ("Gather", 1): 0, ("GatherElements", 1): 0, ("GatherBlockQuantized", 1): 0,
+    ("EmbedLayerNormalization", 0): 2, ("EmbedLayerNormalization", 1): 4,
+    ("QEmbedLayerNormalization", 0): 2, ("QEmbedLayerNormalization", 1): 4,
+}  # fmt: skip
 
 
 def make_inputs(
@@ -75,46 +45,6 @@ def make_inputs(
     return {value.name: maker.data(value, random) for value in required_inputs(model)}
 
 
-def _inputs_by_name(model: Model, named: Mapping[str, object]) -> dict[str, onnx.ValueInfoProto]:
-    declared = {value.name: value for value in model.proto.graph.input}
-    for name in named:
-        if name not in declared:
-            known = ", ".join(repr(value.name) for value in required_inputs(model))
-            raise InvalidInputError(f"the model has no input {name!r}; it takes {known}")
-    return declared
-
-
-def _dtype(value: onnx.ValueInfoProto) -> np.dtype:
-    try:
-        return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type))
-    except KeyError:
-        raise InvalidInputError(f"input {value.name!r} is not a tensor of a known type") from None
-
-
-def _declared_shape(value: onnx.ValueInfoProto) -> list[int | str] | None:
-    """Return each dimension's size, or its name, which may be empty."""
-    if not value.type.tensor_type.HasField("shape"):
-        return None
-    return [
-        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param
-        for dim in value.type.tensor_type.shape.dim
-    ]
-
-
-def _check_shape(value: onnx.ValueInfoProto, shape: Sequence[int]) -> None:
-    declared = _declared_shape(value)
-    if declared is None:
-        declared = [""] * len(shape)
-    if len(shape) != len(declared) or any(
-        size < 0 or (isinstance(dim, int) and dim != size)
-        for dim, size in zip(declared, shape, strict=True)
-    ):
-        expected = ", ".join(str(dim) or "?" for dim in declared)
-        raise InvalidInputError(
-            f"input {value.name!r} has shape {list(shape)}, expected [{expected}]"
-        )
-
-
 class _Maker:
     """Chooses the shape and the range of each input from the nodes that read it."""
 
@@ -124,11 +54,11 @@ class _Maker:
         for node in self.index.nodes:
             for position, name in enumerate(node.input):
                 self.readers[name].append((node, position))
-        declared = _inputs_by_name(model, given)
+        declared = inputs_by_name(model, given)
         self.symbols: dict[str, int] = {}
         for name, shape in given.items():
-            _check_shape(declared[name], shape)
-            for dim, size in zip(_declared_shape(declared[name]) or (), shape, strict=False):
+            check_shape(declared[name], shape)
+            for dim, size in zip(declared_shape(declared[name]) or (), shape, strict=False):
                 if isinstance(dim, str):
                     self.symbols[dim] = size
         self.shapes = {name: tuple(shape) for name, shape in given.items()}
@@ -137,7 +67,7 @@ class _Maker:
                 self.shapes[value.name] = self._shape(value, batch, extent)
 
     def _shape(self, value: onnx.ValueInfoProto, batch: int, extent: int) -> tuple[int, ...]:
-        declared = _declared_shape(value)
+        declared = declared_shape(value)
         if declared is None:
             raise InvalidInputError(f"input {value.name!r} has no shape; give --shape or --inputs")
         shape = []
@@ -173,14 +103,22 @@ class _Maker:
 
     def data(self, value: onnx.ValueInfoProto, random: np.random.Generator) -> Array:
         """Return random data for an input."""
-        dtype, shape = _dtype(value), self.shapes[value.name]
+        dtype, shape = declared_type(value), self.shapes[value.name]
         if math.prod(shape) * 8 > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
             raise UnavailableError(f"input {value.name!r} of shape {list(shape)} exceeds memory")
-        uses = list(self._uses(value.name, tracing.MOVEMENT | {"Cast"}))
+        uses, rows = self._readers_of(value.name), self._table_rows(value.name)
+        if rows is not None and dtype.kind in "iu":
+            rows = min(rows, int(np.iinfo(dtype).max) + 1)
+            if shape and "position" in value.name.lower():
+                return np.array(np.broadcast_to(np.arange(shape[-1]) % rows, shape), dtype)
+            return np.asarray(random.integers(0, rows, shape), dtype)
+        if self._is_mask(value):
+            return _padding_mask(shape, random).astype(dtype)
         if dtype.kind == "b":
             return np.asarray(random.random(shape) < 0.5)
         if dtype.kind in "iu":
-            low, high = self._integer_range(dtype, uses)
+            limits = np.iinfo(dtype)
+            low, high = (limits.min, limits.max) if dtype.itemsize <= 2 else (1, 9)
             return np.asarray(random.integers(low, high, shape, endpoint=True), dtype)
         if dtype.kind != "f":
             raise InvalidInputError(f"input {value.name!r} is {dtype}; give data with --inputs")
@@ -196,13 +134,34 @@ class _Maker:
                 )
         return np.asarray(random.normal(0, 3, shape), dtype)
 
-    def _integer_range(self, dtype: np.dtype, uses: Sequence[Use]) -> tuple[int, int]:
-        limits = np.iinfo(dtype)
-        rows = [int(limits.max)]
-        for node, position in uses:
-            if position == 1 and node.op_type in ("Gather", "GatherElements"):
-                table, axis = self._known_shape(node.input[0]), tracing.attribute(node, "axis", 0)
+    def _readers_of(self, name: str) -> list[Use]:
+        return list(self._uses(name, tracing.MOVEMENT | {"Cast"}))
+
+    def _table_rows(self, name: str) -> int | None:
+        """Return the rows of the shortest table that an input selects from, if there is one."""
+        rows = []
+        for node, position in self._readers_of(name):
+            if (node.op_type, position) in _TABLES:
+                table = self._known_shape(node.input[_TABLES[node.op_type, position]])
+                axis = tracing.attribute(node, "axis", tracing.attribute(node, "gather_axis", 0))
                 rows.append(table[axis] if table and -len(table) <= axis < len(table) else 1)
-        if rows[1:]:
-            return 0, max(min(rows) - 1, 0)
-        return (limits.min, limits.max) if dtype.itemsize <= 2 else (1, 9)
+        return max(min(rows), 1) if rows else None
+
+    def _is_mask(self, value: onnx.ValueInfoProto) -> bool:
+        """Tell whether an input marks which tokens are padding: by its name, or by its shape."""
+        shape, dtype = self.shapes[value.name], declared_type(value)
+        tokens = [self.shapes[name] for name in self.shapes if self._table_rows(name)]
+        if len(shape) < 2:
+            return False
+        if "mask" in value.name.lower():
+            return bool(tokens) or dtype.kind != "f"
+        return shape in tokens and (dtype.kind == "b" or dtype.name in ("int32", "int64"))
+
+
+def _padding_mask(shape: tuple[int, ...], random: np.random.Generator) -> Array:
+    """Return ones followed by zeros. As in a padded batch, the first sequence is whole."""
+    length = shape[-1]
+    lengths = random.integers((length + 1) // 2, length, shape[0], endpoint=True)
+    lengths[:1] = length
+    ends = lengths.reshape(-1, *[1] * (len(shape) - 1))
+    return np.broadcast_to(np.arange(length) < ends, shape)

@@ -10,7 +10,7 @@ import onnx
 from onnxopt.models.external_data import tensors
 from onnxopt.models.graph_index import GraphIndex, label
 from onnxopt.models.model_files import Model, embed
-from onnxopt.validation.inputs import required_inputs
+from onnxopt.validation.declared import required_inputs
 
 
 def graph_difference(original: GraphIndex, other: GraphIndex) -> str | None:

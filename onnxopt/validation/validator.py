@@ -22,11 +22,12 @@ from onnxopt.models.regions import PackagedRegion, read_regions, restore
 from onnxopt.support.progress import Progress, silent
 from onnxopt.validation import sameness, stock
 from onnxopt.validation.agreement import judge_output
-from onnxopt.validation.inputs import Inputs, Shapes, make_inputs, read_inputs
+from onnxopt.validation.inputs import Shapes, make_inputs
 from onnxopt.validation.interpretation import run_on
 from onnxopt.validation.on_gpu import check_provider, run_provider
 from onnxopt.validation.relowering import LOWERED_AGAIN, is_for_other_kernels, lower_again
 from onnxopt.validation.report import MOSTLY_SATURATED, KernelResult, OutputResult, ValidationReport
+from onnxopt.validation.samples import Inputs, read_samples
 from onnxopt.validation.stepwise import RunFailure, StepChecker
 from onnxopt.validation.tracing import Array
 
@@ -110,8 +111,7 @@ class _Validation:
     ) -> None:
         """Run both models."""
         if inputs is not None:
-            self.feeds = read_inputs(self.original.model, inputs)
-            read_inputs(self.optimized, self.feeds)  # which may have frozen an initializer
+            self.feeds = read_samples(self.original.model, inputs).sets[0].feeds
         if not self.regions:
             self.notes.append("No kernel ran: the model has no region, and stays as it was.")
             return

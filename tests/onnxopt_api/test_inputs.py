@@ -4,7 +4,7 @@ from numpy.testing import assert_array_equal
 
 from onnxopt.errors import InvalidInputError, UnavailableError
 from onnxopt.models.model_files import Model
-from onnxopt.validation.inputs import make_inputs, read_inputs
+from onnxopt.validation.inputs import make_inputs
 from tests.builders import GraphBuilder
 
 
@@ -49,18 +49,22 @@ def test_a_wrong_shape_is_refused(shape, error, message):
         make_inputs(dynamic_model(), shape=shape)
 
 
-def test_given_data_is_read_and_checked(tmp_path):
-    model, path = dynamic_model(), tmp_path / "data.npz"
-    feeds = make_inputs(model)
-    np.savez(path, **feeds)
-    assert_array_equal(read_inputs(model, path)["x0"], feeds["x0"])
-    with pytest.raises(InvalidInputError, match="no array for the input 'x1'"):
-        read_inputs(model, {"x0": feeds["x0"]})
-    with pytest.raises(InvalidInputError, match="'x1' is float64, expected float32"):
-        read_inputs(model, feeds | {"x1": np.zeros((2, 1))})
-    path.write_bytes(path.read_bytes()[:1000])
-    with pytest.raises(InvalidInputError, match=r"not an \.npz file"):
-        read_inputs(model, path)
-    np.savez(path, x0=np.array([{}]))
-    with pytest.raises(InvalidInputError, match="Object arrays"):
-        read_inputs(model, path)
+@pytest.mark.parametrize(("name", "dtype"), [("x1", np.int64), ("attention_mask", np.float32)])
+def test_a_text_model_gets_token_ids_and_a_padding_mask(name, dtype):
+    b = GraphBuilder()
+    ids, mask, places = (
+        b.input(kind, (1, 1), declared=["n", "length"]) for kind in (np.int64, dtype, np.int64)
+    )
+    words, positions = (b.dq(b.random(np.uint8, (rows, 4))) for rows in (300, 512))
+    model = b.model(b.Add(b.Gather(words, ids), b.Gather(positions, places)), b.Neg(mask))
+    for old, new in ((mask, name), (places, "position_ids")):
+        next(value for value in model.graph.input if value.name == old).name = new
+        for node in model.graph.node:
+            node.input[:] = [new if x == old else x for x in node.input]
+    feeds = make_inputs(Model(model), batch=8)
+    assert 250 < feeds[ids].max() < 300
+    assert_array_equal(feeds["position_ids"], np.tile(np.arange(64), (8, 1)))
+    assert (feeds[name].dtype, set(feeds[name].flat)) == (dtype, {0, 1})
+    assert feeds[name][0].all()
+    assert feeds[name][:, :32].all()
+    assert (np.diff(feeds[name]) <= 0).all()
