@@ -24,6 +24,7 @@ from onnxopt.models.model_files import Model, ModelSource
 
 PROVIDER = "OnnxOptExecutionProvider"
 _CUDA, _CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
+_INSTALL_CUDA = "install onnxopt with its extra: `pip install '.[cuda]'`"
 _OLDEST_ORT = (1, 30)
 _MESSAGE_START = "onnxopt: "  # of every error that the provider library reports
 
@@ -67,12 +68,14 @@ def session(
     device_id: int = 0,
     stream: int | None = None,
     options: ort.SessionOptions | None = None,
+    dependent_launch: bool = True,
 ) -> ort.InferenceSession:
     """Return an InferenceSession that runs every region of an optimized model on the GPU.
 
-    It never falls back to the CPU. Nodes outside the regions go to CUDAExecutionProvider where that
-    works. `stream` is the handle of a CUDA stream to run on, such as a torch stream's
-    `cuda_stream`. `options` gains the entry that records where nodes are placed.
+    It never falls back to the CPU. Nodes outside the regions go to CUDAExecutionProvider, and a
+    warning says why if that does not work. `stream` is the handle of a CUDA stream to run on, such
+    as a torch stream's `cuda_stream`. `options` gains the entry that records where nodes are
+    placed. Without `dependent_launch`, no kernel starts before the one that it follows has ended.
     """
     # The default is left out, because ONNX Runtime logs a warning where this option is given.
     chosen = {"device_id": device_id} if _natural("device_id", device_id) else {}
@@ -89,8 +92,10 @@ def session(
         )
     _require_gpu(device_id)
 
-    providers = [(PROVIDER, chosen), (_CPU, {})]
-    if regions < len(nodes) and _cuda_provider_works(device_id):
+    ours = chosen if dependent_launch else {**chosen, "dependent_launch": 0}
+    providers = [(PROVIDER, ours), (_CPU, {})]
+    cuda_problem = cuda_provider_problem(device_id) if regions < len(nodes) else None
+    if regions < len(nodes) and cuda_problem is None:
         providers.insert(0, (_CUDA, chosen))
     source = os.fspath(model) if isinstance(model, str | os.PathLike) else _serialize(loaded)
     with _own_errors(), warnings.catch_warnings():
@@ -98,6 +103,13 @@ def session(
         warnings.filterwarnings("ignore", f"Specified provider '{PROVIDER}'")
         opened = ort.InferenceSession(source, _prepare(options), providers, enable_fallback=False)
     _prove_placement(opened, regions)
+    if cuda_problem and (lost := _nodes_on_cpu(opened)):
+        warnings.warn(
+            f"the CPU runs {len(lost)} of the model's nodes ({', '.join(sorted(set(lost)))}), "
+            f"with copies to and from the GPU, because {cuda_problem}",
+            RuntimeWarning,
+            stacklevel=2,
+        )
     return opened
 
 
@@ -130,10 +142,15 @@ def load_cuda_libraries() -> None:
 
 
 @functools.cache
-def _cuda_provider_works(device_id: int) -> bool:
-    """The GPU wheel lists the provider even where the libraries that it needs are absent."""
+def cuda_provider_problem(device_id: int = 0) -> str | None:
+    """Return why CUDAExecutionProvider does not work on this GPU and what mends that, or None."""
     if _CUDA not in ort.get_available_providers():
-        return False
+        return (
+            f"{_CUDA} is missing from this build of ONNX Runtime; "
+            f"uninstall onnxruntime, and then {_INSTALL_CUDA}"
+        )
+    # The GPU wheel lists the provider even where the libraries that it needs are absent.
+    lacks_libraries = f"{_CUDA} cannot start, most often for want of CUDA or cuDNN; {_INSTALL_CUDA}"
     load_cuda_libraries()
     # A convolution, because the provider may load and then fail for want of cuDNN.
     x, y = (onnx.helper.make_tensor_value_info(n, onnx.TensorProto.FLOAT, [1] * 4) for n in "xy")
@@ -151,8 +168,14 @@ def _cuda_provider_works(device_id: int) -> bool:
         )
         opened.run(None, {"x": np.ones([1] * 4, np.float32)})
     except Exception:  # ONNX Runtime's errors have no base class of their own
-        return False
-    return _CUDA in opened.get_providers()
+        return lacks_libraries
+    return None if _CUDA in opened.get_providers() else lacks_libraries
+
+
+def _nodes_on_cpu(opened: ort.InferenceSession) -> list[str]:
+    """Return the operator of each."""
+    parts = opened.get_provider_graph_assignment_info()
+    return [node.op_type for part in parts if part.ep_name == _CPU for node in part.get_nodes()]
 
 
 def _serialize(model: Model) -> bytes:

@@ -37,6 +37,11 @@ void BlockCache::release(CUdeviceptr address) {
   if (idle_.size() > kMaxIdleBlocks) free_oldest();
 }
 
+void BlockCache::before_reuse(std::function<void()> action) {
+  const std::lock_guard lock(mutex_);
+  before_reuse_ = std::move(action);
+}
+
 void BlockCache::trim() {
   const std::lock_guard lock(mutex_);
   keep_nothing();
@@ -54,6 +59,7 @@ BlockCache::Block BlockCache::take_idle(size_t bytes) {
     }
   }
   if (best == idle_.end()) return {};
+  if (before_reuse_) before_reuse_();
   const Block block = *best;
   idle_.erase(best);
   idle_bytes_ -= block.bytes;

@@ -2,6 +2,8 @@
 // tests/provider/test_abi.py holds every line here, and cuda_driver.h, against cuda.h.
 #pragma once
 
+#include <cstddef>
+
 namespace onnxopt::cuda {
 
 struct CUctx_st;
@@ -34,12 +36,14 @@ enum CUdevice_attribute : int {
 };
 enum CUevent_flags : int { CU_EVENT_DISABLE_TIMING = 2 };
 enum CUfunction_attribute : int { CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8 };
+enum CUgraphDependencyType : int { CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC = 1 };
 enum CUstreamCaptureMode : int { CU_STREAM_CAPTURE_MODE_RELAXED = 2 };
 enum CUstreamCaptureStatus : int { CU_STREAM_CAPTURE_STATUS_NONE = 0 };
 enum CUstream_flags : int { CU_STREAM_DEFAULT = 0 };
 
 inline const CUstream kLegacyStream = reinterpret_cast<CUstream>(1);
 inline const CUstream kPerThreadStream = reinterpret_cast<CUstream>(2);
+inline constexpr unsigned char kProgrammaticPort = 1;
 
 struct CUDA_KERNEL_NODE_PARAMS {
   CUfunction func;
@@ -54,6 +58,22 @@ struct CUDA_KERNEL_NODE_PARAMS {
   void** extra;
   CUkernel kern;
   CUcontext ctx;
+};
+
+struct CUDA_MEMSET_NODE_PARAMS {
+  CUdeviceptr dst;
+  size_t pitch;
+  unsigned value;
+  unsigned elementSize;
+  size_t width;
+  size_t height;
+};
+
+struct CUgraphEdgeData {
+  unsigned char from_port;
+  unsigned char to_port;
+  unsigned char type;
+  unsigned char reserved[5];
 };
 
 }  // namespace onnxopt::cuda

@@ -50,6 +50,8 @@ struct Driver {
   Call<CUfunction, CUfunction_attribute, int> FuncSetAttribute{"cuFuncSetAttribute"};
   Call<CUgraphNode*, CUgraph, const CUgraphNode*, size_t, const CUDA_KERNEL_NODE_PARAMS*>
       GraphAddKernelNode{"cuGraphAddKernelNode_v2"};
+  Call<CUgraphNode*, CUgraph, const CUgraphNode*, size_t, const CUDA_MEMSET_NODE_PARAMS*, CUcontext>
+      GraphAddMemsetNode{"cuGraphAddMemsetNode"};
   Call<CUgraph*, unsigned> GraphCreate{"cuGraphCreate"};
   Call<CUgraph> GraphDestroy{"cuGraphDestroy"};
   Call<CUgraphExec> GraphExecDestroy{"cuGraphExecDestroy"};
@@ -61,7 +63,6 @@ struct Driver {
   Call<CUdeviceptr*, size_t> MemAlloc{"cuMemAlloc_v2"};
   Call<CUdeviceptr> MemFree{"cuMemFree_v2"};
   Call<CUdeviceptr, CUdeviceptr, size_t, CUstream> MemcpyAsync{"cuMemcpyAsync"};
-  Call<CUdeviceptr, unsigned char, size_t, CUstream> MemsetD8Async{"cuMemsetD8Async"};
   Call<CUfunction*, CUmodule, const char*> ModuleGetFunction{"cuModuleGetFunction"};
   Call<CUmodule*, const void*> ModuleLoadData{"cuModuleLoadData"};
   Call<CUmodule> ModuleUnload{"cuModuleUnload"};
@@ -74,6 +75,12 @@ struct Driver {
   Call<CUstreamCaptureMode*> ThreadExchangeStreamCaptureMode{"cuThreadExchangeStreamCaptureMode"};
 };
 
+// What drivers have from CUDA 12.3 on. Making one throws where the driver is older.
+struct LaterDriver {
+  Call<CUgraph, const CUgraphNode*, const CUgraphNode*, const CUgraphEdgeData*, size_t>
+      GraphAddDependencies_v2{"cuGraphAddDependencies_v2"};
+};
+
 // Returns the initialized driver, or throws an Error that says what this machine lacks.
 const Driver& driver();
 
@@ -82,7 +89,7 @@ std::string driver_version();
 
 // Owns a handle of the driver. Errors in destroying it are dropped: after a kernel's fault, and
 // while the process ends, every call fails.
-template <class Handle, Call<Handle> Driver::*destroy>
+template <class Handle, Call<Handle> Driver::* destroy>
 class Unique {
  public:
   Unique() = default;

@@ -46,9 +46,9 @@ Factory::Factory() : OrtEpFactory{} {
 
   CreateEp = [](OrtEpFactory*, const OrtHardwareDevice* const*,
                 const OrtKeyValuePairs* const* metadata, size_t, const OrtSessionOptions* options,
-                const OrtLogger*, OrtEp** provider) {
+                const OrtLogger* logger, OrtEp** provider) {
     return guarded([&] {
-      *provider = new Provider(std::stoi(GetKeyValue(metadata[0], "device_id")), options);
+      *provider = new Provider(std::stoi(GetKeyValue(metadata[0], "device_id")), options, logger);
     });
   };
   ReleaseEp = [](OrtEpFactory*, OrtEp* provider) { delete static_cast<Provider*>(provider); };

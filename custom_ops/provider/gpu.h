@@ -24,7 +24,7 @@ class Gpu {
   cuda::CUdeviceptr allocate(size_t bytes, const char* what,
                              const std::function<void()>& make_room = {}) const;
 
-  // A fence is an event that follows the last work that we left running on another's stream.
+  // A fence is an event on another's stream, after the last work that may use memory of ours.
   void add_fence(cuda::CUevent fence);
   void remove_fence(cuda::CUevent fence);
 

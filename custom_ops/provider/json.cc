@@ -177,6 +177,12 @@ Json Json::parse(std::string_view text) {
 }
 
 Json Json::operator[](const char* key) const {
+  const std::optional<Json> found = find(key);
+  if (!found) refuse_plan(std::string("'") + field_ + "' lacks '" + key + "'");
+  return *found;
+}
+
+std::optional<Json> Json::find(const char* key) const {
   if (text_[0] != '{') expected("an object");
   Scanner scanner(text_);
   std::string_view found;
@@ -184,7 +190,7 @@ Json Json::operator[](const char* key) const {
     const std::string_view value = scanner.value();
     if (name == key) found = value;
   });
-  if (found.empty()) refuse_plan(std::string("'") + field_ + "' lacks '" + key + "'");
+  if (found.empty()) return std::nullopt;
   return Json(found, key);
 }
 
@@ -194,6 +200,11 @@ std::vector<Json> Json::items() const {
   std::vector<Json> found;
   scanner.list('[', ']', [&] { found.push_back(Json(scanner.value(), field_)); });
   return found;
+}
+
+bool Json::boolean() const {
+  if (text_ != "true" && text_ != "false") expected("true or false");
+  return text_ == "true";
 }
 
 int64_t Json::integer() const {

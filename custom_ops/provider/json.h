@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -18,7 +19,9 @@ class Json {
 
   // Each throws if the value is of another kind.
   Json operator[](const char* key) const;
+  std::optional<Json> find(const char* key) const;  // for a key that may be absent
   std::vector<Json> items() const;
+  bool boolean() const;
   int64_t integer() const;
   std::string string() const;
 

@@ -44,8 +44,15 @@ Options::Options(const ort::OrtSessionOptions* session, int ordinal) {
       if (stream == cuda::kPerThreadStream) {
         refuse("option 'user_compute_stream' must be one stream, not each thread's default stream");
       }
+    } else if (key == "dependent_launch") {
+      const std::string value = values[i];
+      if (value != "0" && value != "1") {
+        refuse("option 'dependent_launch' is '" + value + "', expected 0 or 1");
+      }
+      dependent_launch = value == "1";
     } else {
-      refuse("unknown option '" + key + "'; the options are device_id and user_compute_stream");
+      refuse("unknown option '" + key +
+             "'; the options are device_id, user_compute_stream and dependent_launch");
     }
   }
 }

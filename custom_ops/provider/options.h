@@ -11,6 +11,7 @@ struct Options {
   Options(const ort::OrtSessionOptions* session, int ordinal);
 
   cuda::CUstream stream = nullptr;  // the caller's, or null
+  bool dependent_launch = true;
 };
 
 }  // namespace onnxopt

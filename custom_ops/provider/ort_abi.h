@@ -38,6 +38,7 @@ enum OrtAllocatorType : int { OrtDeviceAllocator = 0 };
 enum OrtDeviceMemoryType : int { OrtDeviceMemoryType_DEFAULT = 0 };
 enum OrtErrorCode : int { ORT_FAIL = 1, ORT_INVALID_ARGUMENT = 2 };
 enum OrtHardwareDeviceType : int { OrtHardwareDeviceType_GPU = 1 };
+enum OrtLoggingLevel : int { ORT_LOGGING_LEVEL_WARNING = 2 };
 enum OrtMemType : int { OrtMemTypeCPUInput = -2, OrtMemTypeCPUOutput = -1 };
 enum OrtMemoryInfoDeviceType : int {
   OrtMemoryInfoDeviceType_CPU = 0,
@@ -102,7 +103,7 @@ struct OrtEp {
   Unused GetPreferredDataLayout;
   Unused ShouldConvertDataLayoutForOp;
   Unused SetDynamicOptions;
-  Unused OnRunStart;
+  OrtStatus* (*OnRunStart)(OrtEp*, const OrtRunOptions*);
   OrtStatus* (*OnRunEnd)(OrtEp*, const OrtRunOptions*, bool);
   OrtStatus* (*CreateAllocator)(OrtEp*, const OrtMemoryInfo*, OrtAllocator**);
   Unused CreateSyncStreamForDevice;
@@ -166,6 +167,9 @@ inline Api<91, Status, OrtKernelContext*, size_t, const int64_t*, size_t, OrtVal
 inline Api<93, void, OrtStatus*> ReleaseStatus;
 inline Api<94, void, OrtMemoryInfo*> ReleaseMemoryInfo;
 inline Api<193, Status, const OrtKernelContext*, void**> KernelContext_GetGPUComputeStream;
+inline Api<247, Status, const OrtLogger*, OrtLoggingLevel, const char*, const char*, int,
+           const char*>
+    Logger_LogMessage;
 inline Api<289, Status, const OrtValueInfo*, const char**> GetValueInfoName;
 inline Api<295, void, OrtKeyValuePairs**> CreateKeyValuePairs;
 inline Api<296, void, OrtKeyValuePairs*, const char*, const char*> AddKeyValuePair;

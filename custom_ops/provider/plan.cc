@@ -90,8 +90,13 @@ Plan::Binary read_binary(const Json& json) {
     return static_cast<unsigned>(below(json[key], most + 1));
   };
   if (json["threads"].integer() == 0) out_of_range(json["threads"]);
-  return {read_span(json["code"]), json["entry"].string(), at_most("threads", kMaxThreads),
-          at_most("shared_bytes", kMaxSharedBytes), at_most("null_pointers", kMaxNullPointers)};
+  const std::optional<Json> waits = json.find("waits");
+  return {read_span(json["code"]),
+          json["entry"].string(),
+          at_most("threads", kMaxThreads),
+          at_most("shared_bytes", kMaxSharedBytes),
+          at_most("null_pointers", kMaxNullPointers),
+          waits && waits->boolean()};
 }
 
 Plan::Target read_target(const Json& json) {
@@ -121,11 +126,19 @@ int arch_number(std::string_view arch, std::string_view prefix) {
   return std::from_chars(arch.data() + prefix.size(), end, number).ptr == end ? number : 0;
 }
 
+bool cubin_runs(int sm, int capability) {
+  constexpr int kJetsonOrin = 87, kHopper = 90;
+  // From Hopper on, Triton uses instructions that one architecture alone has.
+  if (capability >= kHopper || capability == kJetsonOrin || sm == kJetsonOrin) {
+    return sm == capability;
+  }
+  return sm / 10 == capability / 10 && sm <= capability;
+}
+
 // Higher is better, and 0 cannot run.
 int fitness(std::string_view arch, int capability) {
   if (const int sm = arch_number(arch, "sm_"); sm > 0) {
-    const bool runs = sm >= 90 ? sm == capability : sm / 10 == capability / 10 && sm <= capability;
-    return runs ? capability + sm : 0;
+    return cubin_runs(sm, capability) ? capability + sm : 0;
   }
   const int ptx = arch_number(arch, "compute_");
   return ptx > 0 && ptx <= capability ? ptx : 0;
@@ -155,6 +168,10 @@ Plan Plan::read(std::string_view text) {
   });
   plan.constants = list_of(json["constants"], read_span);
   plan.scratch = list_of(json["scratch"], size);
+  plan.zeroed.resize(plan.scratch.size());
+  if (const std::optional<Json> zeroed = json.find("zeroed")) {
+    for (const Json& piece : zeroed->items()) plan.zeroed[below(piece, plan.scratch.size())] = true;
+  }
   plan.faults = list_of(json["faults"], [](const Json& item) { return item.string(); });
   plan.buffers =
       list_of(json["buffers"], [&](const Json& item) { return read_buffer(item, plan); });
@@ -170,16 +187,15 @@ Plan Plan::read(std::string_view text) {
   return plan;
 }
 
-const Plan::Target* Plan::choose_target(int capability) const {
-  const Target* best = nullptr;
-  int best_fitness = 0;
+std::vector<const Plan::Target*> Plan::targets_for(int capability) const {
+  std::vector<const Target*> usable;
   for (const Target& target : targets) {
-    if (const int score = fitness(target.arch, capability); score > best_fitness) {
-      best = &target;
-      best_fitness = score;
-    }
+    if (fitness(target.arch, capability) > 0) usable.push_back(&target);
   }
-  return best;
+  std::stable_sort(usable.begin(), usable.end(), [&](const Target* a, const Target* b) {
+    return fitness(a->arch, capability) > fitness(b->arch, capability);
+  });
+  return usable;
 }
 
 std::string_view Plan::Span::within(std::string_view initializer) const {

@@ -58,6 +58,7 @@ struct Plan {
     Span code;
     std::string entry;
     unsigned threads, shared_bytes, null_pointers;
+    bool waits;  // for the launch before it, by itself
   };
 
   struct Target {
@@ -79,14 +80,15 @@ struct Plan {
 
   static Plan read(std::string_view text);
 
-  // Returns the best target for a GPU of this compute capability (86 for sm_86), or null.
-  const Target* choose_target(int capability) const;
+  // Returns the targets that a GPU of this compute capability (86 for sm_86) runs, the best first.
+  std::vector<const Target*> targets_for(int capability) const;
 
   std::vector<SizeRule> sizes;
   std::vector<Port> inputs, outputs;
   std::vector<Check> checks;
   std::vector<Span> constants;
   std::vector<Size> scratch;
+  std::vector<bool> zeroed;  // for each piece of scratch
   std::vector<std::string> faults;
   std::vector<Buffer> buffers;
   std::vector<Target> targets;

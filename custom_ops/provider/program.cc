@@ -28,25 +28,48 @@ std::string how_to_recompile(const Gpu& gpu) {
   return "run `optimize-model --arch sm_" + std::to_string(gpu.capability) + "` on the model";
 }
 
-const Plan::Target& target_for(const Plan& plan, const Gpu& gpu) {
-  if (const Plan::Target* target = plan.choose_target(gpu.capability)) return *target;
+[[noreturn]] void fail_for_want_of_code(const Plan& plan, const Gpu& gpu) {
+  constexpr int kOldestCapability = 75;
   std::string archs;
-  for (const Plan::Target& target : plan.targets)
+  for (const Plan::Target& target : plan.targets) {
     archs += (archs.empty() ? "" : ", ") + target.arch;
+  }
+  const bool too_old = gpu.capability < kOldestCapability;
   fail("the model holds code for " + (archs.empty() ? "no GPU" : archs) + ", and cannot run on " +
-       gpu.describe() + "; " +
-       (gpu.capability < 80 ? "onnxopt needs sm_80 or later" : how_to_recompile(gpu)));
+       gpu.describe() + "; " + (too_old ? "onnxopt needs sm_75 or later" : how_to_recompile(gpu)));
 }
 
 }  // namespace
 
 Program::Program(const Plan& plan, const Gpu& gpu, const SpanReader& read) {
-  const Plan::Target& target = target_for(plan, gpu);
+  const std::vector<const Plan::Target*> targets = plan.targets_for(gpu.capability);
+  if (targets.empty()) fail_for_want_of_code(plan, gpu);
+  const std::string advice = "upgrade the driver, or " + how_to_recompile(gpu);
+  std::string failures;
+  for (const Plan::Target* target : targets) {
+    try {
+      load(*target, gpu, read);
+      if (!failures.empty()) {
+        warning_ = failures + "the code for " + target->arch + " runs instead, and may be " +
+                   "slower; " + advice;
+      }
+      return;
+    } catch (const Error& error) {
+      if (error.cause != Error::Cause::kMachine) throw;
+      failures += error.what() + std::string("; ");
+      kernels_.clear();
+      modules_.clear();
+    }
+  }
+  fail(failures + advice);
+}
+
+void Program::load(const Plan::Target& target, const Gpu& gpu, const SpanReader& read) {
   for (const Plan::Binary& binary : target.binaries) {
     if (binary.shared_bytes > static_cast<unsigned>(gpu.max_shared_bytes)) {
       fail("a kernel for " + target.arch + " needs " + std::to_string(binary.shared_bytes) +
            " bytes of shared memory, and " + gpu.describe() + " has " +
-           std::to_string(gpu.max_shared_bytes) + "; " + how_to_recompile(gpu));
+           std::to_string(gpu.max_shared_bytes));
     }
     const std::string_view code = read(binary.code);
     check_not_truncated(code);
@@ -55,8 +78,7 @@ Program::Program(const Plan& plan, const Gpu& gpu, const SpanReader& read) {
     } catch (const Error& error) {
       if (error.cause == Error::Cause::kOutOfMemory) throw;
       fail("the driver, which supports CUDA " + driver_version() + ", cannot load the code for " +
-           target.arch + " (" + error.what() +
-           "); upgrade the driver, or optimize the model again with an older Triton");
+           target.arch + " (" + error.what() + ")");
     }
   }
 }
@@ -75,7 +97,7 @@ Program::Kernel Program::load(const Plan::Binary& binary, std::string_view code)
     driver().FuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
                               binary.shared_bytes);
   }
-  return {function, binary.threads, binary.shared_bytes, binary.null_pointers};
+  return {function, binary.threads, binary.shared_bytes, binary.null_pointers, binary.waits};
 }
 
 }  // namespace onnxopt

@@ -3,6 +3,7 @@
 
 #include <deque>
 #include <functional>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -19,18 +20,24 @@ class Program {
   struct Kernel {
     cuda::CUfunction function;
     unsigned threads, shared_bytes, null_pointers;
+    bool waits;
   };
 
-  // Loads the target that suits `gpu`, or throws an Error that says how to get one.
+  // Loads the best target that `gpu` accepts, or throws an Error that says how to get one.
   Program(const Plan& plan, const Gpu& gpu, const SpanReader& read);
 
   const Kernel& operator[](size_t index) const { return kernels_[index]; }
 
+  // Why the best target was passed over, or nothing.
+  const std::string& warning() const { return warning_; }
+
  private:
+  void load(const Plan::Target& target, const Gpu& gpu, const SpanReader& read);
   Kernel load(const Plan::Binary& binary, std::string_view code);
 
   std::deque<cuda::Module> modules_;
   std::vector<Kernel> kernels_;
+  std::string warning_;
 };
 
 }  // namespace onnxopt

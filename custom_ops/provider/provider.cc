@@ -20,8 +20,9 @@ void claim_regions(const ort::OrtGraph* graph, ort::OrtEpGraphSupportInfo* suppo
 
 }  // namespace
 
-Provider::Provider(int ordinal, const ort::OrtSessionOptions* session_options)
-    : OrtEp{}, ordinal_(ordinal), copy_kernels_(copy_kernels(session_)) {
+Provider::Provider(int ordinal, const ort::OrtSessionOptions* session_options,
+                   const ort::OrtLogger* logger)
+    : OrtEp{}, ordinal_(ordinal), logger_(logger), copy_kernels_(copy_kernels(session_)) {
   try {
     options_.emplace(session_options, ordinal);
   } catch (const Error&) {
@@ -42,6 +43,10 @@ Provider::Provider(int ordinal, const ort::OrtSessionOptions* session_options)
     });
   };
   ReleaseNodeComputeInfos = [](OrtEp*, ort::OrtNodeComputeInfo**, size_t) {};  // they go with us
+  OnRunStart = [](OrtEp* self, const ort::OrtRunOptions*) {
+    const Session* session = static_cast<Provider*>(self)->session_.get();
+    return session ? guarded([&] { session->streams.wait_for_default_stream(); }) : nullptr;
+  };
   OnRunEnd = [](OrtEp* self, const ort::OrtRunOptions*, bool wait) {
     const Session* session = static_cast<Provider*>(self)->session_.get();
     return wait && session ? guarded([&] { session->streams.wait_for_caller(); }) : nullptr;
@@ -68,7 +73,12 @@ ort::OrtNodeComputeInfo* Provider::compile(const ort::OrtGraph* graph, const ort
   if (options_error_) std::rethrow_exception(options_error_);
   const GpuScope scope(gpu);
   if (session_ == nullptr) session_ = std::make_unique<Session>(gpu, *options_, cache_);
-  return &nodes_.emplace_back(RegionNode(graph, fused), *session_);
+  Node& node = nodes_.emplace_back(RegionNode(graph, fused), *session_);
+  if (const std::string& warning = node.region.program.warning(); !warning.empty()) {
+    check(ort::Logger_LogMessage(logger_, ort::ORT_LOGGING_LEVEL_WARNING, warning.c_str(),
+                                 "onnxopt", 0, kProviderName));
+  }
+  return &node;
 }
 
 ort::OrtAllocator* Provider::make_allocator(const ort::OrtMemoryInfo* info) {

@@ -17,7 +17,8 @@ namespace onnxopt {
 
 class Provider : public ort::OrtEp {
  public:
-  Provider(int ordinal, const ort::OrtSessionOptions* session_options);
+  Provider(int ordinal, const ort::OrtSessionOptions* session_options,
+           const ort::OrtLogger* logger);
   ~Provider();
 
  private:
@@ -32,6 +33,7 @@ class Provider : public ort::OrtEp {
   ort::OrtAllocator* make_allocator(const ort::OrtMemoryInfo* info);
 
   const int ordinal_;
+  const ort::OrtLogger* const logger_;
   std::optional<Options> options_;
   std::exception_ptr options_error_;
   std::weak_ptr<BlockCache> cache_;

@@ -13,14 +13,20 @@ class Replay {
  public:
   Replay(Schedule schedule, const Program& program);
 
-  // Enqueues the launches with these base addresses. The first call builds the graph. Later ones
-  // allocate nothing, and update only the nodes that point into a base that moved.
-  void launch(const std::vector<cuda::CUdeviceptr>& bases, cuda::CUstream stream);
+  // Enqueues the clearing of scratch and the launches, with these base addresses. The first call
+  // builds the graph. Later ones update only the nodes that point into a base that moved.
+  //
+  // With `dependent_launch`, and if the driver allows it, a kernel that waits by itself starts
+  // while the one before it still runs.
+  void launch(const std::vector<cuda::CUdeviceptr>& bases, cuda::CUstream stream,
+              bool dependent_launch);
 
   const Schedule schedule;
 
  private:
-  void build(const std::vector<cuda::CUdeviceptr>& bases);
+  bool needs_building(const std::vector<cuda::CUdeviceptr>& bases) const;
+  void build(const std::vector<cuda::CUdeviceptr>& bases, bool dependent_launch);
+  cuda::CUgraphNode add_clearing(cuda::CUdeviceptr scratch);
   void update(const std::vector<cuda::CUdeviceptr>& bases);
 
   // The result is valid until the next call.

@@ -25,15 +25,17 @@ class Run {
 
   void enqueue(CUstream stream) {
     workspace_.order_after_last_run(stream);
-    if (flag_bytes() > 0) driver().MemsetD8Async(flag_address(), 0, flag_bytes(), stream);
     for (size_t port = 0; port < input_count_; ++port) {
       copy_if_staged(port, workspace_.bases[port], workspace_.tensors[port], stream);
     }
-    replay_.launch(workspace_.bases, stream);
+    replay_.launch(workspace_.bases, stream, session_.dependent_launch);
     for (size_t port = input_count_; port < port_count(); ++port) {
       copy_if_staged(port, workspace_.tensors[port], workspace_.bases[port], stream);
     }
   }
+
+  // With no launch there is no graph, and so the flags are not even cleared.
+  bool may_fault() const { return flag_bytes() > 0 && !schedule_.launches.empty(); }
 
   // Waits for the run, and throws if a kernel has set a flag.
   void check_faults(CUstream stream) {
@@ -140,7 +142,7 @@ void run_region(const Region& region, Session& session, ort::OrtKernelContext* c
   Run run(region, session, *workspace, context);
   try {
     run.enqueue(stream);
-    if (!region.plan.faults.empty()) {
+    if (run.may_fault()) {
       run.check_faults(stream);
     } else if (given) {
       workspace->leave_running(stream);

@@ -158,10 +158,18 @@ Schedule::Schedule(const Plan& plan, const std::vector<ShapeView>& input_shapes)
     by_kind[Plan::Buffer::kFault].push_back(
         {scratch_base(), flags + static_cast<int64_t>(i * kFlagStride), sizeof(int32_t)});
   }
-  for (const Plan::Size size : plan.scratch) {
-    by_kind[Plan::Buffer::kScratch].push_back(
-        {scratch_base(), scratch.add(sizes[size]), sizes[size]});
-  }
+  std::vector<Extent>& pieces = by_kind[Plan::Buffer::kScratch];
+  pieces.resize(plan.scratch.size());
+  const auto place_pieces = [&](bool zeroed) {
+    for (size_t i = 0; i < pieces.size(); ++i) {
+      const int64_t length = sizes[plan.scratch[i]];
+      if (plan.zeroed[i] == zeroed) pieces[i] = {scratch_base(), scratch.add(length), length};
+    }
+  };
+  place_pieces(/*zeroed=*/true);
+  zeroed_bytes = scratch.bytes();
+  place_pieces(/*zeroed=*/false);
+
   std::vector<Extent> buffers;
   for (const Plan::Buffer& buffer : plan.buffers) {
     buffers.push_back(by_kind[buffer.kind][buffer.index]);

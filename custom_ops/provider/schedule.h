@@ -55,7 +55,8 @@ struct Schedule {
 
   std::vector<Shape> shapes;     // of the inputs, then of the outputs
   std::vector<int64_t> bytes;    // likewise
-  Layout scratch;                // starts with the fault flags
+  Layout scratch;                // the fault flags, the zeroed pieces, and then the others
+  int64_t zeroed_bytes = 0;      // at the start of `scratch`: a multiple of 256
   std::vector<Launch> launches;  // without those of no blocks
 };
 

@@ -13,7 +13,11 @@ namespace onnxopt {
 
 struct Session {
   Session(Gpu& gpu, const Options& options, const std::weak_ptr<BlockCache>& cache)
-      : gpu(gpu), cache(cache), streams(gpu, options.stream, cache), workspaces(gpu) {}
+      : gpu(gpu),
+        dependent_launch(options.dependent_launch),
+        cache(cache),
+        streams(gpu, options.stream, cache),
+        workspaces(gpu) {}
 
   // Gives back all device memory that no run is using.
   void trim() {
@@ -22,6 +26,7 @@ struct Session {
   }
 
   Gpu& gpu;
+  const bool dependent_launch;
   const std::weak_ptr<BlockCache> cache;
   const Streams streams;
   WorkspacePool workspaces;

@@ -6,14 +6,34 @@ namespace onnxopt {
 
 using namespace cuda;
 
+namespace {
+
+bool is_capturing(CUstream stream) {
+  CUstreamCaptureStatus capture{};
+  driver().StreamIsCapturing(stream, &capture);
+  return capture != CU_STREAM_CAPTURE_STATUS_NONE;
+}
+
+}  // namespace
+
 Streams::Streams(Gpu& gpu, CUstream caller, std::weak_ptr<BlockCache> cache)
     : gpu_(gpu), caller_(caller), cache_(std::move(cache)) {
+  mark_.create(driver().EventCreate, CU_EVENT_DISABLE_TIMING);
   if (caller == nullptr) return;
   CUcontext context = nullptr;
   driver().StreamGetCtx(caller, &context);
   if (context != gpu.context()) {
     refuse("option 'user_compute_stream' is not a stream of " + gpu.describe());
   }
+  if (const std::shared_ptr<BlockCache> blocks = cache_.lock()) {
+    gpu_.add_fence(mark_);
+    blocks->before_reuse([this] { fence_caller(); });
+  }
+}
+
+Streams::~Streams() {
+  if (const std::shared_ptr<BlockCache> blocks = cache_.lock()) blocks->before_reuse(nullptr);
+  gpu_.remove_fence(mark_);
 }
 
 CUstream Streams::choose(const ort::OrtKernelContext* context) const {
@@ -30,22 +50,35 @@ CUstream Streams::choose(const ort::OrtKernelContext* context) const {
   }
   if (stream == nullptr) stream = caller_;
   if (stream == nullptr) return nullptr;
-
-  CUstreamCaptureStatus capture{};
-  driver().StreamIsCapturing(stream, &capture);
-  if (capture != CU_STREAM_CAPTURE_STATUS_NONE) {
+  if (is_capturing(stream)) {
     refuse("a run cannot be captured in a CUDA graph; each region already replays as one");
   }
   return stream;
 }
 
+// Our own streams do that by themselves. Another provider's do not, and its nodes may come first,
+// so the host has to wait.
+void Streams::wait_for_default_stream() const {
+  if (caller_ != nullptr || !cache_.expired()) return;
+  const GpuScope scope(gpu_);
+  // A thread's stream follows the default stream. Waiting for the latter itself would also wait
+  // for every other blocking stream, and break a capture on any of them.
+  driver().EventRecord(mark_, kPerThreadStream);
+  driver().EventSynchronize(mark_);
+}
+
 void Streams::wait_for_caller() const {
   if (caller_ == nullptr) return;
   const GpuScope scope(gpu_);
-  CUstreamCaptureStatus capture{};
-  driver().StreamIsCapturing(caller_, &capture);
   // Waiting would end the caller's capture, and `choose` has refused the run anyway.
-  if (capture == CU_STREAM_CAPTURE_STATUS_NONE) driver().StreamSynchronize(caller_);
+  if (!is_capturing(caller_)) driver().StreamSynchronize(caller_);
+}
+
+// The caller's kernels may still read an output that it has dropped, and an upload into that block
+// is on no stream of the session.
+void Streams::fence_caller() const {
+  const GpuScope scope(gpu_);
+  if (!is_capturing(caller_)) driver().EventRecord(mark_, caller_);
 }
 
 }  // namespace onnxopt

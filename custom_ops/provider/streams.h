@@ -20,16 +20,23 @@ class Streams {
  public:
   // `caller` may be null. `cache` has expired if ONNX Runtime prefers another's allocator.
   Streams(Gpu& gpu, cuda::CUstream caller, std::weak_ptr<BlockCache> cache);
+  ~Streams();
 
   // Returns the stream for a node, or null for case 3.
   cuda::CUstream choose(const ort::OrtKernelContext* context) const;
 
+  // Makes a run that is given no stream start after the work on the default stream, even in case 1.
+  void wait_for_default_stream() const;
+
   void wait_for_caller() const;
 
  private:
+  void fence_caller() const;
+
   Gpu& gpu_;
   const cuda::CUstream caller_;
   const std::weak_ptr<BlockCache> cache_;
+  cuda::Event mark_;  // a place in the caller's stream, or with no caller in the default stream
 };
 
 }  // namespace onnxopt

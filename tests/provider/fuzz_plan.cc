@@ -16,7 +16,8 @@ void check_schedule(const Plan& plan, const Schedule& schedule) {
   std::vector<int64_t> base_bytes = schedule.bytes;
   base_bytes.push_back(ConstantLayout(plan).layout.bytes());
   base_bytes.push_back(schedule.scratch.bytes());
-  require(plan.faults.size() * Schedule::kFlagStride <= static_cast<size_t>(base_bytes.back()));
+  require(plan.faults.size() * Schedule::kFlagStride <= static_cast<size_t>(schedule.zeroed_bytes));
+  require(schedule.zeroed_bytes <= schedule.scratch.bytes() && schedule.zeroed_bytes % 4 == 0);
   for (const Schedule::Launch& launch : schedule.launches) {
     require(launch.blocks > 0 && launch.blocks <= INT32_MAX);
     for (const Plan::Target& target : plan.targets) require(launch.kernel < target.binaries.size());
@@ -50,7 +51,7 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
   const std::string_view text(data, size);
   try {
     const Plan plan = Plan::read(text);
-    for (const int capability : {75, 86, 90, 120}) plan.choose_target(capability);
+    for (const int capability : {75, 86, 87, 90, 120}) plan.targets_for(capability);
     for (const int64_t batch : {0L, 3L, 1L << 28, 1L << 58, INT64_MAX}) try_batch(plan, batch);
     for (const Plan::Span& span : plan.constants) require(span.within(text).size() == span.length);
   } catch (const Error&) {

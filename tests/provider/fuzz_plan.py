@@ -13,11 +13,13 @@ def seed_plan():
     region = handmade.Region(archs=("sm_90", "compute_80"))
     for target in region.plan["targets"]:
         del target["binaries"][1:]
+        target["binaries"][0]["waits"] = True
     size = region.count
     for operator in ("add", "floordiv", "max", "min"):
         size = region.size(operator, size, region.batch)
     region.append("checks", {"size": size, "message": 'a "\U0001f600" é\n'})
     buffers = region.scratch(), region.constant(bytes(40)), region.fault("fault"), *region.outputs
+    region.scratch(zeroed=True)
     region.launch(
         "add",
         *(region.pointer(buffer, 0 if buffer in region.outputs else None) for buffer in buffers),

@@ -21,11 +21,14 @@ WIDTH = 16
 
 
 class Region:
-    """A region on uint8 tensors of the shape [batch, WIDTH]. `plan` is the JSON, open to edits."""
+    """A region on uint8 tensors of the shape [batch, WIDTH]. `plan` is the JSON, open to edits.
 
-    def __init__(self, inputs=1, outputs=1, archs=("sm_90",)):
+    The kernels named in `waiting` wait by themselves for the launch before them.
+    """
+
+    def __init__(self, inputs=1, outputs=1, archs=("sm_90",), waiting=()):
         self.blob = bytearray()
-        self.escaped = True
+        self.escaped, self.waiting = True, waiting
         lists = ("sizes", "checks", "constants", "scratch", "faults", "buffers", "kernels", "steps")
         self.plan = {"version": 1, "fingerprint": ""} | {name: [] for name in lists}
         self.batch = self.size("dim", 0, 0)
@@ -62,11 +65,16 @@ class Region:
         return {"position": len(self.inputs), "offset": start, "length": len(data)}
 
     def binary(self, arch, entry):
-        code = self.span(f"native {arch}".encode())
-        return {"code": code, "entry": entry, "threads": 128, "shared_bytes": 0, "null_pointers": 2}
+        waits = {"waits": True} if entry in self.waiting else {}
+        code = self.span(" ".join(["native", arch, *waits]).encode())
+        block = {"threads": 128, "shared_bytes": 0, "null_pointers": 2}
+        return {"code": code, "entry": entry, **block, **waits}
 
-    def scratch(self, size=None):
-        return self.buffer("scratch", self.append("scratch", self.count if size is None else size))
+    def scratch(self, size=None, *, zeroed=False):
+        piece = self.append("scratch", self.count if size is None else size)
+        if zeroed:
+            self.plan.setdefault("zeroed", []).append(piece)
+        return self.buffer("scratch", piece)
 
     def constant(self, data):
         return self.buffer("constant", self.append("constants", self.span(data)))

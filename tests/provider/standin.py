@@ -32,7 +32,7 @@ from pathlib import Path
 from tests.provider import native
 
 LIVE_OBJECTS = ("allocations", "bytes", "streams", "events", "modules", "graphs", "executables")
-OUT_OF_MEMORY, INVALID_IMAGE, LAUNCH_OUT_OF_RESOURCES = 2, 200, 701
+OUT_OF_MEMORY, INVALID_IMAGE, LAUNCH_OUT_OF_RESOURCES, NOT_SUPPORTED = 2, 200, 701, 801
 _CHILD = [sys.executable, "-m", "tests.provider.standin_child"]
 
 
@@ -137,7 +137,8 @@ def library():
 
 def count(name):
     """Read a counter: a symbol's calls, one of LIVE_OBJECTS, "contexts", "peak_bytes", "launches",
-    "launches on N", "bytes_to_device", "bytes_to_host" or "bytes_within_device".
+    "launches on N", "bytes_to_device", "bytes_to_host", "bytes_within_device", "bytes_set" (by a
+    graph) or "programmatic_edges".
     """
     return library().standin_count(name.encode())
 

@@ -24,7 +24,8 @@ NO_BINARY_FOR_GPU, NOT_FOUND, LAUNCH_FAILED = 209, 500, 719
 
 class Description(ctypes.Structure):
     _fields_ = (
-        *((name, c_int) for name in ("kernel", "threads", "shared_bytes", "parameter_count")),
+        *((name, c_int) for name in ("kernel", "threads", "shared_bytes", "waits")),
+        ("parameter_count", c_int),
         ("parameter_bytes", c_int * 512),
     )
 
@@ -107,7 +108,12 @@ class Hooks:
         planned = [4 if p.type in ("i32", "fp32") else 8 for p in kernel.parameters]
         assert sizes == planned + [8] * binary.null_pointers, (sizes, kernel.parameters)
         found[0] = Description(
-            len(self.loaded), threads, binary.shared_bytes, len(sizes), (c_int * 512)(*sizes)
+            len(self.loaded),
+            threads,
+            binary.shared_bytes,
+            binary.waits,
+            len(sizes),
+            (c_int * 512)(*sizes),
         )
         self.loaded.append((kernel, rows, len(sizes)))
         return None

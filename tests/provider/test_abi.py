@@ -47,7 +47,7 @@ def type_assertions(text):
     for name, body in re.findall(r"^struct ((?:Ort|CU)\w+) \{(.*?)^\}", text, re.M | re.S):
         yield f"static_assert(sizeof(ours::{name}) == sizeof(::{name}));"
         for member in body.split(";")[:-1]:
-            field = re.search(r"(?<=\(\*)\w+|\w+$", member)[0]
+            field = re.search(r"(?<=\(\*)\w+|\w+(?=\[)|\w+$", member)[0]
             yield f"static_assert(offsetof(ours::{name}, {field}) == offsetof(::{name}, {field}));"
             if "Unused" not in member:
                 types = f"decltype(ours::{name}::{field}), decltype(::{name}::{field})"
@@ -73,6 +73,7 @@ def cuda_program(text):
     types = text[: text.index("}  ")] + "}"
     yield from ("#include <cuda.h>", PRELUDE, types, "namespace ours = onnxopt::cuda;")
     yield from type_assertions(types)
+    yield "static_assert(ours::kProgrammaticPort == CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC);"
     yield "namespace onnxopt::cuda {"
     for signature, name, symbol in functions:
         yield f'static_assert(EXPAND(cu{name}) == "{symbol}");'
@@ -117,7 +118,7 @@ def test_our_declarations_match(case):
             cuda_case,
             {
                 "cuMemAlloc_v2": "cuMemAlloc",
-                "CUdeviceptr, unsigned char,": "CUdeviceptr, unsigned,",
+                "CUstream, CUevent, unsigned>": "CUstream, CUevent, size_t>",
                 "  CUcontext ctx;": "",
             },
         ),

@@ -223,6 +223,24 @@ def test_copies_wait_for_work_left_on_the_callers_stream():
 
 
 @standin.child()
+def test_an_upload_waits_for_the_callers_reads_of_an_output_that_it_has_dropped():
+    use_gpu()
+    stream, kept = new_stream(), allocate(4 * WIDTH)
+    session = open_session(chain().model(), {"user_compute_stream": stream})
+    first = session.io_binding()
+    first.bind_cpu_input("x0", data(4))
+    first.bind_output("y0", "cuda")
+    session.run_with_iobinding(first)
+    standin.cuda("cuMemcpyAsync", kept, first.get_outputs()[0].data_ptr(), 4 * WIDTH, stream)
+    first.clear_binding_outputs()
+
+    allocations = standin.count("cuMemAlloc_v2")
+    session.io_binding().bind_cpu_input("x0", data(4, seed=1))
+    assert standin.count("cuMemAlloc_v2") == allocations  # so it took the output's block
+    assert_array_equal(read(kept, 4, stream), data(4) + 6)
+
+
+@standin.child()
 def test_a_session_that_is_dropped_first_finishes_its_work():
     use_gpu()
     stream = new_stream()

@@ -12,11 +12,15 @@ from tests.provider import native, standin
 from tests.provider.handmade import (
     PROVIDER,
     WIDTH,
+    allocate,
+    bind,
     chain,
     data,
     make_model,
     new_stream,
+    read,
     use_gpu,
+    write,
 )
 
 
@@ -61,6 +65,18 @@ def test_regions_use_the_neighbours_stream_with_no_trip_through_the_host(neighbo
     # Each thread gets a stream of its own, and workspaces pass between them while still in use.
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(run, range(800)))
+
+
+@standin.child()
+def test_a_run_beside_the_neighbour_starts_after_the_default_stream(neighbour):
+    use_gpu()
+    session = open_beside(neighbour, ["Neighbour", PROVIDER])
+    x, y = allocate(4 * WIDTH), allocate(4 * WIDTH)
+    binding = bind(session, 4, x=x, y=y)
+    for seed in range(2):
+        write(x, data(4, seed))
+        session.run_with_iobinding(binding)
+        assert_array_equal(read(y, 4), data(4, seed) + 12)
 
 
 @standin.child()

@@ -62,10 +62,13 @@ def test_every_index_of_a_plan_is_checked_when_it_is_loaded():
         (("constants", 0, "offset"), 2**62, "a span passes the end of input 1"),
         (("constants", 0, "length"), 8, "a span passes the end of input 1"),
         (("scratch", 0), -1, "'scratch' is out of range"),
+        (("zeroed",), [2], "'zeroed' is out of range: 2"),
+        (("zeroed",), None, "'zeroed' is not a list"),
         (("buffers", 0, "index"), 1, "'index' is out of range"),
         (("buffers", 0, "kind"), "host", "unknown 'kind': host"),
         ((*BINARY, "code", "length"), 2**40, "a span passes the end"),
         ((*BINARY, "code"), lambda r: r.span(b"\x7fELF" + b"\1" * 80), "code is cut short"),
+        ((*BINARY, "waits"), 1, "'waits' is not true or false"),
         ((*BINARY, "threads"), 0, "'threads' is out of range"),
         ((*BINARY, "threads"), 1025, "'threads' is out of range"),
         ((*BINARY, "null_pointers"), 10**9, "'null_pointers' is out of range"),
@@ -134,45 +137,10 @@ def test_text_that_is_not_a_plan():
             open_session(region.model())
 
 
-@standin.child(gpus=["sm_80", "sm_86", "sm_89", "sm_90", "sm_103", "sm_120"])
-def test_the_closest_cubins_win_over_ptx():
-    archs = ("compute_80", "compute_90", "sm_80", "sm_86", "sm_100", "sm_120", "gfx942")
-    best = ("sm_80", "sm_86", "sm_86", "compute_90", "compute_90", "sm_120")
-    for device_id, arch in enumerate(best):
-        before = standin.count(f"loaded native {arch}")
-        open_session(chain(archs=archs).model(), {"device_id": device_id})
-        assert standin.count(f"loaded native {arch}") > before
-
-
-@standin.child(gpus=["sm_86", "sm_75"])
-def test_a_wrong_architecture():
-    with pytest.raises(Fail, match=r"code for sm_89, sm_90, .* `optimize-model --arch sm_86`"):
-        open_session(chain(archs=("sm_89", "sm_90")).model())
-    with pytest.raises(Fail, match=r"code for no GPU.*--arch sm_86"):
-        open_session(chain(archs=()).model())
-    with pytest.raises(Fail, match="needs sm_80 or later"):
-        open_session(chain(archs=("compute_80",)).model(), {"device_id": 1})
-    region = chain(archs=("sm_80",))
-    region.plan["targets"][0]["binaries"][0]["shared_bytes"] = 100 << 10
-    with pytest.raises(Fail, match=r"needs 102400 bytes of shared memory.*--arch sm_86"):
-        open_session(region.model())
-
-
 @standin.child(driver_version=11080)
 def test_a_driver_that_is_too_old():
     with pytest.raises(Fail, match=r"CUDA 11\.8, and 12\.0 or later is needed; upgrade the driver"):
         open_session(chain().model())
-
-
-@standin.child(driver_version=12040)
-def test_code_that_is_too_new_for_the_driver():
-    standin.fail("cuModuleLoadData", standin.INVALID_IMAGE, skip=2)
-    with pytest.raises(
-        Fail, match=r"CUDA 12\.4, cannot load the code for sm_90.*upgrade the driver"
-    ):
-        open_session(chain().model())
-    gc.collect()
-    assert standin.live_objects() == {}
 
 
 @standin.child(gpus=[])
@@ -198,7 +166,8 @@ def test_no_driver():
 @standin.child()
 def test_wrong_options():
     for options, message in [
-        ({"stream": 1}, "unknown option 'stream'; the options are device_id and user_compute_str"),
+        ({"stream": 1}, "unknown option 'stream'; the options are device_id, user_compute_stream"),
+        ({"dependent_launch": "no"}, "'dependent_launch' is 'no', expected 0 or 1"),
         ({"user_compute_stream": "0x10"}, "expected a decimal number"),
         ({"user_compute_stream": 2}, "must be one stream"),
         ({"device_id": -1}, "expected a decimal number"),

@@ -91,7 +91,9 @@ def test_a_session_on_the_callers_stream(default_stream):
 @standin.child()
 def test_stock_nodes_go_to_the_cpu_where_the_cuda_provider_cannot_load():
     nodes = [(chain(), ["x"], ["a"]), ("Add", ["a", "x"], ["y"])]
-    session = runtime.session(make_model(nodes, ["x"], ["y"]))
+    words = r"the CPU runs 1 of the model's nodes \(Add\).*CUDAExecutionProvider.*\.\[cuda\]"
+    with pytest.warns(RuntimeWarning, match=words):
+        session = runtime.session(make_model(nodes, ["x"], ["y"]))
     assert session.get_providers() == [runtime.PROVIDER, "CPUExecutionProvider"]
     assert_array_equal(session.run(None, {"x": data(2)})[0], data(2) * 2 + 6)
 

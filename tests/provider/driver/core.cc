@@ -9,6 +9,7 @@
 #include "state.h"
 
 int CUctx_st::max_shared_bytes() const {
+  if (capability < 80) return 64 * 1024;
   return 1024 * (capability == 80 ? 163 : capability == 90 || capability == 100 ? 227 : 99);
 }
 
@@ -112,6 +113,7 @@ const char* error_name(CUresult result) {
     NAME(CUDA_ERROR_ILLEGAL_ADDRESS)
     NAME(CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES)
     NAME(CUDA_ERROR_LAUNCH_FAILED)
+    NAME(CUDA_ERROR_NOT_SUPPORTED)
     NAME(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED)
     default:
       return nullptr;

@@ -1,5 +1,6 @@
-// Modules and launches. Code that starts with "native" stands for the kernels of native_kernels.cc.
-// Any other goes to the hooks that the test has set.
+// Modules and launches. Code that starts with "native" stands for the kernels of native_kernels.cc,
+// which wait for the kernel before them if it also says "waits". Any other goes
+// to the hooks that the test has set.
 #include <elf.h>
 
 #include <algorithm>
@@ -21,7 +22,7 @@ namespace standin {
 namespace {
 
 struct Description {
-  int kernel, threads, shared_bytes, parameter_count;
+  int kernel, threads, shared_bytes, waits, parameter_count;
   int parameter_bytes[512];
 };
 
@@ -47,6 +48,7 @@ Function make_function(const CUmod_st& module, const std::string& name) {
   if (module.image.rfind("native", 0) == 0) {
     if (!find_native_kernel(name, function)) throw Failure{CUDA_ERROR_NOT_FOUND};
     ++counter("loaded " + module.image);
+    function.waits = module.image.find("waits") != std::string::npos;
     return function;
   }
   if (describe_hook == nullptr) violation(CUDA_ERROR_INVALID_IMAGE, "no hook can run this code");
@@ -58,6 +60,7 @@ Function make_function(const CUmod_st& module, const std::string& name) {
   function.parameter_bytes.assign(found.parameter_bytes,
                                   found.parameter_bytes + found.parameter_count);
   function.threads = found.threads;
+  function.waits = found.waits;
   function.needed_shared_bytes = found.shared_bytes;
   function.body = [kernel = found.kernel](unsigned blocks, const uint64_t* arguments) {
     const CUresult result = launch_hook(kernel, blocks, arguments);
@@ -161,6 +164,25 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
                         CUstream stream, void** arguments, void** extra) {
   ENTRY(enqueue(stream, check_launch({function, grid_x, grid_y, grid_z, block_x, block_y, block_z,
                                       shared_bytes, arguments, extra})));
+}
+
+// Its one attribute is that of a dependent launch.
+CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction function, void** arguments,
+                          void** extra) {
+  ENTRY({
+    const Launch launch =
+        check_launch({function, c->gridDimX, c->gridDimY, c->gridDimZ, c->blockDimX, c->blockDimY,
+                      c->blockDimZ, c->sharedMemBytes, arguments, extra});
+    if (c->numAttrs != 1 || c->attrs->id != CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION ||
+        c->attrs->value.programmaticStreamSerializationAllowed != 1) {
+      violation(CUDA_ERROR_INVALID_VALUE, "the stand-in lacks these attributes");
+    }
+    if (!launch.function->waits) violation(CUDA_ERROR_INVALID_VALUE, "the kernel does not wait");
+    if (find_stream(c->hStream)->capture && !has_programmatic_edges()) {
+      violation(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, "this driver's graphs have no such edges");
+    }
+    enqueue(c->hStream, launch);
+  });
 }
 
 }  // extern "C"

@@ -128,6 +128,18 @@ CUcontext owner(uint64_t address) {
   return found ? found->second.context : nullptr;
 }
 
+std::function<void()> check_memset(const CUDA_MEMSET_NODE_PARAMS& node) {
+  if (node.width == 0 || node.height != 1 || node.elementSize != 4 || node.dst % 4 != 0) {
+    violation(CUDA_ERROR_INVALID_VALUE, "a memset node must fill one row of aligned words");
+  }
+  host_view(node.dst, 4 * node.width);
+  return [=] {
+    counter("bytes_set") += 4 * node.width;
+    auto* words = reinterpret_cast<uint32_t*>(host_view(node.dst, 4 * node.width));
+    std::fill_n(words, node.width, node.value);
+  };
+}
+
 extern "C" {
 
 // Finds the allocation that `address` points into. Returns its bytes on the host, or null.

@@ -52,6 +52,7 @@ struct Function {
   unsigned allowed_shared_bytes = 48 * 1024;
   std::function<CUresult(unsigned blocks, const uint64_t* arguments)> body;
   bool loaded = true;
+  bool waits = false;  // for the kernel before it, which a programmatic edge leaves to it
 };
 
 // A launch that has been checked, with its own copy of the arguments.
@@ -68,6 +69,7 @@ struct Launch {
 struct CUgraphNode_st {
   std::function<void()> run;
   std::vector<size_t> after;
+  std::shared_ptr<standin::Function> function;  // of a kernel node
 };
 
 struct CUgraph_st {
@@ -134,6 +136,7 @@ class Handles {
 bool is_device_pointer(uint64_t address);
 uint8_t* host_view(uint64_t address, size_t bytes);  // throws unless within one live allocation
 CUcontext owner(uint64_t address);
+std::function<void()> check_memset(const CUDA_MEMSET_NODE_PARAMS& parameters);
 
 // streams.cc
 CUstream find_stream(CUstream handle);
@@ -151,5 +154,6 @@ bool find_native_kernel(const std::string& name, Function& function);
 
 // graphs.cc
 CUgraph new_graph();
+bool has_programmatic_edges();
 
 }  // namespace standin
