@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from onnxopt.diagnosis import doctor
     from onnxopt.pipeline.inspection import inspect
     from onnxopt.pipeline.optimizer import optimize
+    from onnxopt.quantizing.quantizer import quantize
     from onnxopt.runtime import library_path, register, session
     from onnxopt.validation.interpretation import interpret
     from onnxopt.validation.validator import validate
@@ -28,6 +29,7 @@ __all__ = [
     "interpret",
     "library_path",
     "optimize",
+    "quantize",
     "register",
     "session",
     "validate",
@@ -41,6 +43,7 @@ _HOMES = {
     "interpret": "validation.interpretation",
     "library_path": "runtime",
     "optimize": "pipeline.optimizer",
+    "quantize": "quantizing.quantizer",
     "register": "runtime",
     "session": "runtime",
     "validate": "validation.validator",

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from onnxopt.benchmark.report import LaunchProfile
 from onnxopt.benchmark.roofline import Ceilings
 from onnxopt.custom_ops.devices.cuda_device import CudaDevice
 from onnxopt.custom_ops.devices.execution import PlanRun
+from onnxopt.custom_ops.ir.plan import Size
 from onnxopt.custom_ops.ir.tensor import Array
 from onnxopt.models.graph_index import GraphIndex, label
 from onnxopt.models.model_files import Model
@@ -31,6 +33,7 @@ def profile_launches(
             values = with_values(index, feeds, names)
             with PlanRun(region.plan, region.blobs, device, [values[n] for n in names]) as run:
                 rows += _launches(label(region.node), run, device, ceilings)
+    rows = [replace(row, position=position) for position, row in enumerate(rows)]
     return tuple(sorted(rows, key=lambda row: -row.lost_microseconds)), ceilings
 
 
@@ -39,11 +42,13 @@ def _launches(
 ) -> Iterator[LaunchProfile]:
     for step in run.plan.steps:
         calls = run.calls(step)
-        for call in calls:  # timing a launch also runs it, so the next has its input
+        launches = [launch for launch in step.launches if run.sizes[launch.blocks]]
+        for launch, call in zip(launches, calls, strict=True):
+            # Timing a launch also runs it, so the next has its input.
             microseconds = statistics.median(device.time([call]))
-            does_the_work = call is calls[-1]
-            moved = run.sizes[step.bytes_moved] * does_the_work
-            operations = run.sizes[step.operations] * does_the_work
+            is_last = call is calls[-1]
+            moved = _share(run, launch.bytes_moved, step.bytes_moved, is_last)
+            operations = _share(run, launch.operations, step.operations, is_last)
             floor = 1e6 * ceilings.floor_seconds(operations, moved)
             constants = dict(call.kernel.constants)
             yield LaunchProfile(
@@ -57,3 +62,10 @@ def _launches(
                 floor_microseconds=floor,
                 lost_microseconds=microseconds - floor,
             )
+
+
+def _share(run: PlanRun, own: Size | None, of_step: Size, is_last: bool) -> int:
+    """Where a plan states no shares, a step's last launch does its work, and the others prepare."""
+    if own is not None:
+        return run.sizes[own]
+    return run.sizes[of_step] if is_last else 0

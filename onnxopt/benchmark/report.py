@@ -39,7 +39,7 @@ class Timing:
 class Contender:
     """A row of the benchmark: a timing, or the reason why there is none."""
 
-    model: str  # "optimized", "original", or a baseline's file name
+    model: str  # "optimized", "original", or a baseline's file name and what copy it is
     provider: Provider
     timing: Timing | None
     reason: str = ""
@@ -60,6 +60,7 @@ class LaunchProfile:
     operations: int
     floor_microseconds: float
     lost_microseconds: float
+    position: int = 0  # among the launches of a run
 
 
 @dataclass(frozen=True)

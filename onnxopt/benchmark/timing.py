@@ -13,18 +13,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import numpy as np
 import onnxruntime as ort
 
+from onnxopt.benchmark import providers
 from onnxopt.benchmark.report import Latency, Provider, Timing
 from onnxopt.custom_ops.devices.cuda_device import CudaDevice
 from onnxopt.custom_ops.ir.plan import DOMAIN
+from onnxopt.custom_ops.ir.tensor import Array
 from onnxopt.errors import InvalidInputError, OnnxOptError, UnavailableError
 from onnxopt.models.model_files import Model, ModelSource, load
-from onnxopt.runtime import load_cuda_libraries, register
-from onnxopt.validation.inputs import Array
+from onnxopt.runtime import register
 from onnxopt.validation.on_gpu import open_session
-from onnxopt.validation.stock import session_source
 
-_CPU, _CUDA, _TENSORRT = (f"{name}ExecutionProvider" for name in ("CPU", "CUDA", "Tensorrt"))
-_STOCK_PROVIDERS = {"cpu": [_CPU], "cuda": [_CUDA, _CPU], "tensorrt": [_TENSORRT, _CUDA, _CPU]}
 _GRAPH_SETTINGS = {"enable_cuda_graph", "trt_cuda_graph_enable"}
 _PARTS = 5
 
@@ -49,11 +47,6 @@ def _sample(run: Callable[[], object], seconds: float, at_least: int) -> list[fl
     return times
 
 
-def is_installed(provider: Provider) -> bool:
-    """Tell whether this build of ONNX Runtime has a provider, working or not."""
-    return provider == "onnxopt" or _STOCK_PROVIDERS[provider][0] in ort.get_available_providers()
-
-
 def time_model(
     model: ModelSource | Model,
     provider: Provider,
@@ -66,16 +59,13 @@ def time_model(
     Raises UnavailableError, with the reason, where the provider cannot run it.
     """
     loaded = load(model)
-    if not is_installed(provider):
-        raise UnavailableError(f"this build of ONNX Runtime has no {_STOCK_PROVIDERS[provider][0]}")
+    providers.require(provider)
     trials = _Trials(loaded, provider, feeds, seconds)
     if provider == "cpu":
         return trials.on_cpu()
     if provider == "onnxopt":
         register()
-    else:
-        load_cuda_libraries()
-    plain, *others = _settings(loaded, provider)
+    plain, *others = providers.settings_to_try(loaded, provider)
     with CudaDevice() as device:
         best = trials.on_gpu(device, plain)
         for settings in others:
@@ -83,18 +73,6 @@ def time_model(
             with contextlib.suppress(UnavailableError):
                 best = trials.on_gpu(device, settings, best)
     return best
-
-
-def _settings(model: Model, provider: Provider) -> list[tuple[str, ...]]:
-    """Return the sets of options to try. The first captures no graph."""
-    if provider == "cuda":
-        layouts: list[tuple[str, ...]] = [(), ("prefer_nhwc",)]
-        return [*layouts, *(("enable_cuda_graph", *layout) for layout in layouts)]
-    if provider == "tensorrt":
-        quantized = any(node.op_type == "QuantizeLinear" for node in model.proto.graph.node)
-        types = ("trt_fp16_enable", *["trt_int8_enable"] * quantized)
-        return [types, (*types, "trt_cuda_graph_enable")]
-    return [()]
 
 
 @contextlib.contextmanager
@@ -158,8 +136,10 @@ class _Trials:
     def _open(self, settings: Sequence[str]) -> tuple[ort.InferenceSession, float, int]:
         """Return a session, the milliseconds that it took, and its nodes on the CPU."""
         start = time.perf_counter()
-        ours = self.provider == "onnxopt"
-        session = open_session(self.model) if ours else self._open_stock(settings)
+        if self.provider == "onnxopt":
+            session = open_session(self.model)
+        else:
+            session = providers.open_stock(self.model, self.provider, settings, self.feeds)
         startup = 1000 * (time.perf_counter() - start)
         placed = Counter(
             part.ep_name
@@ -168,22 +148,10 @@ class _Trials:
             if not node.op_type.startswith("Memcpy")
         )
         if self.provider in ("cuda", "tensorrt"):
-            name = _STOCK_PROVIDERS[self.provider][0]
-            if name not in session.get_providers():
-                raise UnavailableError(f"{name} does not load: a library that it needs is missing")
+            name = providers.STOCK_PROVIDERS[self.provider][0]
             if not placed[name]:
                 raise UnavailableError(f"{name} takes no node of this model")
-        return session, startup, placed[_CPU]
-
-    def _open_stock(self, settings: Sequence[str]) -> ort.InferenceSession:
-        options = ort.SessionOptions()
-        options.log_severity_level = 4
-        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-        first, *rest = _STOCK_PROVIDERS[self.provider]
-        chosen = dict.fromkeys(settings, "True" if first == _TENSORRT else "1")
-        with session_source(self.model) as source:
-            providers = [(first, chosen), *rest]
-            return ort.InferenceSession(source, options, providers, enable_fallback=False)
+        return session, startup, placed[providers.CPU]
 
 
 class _Binding:

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import onnxruntime as ort
 import typer
 
-from onnxopt.cli import bench, cases, demo, doctor, inspect, optimize, validate
+from onnxopt.cli import bench, cases, demo, doctor, inspect, optimize, quantize, validate
 from onnxopt.cli.output import error_console, plain, say
 from onnxopt.errors import OnnxOptError, UnavailableError
 
@@ -43,6 +43,7 @@ def _root(
 def application() -> typer.Typer:
     """Return `onnxopt` with all its commands."""
     app = typer.Typer(callback=_root, no_args_is_help=True, **_SETTINGS)
+    app.command("quantize")(quantize.quantize_command)
     app.command("optimize")(optimize.optimize_command)
     app.command("inspect")(inspect.inspect_command)
     app.command("validate")(validate.validate_command)

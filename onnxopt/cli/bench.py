@@ -38,7 +38,8 @@ def bench_command(
     baseline: Annotated[
         list[Path] | None,
         typer.Option(
-            metavar="OTHER.onnx", help="Another rival, such as the fp16 model; repeatable."
+            metavar="OTHER.onnx",
+            help="Another rival; repeatable. A float32 model is also timed as an fp16 copy.",
         ),
     ] = None,
     shape: InputShapes = None,
@@ -104,9 +105,12 @@ def print_bench(report: BenchReport) -> None:
     )
     if report.profile:
         _print_profile(report.profile)
+    absent: dict[tuple[str, str], list[str]] = {}
     for who in everyone:
         if who.timing is None:
-            say(f"{who.model} on {who.provider} did not run: {who.reason}", "yellow")
+            absent.setdefault((who.provider, who.reason), []).append(who.model)
+    for (provider, reason), models in absent.items():
+        say(f"{', '.join(models)} on {provider} did not run: {reason}", "yellow")
     say(report.verdict, "bold")
 
 

@@ -1,5 +1,6 @@
 """`bench` and the GPU side of `validate`. The stand-in's times say nothing about speed."""
 
+import sys
 import time
 
 import numpy as np
@@ -8,12 +9,13 @@ import onnxruntime as ort
 import pytest
 
 import onnxopt
-from onnxopt.benchmark import timing
+from onnxopt.benchmark import comparison, providers, rivals, timing
 from onnxopt.benchmark.comparison import rival, verdict
 from onnxopt.benchmark.report import Contender, Latency, Timing
 from onnxopt.custom_ops.devices.cuda_device import gpus
 from onnxopt.errors import OnnxOptError, UnavailableError
-from onnxopt.validation import on_gpu
+from onnxopt.models.model_files import load
+from onnxopt.validation import on_gpu, stock
 from tests.builders import GraphBuilder
 from tests.provider import standin
 
@@ -60,7 +62,9 @@ def test_the_verdict_names_the_fastest_rival_and_admits_a_loss():
         "With transfers, onnxopt loses: it takes 2.00x as long as the fastest rival (half on cuda)."
     )
     assert "draws" in verdict(ours, [rival("half", timed("cuda", 1.05, 4), ours)])
-    assert verdict(ours, [cpu, Contender("half", "cuda", None, "no")]).endswith("ran on the GPU.")
+    assert verdict(ours, [cpu, Contender("half", "cuda", None, "It is missing")]).endswith(
+        "No rival ran on the GPU, so that is only a comparison with the CPU. It is missing."
+    )
 
 
 @pytest.mark.skipif(bool(gpus()), reason="needs a machine with no GPU")
@@ -89,7 +93,9 @@ def test_bench_validates_on_the_gpu_and_times_our_kernels(fast):
     # ONNX Runtime's own GPU providers cannot run on the stand-in, and the CPU must not stand in.
     cpu, *others = report.rivals
     assert cpu.speedup == cpu.timing.resident.median_ms / ours.resident.median_ms
-    assert {("original", "cuda"), ("baseline 1", "cuda")} <= {(r.model, r.provider) for r in others}
+    on_cuda = [r.model for r in others if r.provider == "cuda"]
+    assert on_cuda == ["original", "baseline 1", "baseline 1 as fp16"]
+    assert "CUDAExecutionProvider is missing: " in report.verdict
     assert all(r.timing is None and r.reason for r in others)
 
     with pytest.raises(OnnxOptError, match=r"nothing was timed.*other weights"):
@@ -110,7 +116,7 @@ def test_the_fastest_settings_win_and_a_refused_one_is_passed_over(fast):
     """Our provider plays CUDA here, since the stand-in cannot run that one."""
     tried = []
 
-    def open_stock(trials, settings):
+    def open_stock(model, provider, settings, feeds):
         tried.append(settings)
         if len(settings) == 2:
             raise RuntimeError("cannot capture")
@@ -121,9 +127,9 @@ def test_the_fastest_settings_win_and_a_refused_one_is_passed_over(fast):
         milliseconds = {(): 3, ("prefer_nhwc",): 4, ("enable_cuda_graph",): 2}[tried[-1]]
         return Latency(milliseconds, milliseconds, 0, 1)
 
-    timing._STOCK_PROVIDERS["cuda"] = [onnxopt.runtime.PROVIDER]
-    timing._Trials._open_stock, timing.measure = open_stock, measure
-    timing.is_installed = lambda provider: True
+    providers.STOCK_PROVIDERS["cuda"] = [onnxopt.runtime.PROVIDER]
+    providers.open_stock, timing.measure = open_stock, measure
+    providers.require = lambda provider: None
     best = timing.time_model(
         fast, "cuda", {"x0": np.arange(16, dtype=np.uint8).reshape(1, 16, 1, 1)}
     )
@@ -131,7 +137,77 @@ def test_the_fastest_settings_win_and_a_refused_one_is_passed_over(fast):
     assert (best.settings, best.with_transfers.median_ms) == (("enable_cuda_graph",), 2)
 
 
+def copies(monkeypatch, baseline):
+    """What each rival made of `baseline` would run, by its name and provider."""
+    monkeypatch.setattr(rivals, "is_installed", lambda provider: True)
+    feeds = {"x0": np.zeros((3, 16, 1, 1), np.uint8)}
+    found = rivals.find_rivals(load(network()), baseline, feeds)
+    return {(r.name, r.provider): r for r in found if r.name != "original"}
+
+
+def test_a_float_baseline_gets_an_fp16_copy_and_no_other_baseline_does(monkeypatch):
+    entry = copies(monkeypatch, float_network())["baseline 1 as fp16", "cuda"]
+    half = entry.model()
+    assert {t.data_type for t in half.proto.graph.initializer} == {onnx.TensorProto.FLOAT16}
+    (expected,) = stock.run(load(float_network()), entry.feeds).values()
+    (found,) = stock.run(half, entry.feeds).values()
+    assert found.dtype == np.float32
+    assert 0 < np.abs(found - expected).max() < 0.01 * np.abs(expected).max()
+    for other in (half.proto, network()):
+        assert {name for name, _ in copies(monkeypatch, other)} == {"baseline 1"}
+
+
+def test_tensorrt_gets_symmetric_int8_with_a_float_bias(monkeypatch):
+    b = GraphBuilder()
+    y = b.input(np.float32, (1, 16, 1, 1), declared=["n", 16, 1, 1])
+    for _ in range(2):
+        y = b.Relu(b.Conv(y, b.random(np.float32, (16, 16, 1, 1)), b.random(np.float32, [16])))
+    model = copies(monkeypatch, b.model(y))["baseline 1 as symmetric int8", "tensorrt"].model()
+    graph = model.proto.graph
+    constants = {tensor.name: model.array(tensor) for tensor in graph.initializer}
+    makers = {node.output[0]: node.op_type for node in graph.node}
+    zero_points = [constants[node.input[2]] for node in graph.node if "Linear" in node.op_type]
+    assert all(zero.dtype == np.int8 and not zero.any() for zero in zero_points)
+    layers = [node for node in graph.node if node.op_type == "Conv"]
+    assert [[makers[name] for name in n.input[:2]] for n in layers] == [
+        ["DequantizeLinear"] * 2
+    ] * 2
+    assert all(constants[node.input[2]].dtype == np.float32 for node in layers)
+    assert {makers[n.input[0]] for n in graph.node if n.op_type == "Relu"} == {"Conv"}
+    assert "trt_int8_enable" in providers.settings_to_try(model, "tensorrt")[0]
+
+
+def test_a_tensorrt_wheel_is_loaded_before_its_provider(monkeypatch, tmp_path):
+    (tmp_path / "tensorrt_libs.py").write_text("")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "tensorrt_libs", raising=False)
+    monkeypatch.setattr(providers, "is_installed", lambda provider: True)
+
+    def open_stock(*arguments):
+        raise RuntimeError(f"loaded: {sys.modules.pop('tensorrt_libs').__file__}")
+
+    monkeypatch.setattr(providers, "open_stock", open_stock)
+    assert f"loaded: {tmp_path}" in providers._why_missing.__wrapped__("tensorrt")
+
+
+def test_a_copy_that_cannot_be_made_costs_only_its_row():
+    def refuse():
+        raise onnxopt.InvalidInputError("too odd")
+
+    row = comparison._time_rival(rivals.Rival("copy", "cpu", refuse, {}), timed("onnxopt", 1, 1), 0)
+    assert (row.timing, row.reason) == (None, "too odd")
+
+
+def test_a_rival_does_no_arithmetic_on_shapes():
+    b = GraphBuilder()
+    x = b.input(np.float32, (3, 4), declared=["n", 4])
+    model = load(b.model(b.Add(x, b.Cast(b.ReduceProd(b.Shape(x)), to=onnx.TensorProto.FLOAT))))
+    parts = providers.open_stock(model, "cpu", (), b.feeds).get_provider_graph_assignment_info()
+    assert [node.op_type for part in parts for node in part.get_nodes()] == ["Add"]
+
+
 @pytest.mark.gpu
+@pytest.mark.alone
 def test_on_a_real_gpu(tmp_path):
     onnx.save(float_network(), tmp_path / "float.onnx")
     fast = onnxopt.optimize(network())

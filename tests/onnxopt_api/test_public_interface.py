@@ -16,6 +16,7 @@ SIGNATURES = {
     "library_path": "()",
     "optimize": "(model, *, arch=None, shape=None, tune=False, tune_seconds=300.0, "
     "tuning_file=None, freeze_initializers=False)",
+    "quantize": "(model, inputs=None, *, exclude=(), dynamic=False, samples=None, progress=...)",
     "register": "()",
     "session": "(model, *, device_id=0, stream=None, options=None)",
     "validate": "(original, optimized, *, inputs=None, shape=None, seed=0, progress=...)",
@@ -29,6 +30,7 @@ _OPTIMIZE = (
 COMMANDS = {
     "optimize-model": _OPTIMIZE,
     "onnxopt": "--version",
+    "onnxopt quantize": "model --output -o --inputs --samples --exclude --dynamic --json",
     "onnxopt optimize": _OPTIMIZE,
     "onnxopt inspect": "model --freeze-initializers --require-full-gpu --json",
     "onnxopt validate": "original optimized --inputs --shape --seed --json --html",
