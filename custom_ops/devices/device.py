@@ -22,10 +22,12 @@ class Call:
     arguments: tuple[int, ...]  # one for each parameter: an address, an integer or a float's bits
     rows: int = 0  # see `Launch.rows`; 0 where it is unknown
     compiled: tuple[Binary, bytes] | None = None  # for the target that the device chose
+    constants: tuple[int, ...] = ()  # the arguments that point into the plan's constants
+    faults: tuple[int, ...] = ()  # and those that point to a fault flag, which any block may set
 
 
 class Device(Protocol):
-    """A GPU, or Triton's interpreter."""
+    """A GPU, the PTX simulator, or Triton's interpreter."""
 
     name: str
 

@@ -10,7 +10,17 @@ import numpy as np
 import onnx
 
 from onnxopt.custom_ops.devices.device import Bytes, Call, Device
-from onnxopt.custom_ops.ir.plan import Argument, Buffer, Placement, Plan, Port, Span, Step
+from onnxopt.custom_ops.ir.plan import (
+    Argument,
+    Buffer,
+    BufferKind,
+    Launch,
+    Placement,
+    Plan,
+    Port,
+    Span,
+    Step,
+)
 from onnxopt.custom_ops.ir.tensor import Array, DType
 from onnxopt.errors import InvalidInputError
 
@@ -62,6 +72,8 @@ class PlanRun:
                         tuple(map(self._value, launch.arguments)),
                         self.sizes[launch.rows],
                         (binary, self._span(binary.code).tobytes()) if binary else None,
+                        constants=self._pointers(launch, "constant"),
+                        faults=self._pointers(launch, "fault"),
                     )
                 )
         return calls
@@ -122,6 +134,13 @@ class PlanRun:
 
     def _span(self, span: Span) -> Bytes:
         return self._blobs[span.position][span.offset : span.offset + span.length]
+
+    def _pointers(self, launch: Launch, kind: BufferKind) -> tuple[int, ...]:
+        return tuple(
+            self._value(argument)
+            for argument in launch.arguments
+            if argument.type == "pointer" and self.plan.buffers[argument.buffer].kind == kind
+        )
 
     def _value(self, argument: Argument) -> int:
         if argument.type == "f32":

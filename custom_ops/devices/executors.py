@@ -14,7 +14,7 @@ from onnxopt.support.progress import Progress, silent
 Executor = Literal["gpu", "simulator", "interpreter"]
 
 BLIND_SPOTS: dict[Executor, str] = {
-    "gpu": "A GPU does not report a race or a stray access that happens to leave the results right.",
+    "gpu": "A GPU reports no race or stray access that happens to leave the results right.",
     "simulator": (
         "The simulator runs the file's PTX, so it cannot see the machine code that is assembled "
         "from that, the last bits of a GPU's approximate functions, a missing memory fence, "

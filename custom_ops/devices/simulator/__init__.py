@@ -1,5 +1,14 @@
-"""A device that executes compiled PTX in NumPy, for machines with no GPU."""
+"""A device that executes compiled PTX in NumPy, for machines with no GPU.
+
+Triton's interpreter runs a kernel's source. This runs what the compiler made of it, so it sees a
+contracted multiply-add, a misaligned vector, a wrong order of parameters and the inline assembly.
+
+`syntax` reads the PTX, and `scheduler` takes a batch of `threads` through it in lockstep. What an
+instruction means is in `integers`, `floats`, `transfers`, `collectives` and `products`. `races`
+and `early_start` observe a launch, and stop one whose result a GPU would leave to chance.
+"""
 
 from onnxopt.custom_ops.devices.simulator.machine import Simulator
+from onnxopt.custom_ops.devices.simulator.values import SimulationError
 
-__all__ = ["Simulator"]
+__all__ = ["SimulationError", "Simulator"]

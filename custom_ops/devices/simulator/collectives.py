@@ -1,117 +1,143 @@
-"""The PTX instructions that the threads of a warp, or of four, carry out together."""
+"""The instructions that the threads of a warp or a block carry out together."""
 
-import re
+from __future__ import annotations
+
+from typing import cast
 
 import numpy as np
 
-from onnxopt.custom_ops.devices.simulator.arithmetic import dtype_of
+from onnxopt.custom_ops.devices.simulator.forms import Forms, Meaning, nothing
+from onnxopt.custom_ops.devices.simulator.integers import BINARY
+from onnxopt.custom_ops.devices.simulator.syntax import Address
+from onnxopt.custom_ops.devices.simulator.threads import Access, AccessKind, Threads
+from onnxopt.custom_ops.devices.simulator.values import (
+    BOOL,
+    CHUNKS,
+    S32,
+    U16,
+    U32,
+    WARP,
+    SimulationError,
+    Values,
+    split,
+    type_of,
+)
 
-_LANE = np.arange(32)
-
-
-def _shuffle(threads, instruction):
-    target, source, lane, clamp, _ = instruction.operands
-    assert clamp == "31"
-    index, lane = np.arange(threads.count), threads.get(lane, np.int32) % 32
-    partner = {"bfly": index ^ lane, "idx": index // 32 * 32 + lane}[instruction.modifiers[1]]
-    threads.set(target, threads.get(source)[partner])
-
-
-def _reduce(threads, instruction):
-    target, source, _ = instruction.operands
-    function = {"add": np.add, "max": np.maximum, "min": np.minimum}[instruction.modifiers[1]]
-    values = threads.get(source, dtype_of(instruction.modifiers[-1])).reshape(-1, 32)
-    threads.set(target, function.reduce(values, axis=1).repeat(32))
-
-
-def _matrix_places(threads, instruction, address, count):
-    """Return where the four bytes lie that each thread holds of each 8x8 matrix of halves."""
-    assert {"m8n8", "b16"} <= set(instruction.modifiers)
-    rows = threads.address(address, "shared").reshape(-1, 4, 8)[:, :count]
-    places = threads.spaces["shared"].places(rows, 16).reshape(-1, count, 8, 8, 2)
-    if "trans" in instruction.modifiers:
-        places = places.swapaxes(2, 3)
-    return places.reshape(-1, count, 32, 4).swapaxes(0, 1).reshape(count, -1, 4)
+FORMS = Forms()
+BARRIERS = ("bar.sync", "bar.cta.sync", "barrier.sync", "barrier.sync.aligned")
+_LANE = np.arange(WARP, dtype=S32)
 
 
-def _load_matrix(threads, instruction):
-    registers, address = instruction.operands
-    places = _matrix_places(threads, instruction, address, len(registers))
-    for register, where in zip(registers, places, strict=True):
-        threads.set(register, threads.spaces["shared"].data[where].view(np.uint32)[:, 0])
+def _require_every_lane(threads: Threads, members: str) -> None:
+    if (threads.get(members, S32) != -1).any():
+        raise SimulationError("the simulator knows it only for all the lanes of a warp")
 
 
-def _store_matrix(threads, instruction):
-    address, registers = instruction.operands
-    places = _matrix_places(threads, instruction, address, len(registers))
-    for register, where in zip(registers, places, strict=True):
-        data = threads.get(register, np.uint32).view(np.uint8).reshape(-1, 4)
-        threads.spaces["shared"].data[where[threads.active]] = data[threads.active]
+def _to_every_lane(values: Values) -> Values:
+    return values.repeat(WARP, axis=1)
 
 
-def _blocks(threads, registers):
-    """Return the block of 8 by 16 int8 that each register holds across each warp."""
-    return [threads.get(r, np.uint32).view(np.int8).reshape(-1, 8, 16) for r in registers]
+def _barrier(threads: Threads, number: str) -> None:
+    """The scheduler has already gathered the block."""
+    for observer in threads.observers:
+        observer.on_barrier(threads)
 
 
-def _left_operand(threads, registers):
-    a, b, c, d = _blocks(threads, registers)
-    return np.block([[a, c], [b, d]])
+FORMS.add("|".join(BARRIERS))(lambda: _barrier)
+FORMS.add("bar.warp.sync")(lambda: nothing)
 
 
-def _accumulate(threads, targets, sources, left, right, keep=True):
-    """Add each warp's 16 rows of `left` times the rows of `right` to its accumulators."""
-    product = (left.astype(np.float32) @ right.astype(np.float32).swapaxes(1, 2)).astype(np.int32)
-    before = [threads.get(source, np.int32) * keep for source in sources]
-    for index, target in enumerate(targets):
-        rows = _LANE // 4 + index // 2 % 2 * 8
-        columns = index // 4 * 8 + _LANE % 4 * 2 + index % 2
-        threads.set(target, before[index] + product[:, rows, columns].reshape(-1))
+@FORMS.add("shfl.sync.(bfly|idx|up|down).b32")
+def _shuffle(mode: str) -> Meaning:
+    def execute(
+        threads: Threads, target: str, source: str, lane: str, limits: str, members: str
+    ) -> None:
+        _require_every_lane(threads, members)
+        operand, bounds = threads.by_warp(lane, S32) % WARP, threads.by_warp(limits, S32)
+        segment = (bounds >> 8) % WARP
+        first = _LANE & segment
+        bound = first | (bounds % WARP & ~segment)
+        partner = {
+            "bfly": _LANE ^ operand,
+            "idx": first | (operand & ~segment),
+            "up": _LANE - operand,
+            "down": _LANE + operand,
+        }[mode]
+        partner = np.where(partner >= bound if mode == "up" else partner <= bound, partner, _LANE)
+        values = threads.by_warp(source, U32)
+        if len(partner) == 1:
+            warp_starts = np.arange(0, threads.grid.threads, WARP)[:, None]
+            shuffled = values.reshape(len(values), -1).take(partner[0] + warp_starts, axis=1)
+        else:
+            shuffled = np.take_along_axis(values, partner, axis=2)
+        threads.set(target, shuffled.reshape(len(shuffled), -1))
+
+    return execute
 
 
-def _warp_product(threads, instruction):
-    assert "m16n8k32" in instruction.modifiers
-    assert instruction.modifiers[-4:] == ("s32", "s8", "s8", "s32")
-    targets, a, b, sources = instruction.operands
-    right = np.concatenate(_blocks(threads, b), axis=2)
-    _accumulate(threads, targets, sources, _left_operand(threads, a), right)
+@FORMS.add("redux.sync.(add|min|max).([su]32)")
+@FORMS.add("redux.sync.(and|or|xor).(b32)")
+def _reduce(name: str, kind: str) -> Meaning:
+    dtype, function = type_of(kind), cast(np.ufunc, BINARY[name])
+
+    def execute(threads: Threads, target: str, source: str, members: str) -> None:
+        _require_every_lane(threads, members)
+        totals = function.reduce(threads.by_warp(source, dtype), axis=2, dtype=dtype)
+        threads.set(target, _to_every_lane(totals))
+
+    return execute
 
 
-def _described(threads, register, rows):
-    """Return, for each group of four warps, the [rows, 32] matrix that a descriptor names."""
-    descriptor = threads.get(register)[::128, None, None].astype(np.int64)
-    start, leading, stride = ((descriptor >> shift & 0x3FFF) * 16 for shift in (0, 16, 32))
-    pitch = np.array([16, 128, 64, 32])[descriptor >> 62 & 3]
-    row, half = np.arange(rows)[:, None], np.arange(2)
-    address = start + row // 8 * stride + row % 8 * pitch + half * np.where(pitch > 16, 16, leading)
-    address ^= (address >> 7) % (pitch // 16) << 4  # the swizzle
-    shared = threads.spaces["shared"]
-    places = shared.places(address.astype(np.uint64) + threads.shared_start[::128, None, None], 16)
-    return shared.data[places].view(np.int8).reshape(-1, rows, 32)
+@FORMS.add("vote.sync.(all|any|uni).pred")
+@FORMS.add("vote.sync.(ballot).b32")
+def _vote(mode: str) -> Meaning:
+    def execute(threads: Threads, target: str, source: str, members: str) -> None:
+        _require_every_lane(threads, members)
+        ballot = np.packbits(threads.by_warp(source, BOOL), axis=2, bitorder="little")
+        ballot = ballot.view(U32)[..., 0]
+        none, every = ballot == 0, ballot == 0xFFFFFFFF
+        result = {"all": every, "any": ~none, "uni": none | every, "ballot": ballot}[mode]
+        threads.set(target, _to_every_lane(result))
+
+    return execute
 
 
-def _group_product(threads, instruction):
-    shape = re.fullmatch(r".*\.m64n(\d+)k32\.s32\.s8\.s8", ".".join(instruction.modifiers))
-    targets, a, b, keep = instruction.operands
-    if isinstance(a, tuple):
-        left = _left_operand(threads, a)
-    else:
-        left = _described(threads, a, 64).reshape(-1, 16, 32)
-    right = _described(threads, b, int(shape[1])).repeat(4, axis=0)
-    _accumulate(threads, targets, targets, left, right, threads.get(keep, bool))
+def warp_access(threads: Threads, kind: AccessKind, addresses: Values) -> Access:
+    """Return an access to the 16-byte rows in shared memory that [blocks, warps, ...] name."""
+    active = threads.active
+    if active is not None and active.shape[1] > 1:
+        active = active[:, ::WARP].repeat(addresses[0, 0].size, axis=1)
+    return Access(kind, addresses.reshape(len(addresses), -1), 16, active)
 
 
-def _wait(threads, instruction):
-    """Threads in lockstep have nothing to wait for."""
+def _transposed(words: Values) -> Values:
+    """Transpose 8 by 8 matrices of halves, each of which is the last axis's 32 words."""
+    halves = np.ascontiguousarray(words).view(U16).reshape(-1, 8, 8)
+    return halves.swapaxes(1, 2).reshape(-1, 64).view(U32).reshape(words.shape)
 
 
-TOGETHER = {
-    "bar": _wait,
-    "barrier": _wait,
-    "shfl": _shuffle,
-    "redux": _reduce,
-    "ldmatrix": _load_matrix,
-    "stmatrix": _store_matrix,
-    "mma": _warp_product,
-    "wgmma": _group_product,
-}
+@FORMS.add("(ld|st)matrix.sync.aligned.m8n8.x([124])(.trans)?.shared(?:::cta)?.b16")
+def _move_matrices(direction: str, matrices: str, transposes: str) -> Meaning:
+    count = int(matrices)
+
+    def rows_at(threads: Threads, kind: AccessKind, address: Address) -> Access:
+        rows = threads.by_warp(address.base, S32)[..., : 8 * count] + address.offset
+        return warp_access(threads, kind, rows)
+
+    def load(threads: Threads, targets: list[str], address: Address) -> None:
+        rows = threads.load_shared(rows_at(threads, "load", address))
+        words = split(rows, U32).reshape(len(rows), -1, count, WARP)
+        if transposes:
+            words = _transposed(words)
+        for index, target in zip(range(count), targets, strict=True):
+            threads.set(target, words[:, :, index].reshape(threads.shape))
+
+    def store(threads: Threads, address: Address, sources: list[str]) -> None:
+        parts = np.broadcast_arrays(*(threads.by_warp(source, U32) for source in sources))
+        words = np.stack(parts, axis=2)
+        if transposes:
+            words = _transposed(words)
+        rows = words.reshape(len(words), -1).view(CHUNKS[16])
+        threads.store_shared(rows_at(threads, "store", address), rows)
+
+    return load if direction == "ld" else store
