@@ -11,6 +11,7 @@ import numpy.typing as npt
 from onnxopt.custom_ops.ir.plan import Binary, Kernel
 
 Bytes = npt.NDArray[np.uint8]
+MARKER = 0xA5  # stands for a byte that nothing has written
 
 
 @dataclass(frozen=True)

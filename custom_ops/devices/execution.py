@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 import onnx
 
-from onnxopt.custom_ops.devices.device import Bytes, Call, Device
+from onnxopt.custom_ops.devices.device import MARKER, Bytes, Call, Device
 from onnxopt.custom_ops.ir.plan import (
     Argument,
     Buffer,
@@ -34,10 +34,19 @@ def _as_bytes(array: Array) -> Bytes:
 
 
 class PlanRun:
-    """One run of a plan on a device, which holds the run's memory until it is closed."""
+    """One run of a plan on a device, which holds the run's memory until it is closed.
+
+    With `marked`, outputs and scratch start as a marker, where a GPU's might hold an old result.
+    """
 
     def __init__(
-        self, plan: Plan, blobs: Mapping[int, Bytes], device: Device, inputs: Sequence[Array]
+        self,
+        plan: Plan,
+        blobs: Mapping[int, Bytes],
+        device: Device,
+        inputs: Sequence[Array],
+        *,
+        marked: bool = False,
     ) -> None:
         for port, array in zip(plan.inputs, inputs, strict=True):
             if array.dtype != _dtype(port.dtype):
@@ -46,7 +55,7 @@ class PlanRun:
                 )
         self.plan, self.device = plan, device
         self.sizes = plan.evaluate([array.shape for array in inputs])
-        self._blobs, self._inputs = blobs, inputs
+        self._blobs, self._inputs, self._marked = blobs, inputs, marked
         archs = [target.arch for target in plan.targets]
         arch = device.choose_target(archs) if archs else None  # the tuner brings its own code
         self._target = next((target for target in plan.targets if target.arch == arch), None)
@@ -88,6 +97,12 @@ class PlanRun:
         for step in self.plan.steps:
             self.step(step)
         return self.outputs()
+
+    def restart(self) -> None:
+        """Zero the fault flags and the scratch that kernels add to, so steps can run again."""
+        for buffer, address in self._addresses.items():
+            if self._starts_as_zeros(buffer):
+                self.device.write(address, np.zeros(self._buffer_length(buffer), np.uint8))
 
     def outputs(self) -> list[Array]:
         """Return the region's outputs, or raise the fault that a kernel flagged."""
@@ -155,22 +170,28 @@ class PlanRun:
     def _address(self, buffer: Buffer) -> int:
         if buffer not in self._addresses:
             content = self._content(buffer)
-            length = content if isinstance(content, int) else content.size
+            length = self._buffer_length(buffer) if content is None else content.size
             address = self._addresses[buffer] = self.device.allocate(max(length, 1))
-            if length and not isinstance(content, int):
+            if length and content is not None:
                 self.device.write(address, content)
         return self._addresses[buffer]
 
-    def _content(self, buffer: Buffer) -> Bytes | int:
-        """Return what a buffer starts with, or just its length where that is undefined."""
-        match buffer.kind:
-            case "input":
-                return _as_bytes(self._inputs[buffer.index])
-            case "constant":
-                return self._span(self.plan.constants[buffer.index])
-            case "fault":
-                return np.zeros(4, np.uint8)
-            case "output":
-                return self._length(self.plan.outputs[buffer.index])
-            case "scratch":
-                return self.sizes[self.plan.scratch[buffer.index]]
+    def _content(self, buffer: Buffer) -> Bytes | None:
+        """Return what a buffer starts with, where that is defined."""
+        if buffer.kind == "input":
+            return _as_bytes(self._inputs[buffer.index])
+        if buffer.kind == "constant":
+            return self._span(self.plan.constants[buffer.index])
+        if self._starts_as_zeros(buffer):
+            return np.zeros(self._buffer_length(buffer), np.uint8)
+        return np.full(self._buffer_length(buffer), MARKER, np.uint8) if self._marked else None
+
+    def _starts_as_zeros(self, buffer: Buffer) -> bool:
+        is_zeroed = buffer.kind == "scratch" and buffer.index in self.plan.zeroed
+        return is_zeroed or buffer.kind == "fault"
+
+    def _buffer_length(self, buffer: Buffer) -> int:
+        """Return the bytes of a buffer that kernels write."""
+        if buffer.kind == "output":
+            return self._length(self.plan.outputs[buffer.index])
+        return self.sizes[self.plan.scratch[buffer.index]] if buffer.kind == "scratch" else 4

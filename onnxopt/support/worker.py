@@ -51,7 +51,11 @@ class Worker:
         return self._process.wait()
 
     def call(self, method: str, *arguments: Any, timeout: float | None = None) -> Any:
-        """Return the method's result, or raise its error. After a TimeoutError, close it."""
+        """Return the method's result, or raise its error.
+
+        Whatever interrupts a call, a TimeoutError included, ends the worker: its late reply would
+        pass for that of the next call.
+        """
         assert self._process.stdin and self._process.stdout
         try:
             pickle.dump((method, arguments), self._process.stdin, pickle.HIGHEST_PROTOCOL)
@@ -64,8 +68,9 @@ class Worker:
             error, result = pickle.load(self._process.stdout)
         except (EOFError, BrokenPipeError, pickle.UnpicklingError):
             raise WorkerEndedError(f"Triton's process ended with status {self.status}") from None
-        except KeyboardInterrupt:
-            self._process.kill()  # its late reply would pass for that of the next call
+        except BaseException:
+            self._process.kill()
+            self._process.wait()
             raise
         if error:
             raise error

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from onnxopt.custom_ops.codegen.compiler import compile_kernels
-from onnxopt.custom_ops.devices.simulator import Simulator
+from onnxopt.custom_ops.devices.simulator import SimulationError, Simulator
 from onnxopt.custom_ops.lowering.schedules import SHARED_BYTES
 from tests.builders import GraphBuilder
 from tests.custom_ops.harness import Executor, launched, lowered
@@ -106,5 +106,5 @@ def test_the_ptx_machine_refuses_what_a_gpu_would(offset, message, compiler):
 
     b = GraphBuilder()
     model = b.model(b.Neg(b.input(np.float32, [512])))
-    with pytest.raises(AssertionError, match=message):
+    with pytest.raises(SimulationError, match=message):
         Executor(Shifting("compute_90"), "compute_90", compiler).run(model, b.feeds)

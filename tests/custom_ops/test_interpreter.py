@@ -1,5 +1,6 @@
 """The interpreter must fail where a GPU would corrupt memory, and must outlive its failures."""
 
+import signal
 from dataclasses import replace
 
 import numpy as np
@@ -41,3 +42,25 @@ def test_a_worker_is_reused_without_its_memory_and_replaced_once_dead():
             negate(second)
     with Interpreter() as third:
         negate(third)
+
+
+def test_a_worker_that_is_interrupted_in_a_call_is_not_reused():
+    class Impatient(Interpreter):
+        def launch(self, call):
+            self._worker._process.send_signal(signal.SIGSTOP)  # so that the reply is late
+            signal.setitimer(signal.ITIMER_REAL, 0.05)
+            super().launch(call)
+
+    def give_up(*arguments):
+        device._worker._process.send_signal(signal.SIGCONT)
+        raise RuntimeError("out of time")
+
+    handler = signal.signal(signal.SIGALRM, give_up)
+    try:
+        with Impatient() as device, pytest.raises(RuntimeError, match="out of time"):
+            negate(device)
+    finally:
+        signal.signal(signal.SIGALRM, handler)
+    with Interpreter() as next_device:
+        assert next_device._worker is not device._worker
+        negate(next_device)

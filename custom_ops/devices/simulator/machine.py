@@ -7,13 +7,13 @@ from typing import Self
 
 import numpy as np
 
-from onnxopt.custom_ops.devices.device import Bytes, Call
+from onnxopt.custom_ops.devices.device import MARKER, Bytes, Call
 from onnxopt.custom_ops.devices.simulator import scheduler
 from onnxopt.custom_ops.devices.simulator.early_start import EarlyStart
 from onnxopt.custom_ops.devices.simulator.memory import Memory
 from onnxopt.custom_ops.devices.simulator.races import GlobalRaces, SharedRaces
 from onnxopt.custom_ops.devices.simulator.threads import Grid, Observer, Threads
-from onnxopt.custom_ops.devices.simulator.values import POISON, WARP, SimulationError
+from onnxopt.custom_ops.devices.simulator.values import WARP, SimulationError
 from onnxopt.errors import InvalidInputError
 from onnxopt.support.progress import Progress, silent
 
@@ -49,7 +49,7 @@ class Simulator:
         return max(usable, key=lambda arch: (len(arch), arch))
 
     def allocate(self, length: int) -> int:
-        return self.memory.place(np.full(length, POISON, np.uint8))
+        return self.memory.place(np.full(length, MARKER, np.uint8))
 
     def attach(self, address: int, data: Bytes) -> None:
         """Use the caller's bytes, in place, as the memory at `address`, until that is freed."""

@@ -8,7 +8,15 @@ from typing import Any, NamedTuple
 
 from onnxopt.custom_ops.devices.simulator.values import SimulationError
 
-SPECIAL_REGISTERS = ("%tid.x", "%ntid.x", "%ctaid.x", "%nctaid.x", "%laneid", "%warpid")
+SPECIAL_REGISTERS = (
+    "%tid.x",
+    "%ntid.x",
+    "%ctaid.x",
+    "%nctaid.x",
+    "%laneid",
+    "%warpid",
+    "%dynamic_smem_size",
+)
 
 _IGNORED = re.compile(r"//.*|\.(?:loc|file)\s.*")
 _KERNEL = re.compile(r"\.entry\s+(\w+)\s*\(([^)]*)\)([^{]*)\{(.*)\}\s*", re.DOTALL)

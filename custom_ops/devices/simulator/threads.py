@@ -9,12 +9,12 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from onnxopt.custom_ops.devices.device import MARKER
 from onnxopt.custom_ops.devices.simulator.memory import Allocation, Memory, require_aligned
 from onnxopt.custom_ops.devices.simulator.syntax import SPECIAL_REGISTERS, Address, Module
 from onnxopt.custom_ops.devices.simulator.values import (
     BOOL,
     CHUNKS,
-    POISON,
     S32,
     S64,
     U32,
@@ -108,10 +108,18 @@ class Threads:
         self.committed: Values = np.zeros((1, 1), S32)  # groups of copies
         self.fenced = False  # whether a memory fence has been passed
         self.operands: dict[tuple[int, ...], tuple[list[Values], Values]] = {}  # see `products`
-        self._shared = np.full((len(blocks), -(-grid.shared_bytes // 16) * 16), POISON, np.uint8)
+        self._shared = np.full((len(blocks), -(-grid.shared_bytes // 16) * 16), MARKER, np.uint8)
 
         thread = np.arange(grid.threads)[None, :]
-        special = thread, grid.threads, self.blocks, grid.blocks, thread % WARP, thread // WARP
+        special = (
+            thread,
+            grid.threads,
+            self.blocks,
+            grid.blocks,
+            thread % WARP,
+            thread // WARP,
+            grid.shared_bytes,
+        )
         self.registers: dict[str, Values] = {
             name: np.array(value, U32, ndmin=2)
             for name, value in zip(SPECIAL_REGISTERS, special, strict=True)
@@ -140,7 +148,7 @@ class Threads:
         self.registers[register] = values
 
     def by_warp(self, operand: str, dtype: Type) -> Values:
-        """Return an operand as [blocks, warps, lanes], for an instruction that needs whole warps."""
+        """Return an operand as [blocks, warps, lanes], where whole warps must take part."""
         if self.active is not None and self.active.shape[1] > 1:
             lanes = self.active.reshape(-1, WARP)
             if (lanes != lanes[:, :1]).any():
@@ -220,7 +228,7 @@ def _literal(text: str, dtype: Type) -> Values:
     if text[:2] in ("0f", "0d"):
         bits = int(text[2:], 16)
     elif text[0] not in "-0123456789":
-        bits = int.from_bytes([POISON] * 8)
+        bits = int.from_bytes([MARKER] * 8)
     elif "." in text:
         return np.full((1, 1), float(text), f"f{dtype.itemsize}").view(dtype)
     else:

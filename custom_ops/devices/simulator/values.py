@@ -24,7 +24,6 @@ S32, S64, F16, F32, F64 = map(np.dtype, ("i4", "i8", "f2", "f4", "f8"))
 UNSIGNED: dict[int, Type] = {1: U8, 2: U16, 4: U32, 8: U64}
 CHUNKS: dict[int, Type] = {**UNSIGNED, 16: np.dtype("c16")}  # types that only carry so many bytes
 WARP = 32
-POISON = 0xA5  # every byte that nothing has written
 
 
 class SimulationError(OnnxOptError):

@@ -1,4 +1,4 @@
-"""A pytest plugin that compiles whatever a test would interpret, and runs it on the PTX machine.
+"""A pytest plugin that compiles whatever a test would interpret, and runs it on the simulator.
 
 python -m pytest -p tests.custom_ops.ptx.everywhere tests/passes
 """
@@ -14,15 +14,9 @@ from onnxopt.custom_ops.ir.plan import Span
 
 @pytest.fixture(scope="session", autouse=True)
 def compile_everything():
-    class CompilingMachine(Simulator):
+    class CompilingSimulator(Simulator):
         def __init__(self, large_tiles):
             super().__init__("compute_90")
-
-        def __enter__(self):
-            return self
-
-        def __exit__(self, *exception):
-            self.close()
 
         def choose_target(self, archs):
             return None
@@ -32,6 +26,5 @@ def compile_everything():
             super().launch(replace(call, compiled=(code.binary(Span(0, 0, 0)), code.ptx.encode())))
 
     with Compiler() as compiler, pytest.MonkeyPatch.context() as patch:
-        for module in ("validation.interpretation", "validation.validator"):
-            patch.setattr(f"onnxopt.{module}.Interpreter", CompilingMachine)
+        patch.setattr("onnxopt.custom_ops.devices.executors.Interpreter", CompilingSimulator)
         yield
