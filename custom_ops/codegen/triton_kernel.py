@@ -12,7 +12,6 @@ from collections.abc import Callable
 from typing import Any
 
 from onnxopt.custom_ops.codegen import instructions
-from onnxopt.custom_ops.codegen.compiler import source_digest
 from onnxopt.custom_ops.ir.plan import Instruction, Kernel, Parameter
 from onnxopt.errors import InvalidInputError
 
@@ -31,7 +30,7 @@ def producer_function(kernel: Kernel) -> Any:
 def _epilogue_function(program: tuple[Instruction, ...]) -> Any:
     text = instructions.source(program)
     # Triton's cache knows a constant function by its name alone, so the name holds the content.
-    name = f"epilogue_{hashlib.sha256((source_digest() + text).encode()).hexdigest()[:24]}"
+    name = f"epilogue_{hashlib.sha256(text.encode()).hexdigest()[:24]}"
     linecache.cache[name] = (len(text), None, text.splitlines(keepends=True), name)
     module = sys.modules[name] = types.ModuleType(name)
     exec(compile(text, name, "exec"), module.__dict__)

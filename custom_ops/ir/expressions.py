@@ -201,6 +201,28 @@ def round_to_byte(x: Expr, dtype: DType, zero_point: Array | int = 0) -> Expr:
     return apply("to_byte", x) + lowest
 
 
+@dataclass(frozen=True)
+class Rounding:
+    """The parts of what `round_to_byte` returned."""
+
+    value: Expr
+    unsaturated: Expr  # what `to_byte` is given: `value` itself, or a whole number
+    lowest: int
+
+
+def as_rounding(expr: Expr) -> Rounding | None:
+    """Take apart an expression that `round_to_byte` made."""
+    match expr:
+        case Apply("add", (Apply("to_byte", (x,)), Scalar(int() as lowest))):
+            match x:
+                case Apply("sub", (Apply("add", (value, Scalar(rounder))), _)) if (
+                    rounder == ROUNDER
+                ):
+                    return Rounding(value, x, lowest)
+            return Rounding(x, x, lowest)
+    return None
+
+
 def _without_division(x: Expr) -> Expr:
     """Restate a division by a constant, for a quotient that will saturate beyond 512.
 

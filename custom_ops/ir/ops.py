@@ -1,12 +1,18 @@
-"""Fused operators: one producer, or none, and the elementwise stages that follow it."""
+"""Fused operators: one producer, or none, and the elementwise stages that follow it.
+
+Three things widen that. A prologue computes an input as it is loaded. A side output stores more
+than the last stage. A composite producer is two producers with stages between them.
+"""
 
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
-from onnxopt.custom_ops.ir.expressions import Expr, Load
+from onnxopt.custom_ops.ir.expressions import Expr, Load, Result
+from onnxopt.custom_ops.ir.notation import Notation, size_text
 from onnxopt.custom_ops.ir.sizes import Dim, Shape
 from onnxopt.custom_ops.ir.tensor import Array, Tensor
 
@@ -21,8 +27,16 @@ class Window:
     pads_before: Shape
     pads_after: Shape
 
+    def __str__(self) -> str:
+        words = ["x".join(map(str, self.kernel))]
+        for name, steps in (("stride", self.strides), ("dilation", self.dilations)):
+            if max(steps) > 1:
+                words.append(f"{name} {'x'.join(map(str, steps))}")
+        return " ".join(words)
+
 
 POINT = Window((1,), (1,), (1,), (0,), (0,))
+PROLOGUES_APART, IN_TWO, SUMS_APART = "prologues apart", "in two", "sums apart"
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +44,9 @@ class Producer:
     """What a kernel computes before its epilogue."""
 
     kind: ClassVar[str]
+
+    def __str__(self) -> str:
+        return self.kind
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +61,10 @@ class Convolution(Producer):
     window: Window
     groups: int
     input_dilations: tuple[int, ...]  # gaps between input pixels: a transposed convolution's stride
+
+    def __str__(self) -> str:
+        groups = f" groups {self.groups}" if self.groups > 1 else ""
+        return f"{'transposed ' if max(self.input_dilations) > 1 else ''}conv {self.window}{groups}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,6 +88,9 @@ class Pool(Producer):
     scale: float = 1.0
     zero_point: int = 0
     unscaled: Dim = 0
+
+    def __str__(self) -> str:
+        return f"{self.mode} pool {self.window}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,6 +116,18 @@ class Softmax(Producer):
 
 
 @dataclass(frozen=True, eq=False)
+class Composite(Producer):
+    """`second`, in one kernel with the operator `first`, whose output stays on the chip.
+
+    That output is an input of `second`, or else the stages after `second` load it.
+    """
+
+    kind = "composite"
+    first: FusedOp
+    second: Producer
+
+
+@dataclass(frozen=True, eq=False)
 class Movement(Producer):
     """Moves elements and computes nothing. It takes no epilogue, and seldom needs a launch."""
 
@@ -110,6 +146,9 @@ class Transpose(Movement):
     kind = "transpose"
     permutation: tuple[int, ...]
 
+    def __str__(self) -> str:
+        return f"transpose {','.join(map(str, self.permutation))}"
+
 
 @dataclass(frozen=True, eq=False)
 class Slice(Movement):
@@ -118,6 +157,9 @@ class Slice(Movement):
     kind = "slice"
     starts: Shape
     steps: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return f"slice from {','.join(map(size_text, self.starts))}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -155,17 +197,36 @@ class Conversion:
 
 @dataclass(frozen=True)
 class Stage:
-    """One tensor of an epilogue. Later stages load it, though only the last reaches memory."""
+    """One tensor of an epilogue. Later stages load it, though it need not reach memory."""
 
     output: Tensor
     expression: Expr
     conversion: Conversion | None = None
     exact: bool = False  # given the same operands, it has the stock runtime's bits
 
+    def formula(self, notation: Notation) -> str:
+        """Return the expression as text."""
+        if not self.conversion:
+            return notation.formula(self.expression)
+        direction = "dequantize" if self.output.dtype.kind == "f" else "quantize"
+        return f"{direction}({notation.name(self.conversion.source)})"
+
     @functools.cached_property
     def loads(self) -> list[Load]:
         """The loads of the expression."""
         return [expr for expr in self.expression.walk() if isinstance(expr, Load)]
+
+
+@dataclass(frozen=True)
+class SideOutput:
+    """An operator that a kernel runs after its epilogue, and whose output it stores too.
+
+    It has no producer, or is a `Sum` of the kernel's output. Its element `i` is computed beside
+    the kernel's element `starts + i`, and takes that element of each of the kernel's stages.
+    """
+
+    op: FusedOp
+    starts: Shape
 
 
 @dataclass(frozen=True)
@@ -187,24 +248,93 @@ class FusedOp:
     shape_sources: tuple[Tensor, ...] = ()  # tensors whose shape alone its source nodes read
     role: Literal["quantize", "dequantize", "copy", "twin", "other"] = "other"
     nodes: tuple[SourceNode, ...] = ()  # those whose work it does
+    prologues: tuple[FusedOp, ...] = ()  # with no producer; each makes one of `inputs`
+    side_outputs: tuple[SideOutput, ...] = ()
+
+    def __repr__(self) -> str:
+        return self.text(Notation())
+
+    def text(self, notation: Notation) -> str:
+        """Return one line: what it writes, then each producer and stage in the order of running."""
+        written = ", ".join(map(notation.declaration, self.writes))
+        work = []
+        for part in self.parts():
+            if producer := part.last_producer:
+                work.append(f"{producer} ({', '.join(map(notation.name, part.inputs))})")
+            if not isinstance(producer, Movement):
+                work += [f"{notation.name(s.output)} = {s.formula(notation)}" for s in part.stages]
+        return f"{written} <- {'; '.join(work)}"
 
     @property
     def output(self) -> Tensor:
-        """The tensor that this operator writes."""
+        """The tensor of the last stage."""
         return self.stages[-1].output
 
     @property
     def kind(self) -> str:
         """What reports call this operator."""
+        if isinstance(self.producer, Composite):
+            return f"{self.producer.first.kind}+{self.producer.second.kind}"
         return self.producer.kind if self.producer else "elementwise"
 
     @property
+    def last_producer(self) -> Producer | None:
+        """The producer that reads `inputs`, and whose result the stages take."""
+        return self.producer.second if isinstance(self.producer, Composite) else self.producer
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether, given its producer's inputs, its output has the stock runtime's bits."""
+        return all(stage.exact for stage in self.stages)
+
+    def parts(self) -> Iterator[FusedOp]:
+        """Yield this operator and those within it, in the order of running."""
+        if isinstance(self.producer, Composite):
+            yield from self.producer.first.parts()
+        yield from self.prologues
+        yield self
+        yield from (side.op for side in self.side_outputs)
+
+    @functools.cached_property
     def reads(self) -> list[Tensor]:
         """The tensors, constants apart, that this operator reads from memory."""
-        made = {stage.output for stage in self.stages}
-        loaded = [load.tensor for stage in self.stages for load in stage.loads]
-        tensors = dict.fromkeys([*self.inputs, *loaded])
-        return [tensor for tensor in tensors if tensor not in made and tensor.data is None]
+        used: list[Tensor] = []
+        made: set[Tensor] = set()
+        for part in self.parts():
+            used += [*part.inputs, *(load.tensor for stage in part.stages for load in stage.loads)]
+            made.update(stage.output for stage in part.stages)
+        return [x for x in dict.fromkeys(used) if x not in made and x.data is None]
+
+    @property
+    def writes(self) -> list[Tensor]:
+        """The tensors that this operator writes to memory, and last its output.
+
+        What is not exact is always among them, since `validate` must see it.
+        """
+        inexact = [op.output for part in self.parts() for op in part.prologues if not op.is_exact]
+        return [*inexact, *(side.op.output for side in self.side_outputs), self.output]
+
+    @functools.cached_property
+    def splits(self) -> dict[str, tuple[FusedOp, ...]]:
+        """The ways to undo one fusion, by name. Each gives operators that do the same work."""
+        splits = {}
+        if isinstance(composite := self.producer, Composite):
+            if ways := composite.first.splits.get(PROLOGUES_APART):
+                shorter = replace(composite, first=ways[-1])
+                splits[PROLOGUES_APART] = (*ways[:-1], replace(self, producer=shorter))
+            splits[IN_TWO] = composite.first, replace(self, producer=composite.second)
+        elif self.prologues:
+            splits[PROLOGUES_APART] = (*self.prologues, replace(self, prologues=()))
+        elif sums := [side.op for side in self.side_outputs if side.op.producer]:
+            kept = tuple(side for side in self.side_outputs if not side.op.producer)
+            splits[SUMS_APART] = (replace(self, side_outputs=kept), *sums)
+        return splits
+
+    def unfused(self) -> list[FusedOp]:
+        """Return operators that do the same work, of which none can be split."""
+        for parts in self.splits.values():
+            return [op for part in parts for op in part.unfused()]
+        return [self]
 
 
 @dataclass(frozen=True)
@@ -215,3 +345,9 @@ class Region:
     outputs: tuple[Tensor, ...]
     ops: tuple[FusedOp, ...]
     requirements: tuple[Requirement, ...]
+
+    def __repr__(self) -> str:
+        notation = Notation()
+        lines = [f"inputs {', '.join(map(notation.declaration, self.inputs))}"]
+        lines += [op.text(notation) for op in self.ops]
+        return "\n".join([*lines, f"outputs {', '.join(map(notation.name, self.outputs))}"])

@@ -82,6 +82,12 @@ class Kernel:
     epilogue: tuple[Instruction, ...]
     warps: int
     pipelining: int = field(metadata=records.stored_as("stages"))  # Triton's num_stages
+    functions: tuple[tuple[str, tuple[Instruction, ...]], ...] = ()  # others than the epilogue
+
+    @property
+    def programs(self) -> dict[str, tuple[Instruction, ...]]:
+        """Each generated function's instructions, by the kernel's parameter for it."""
+        return {**dict(self.functions), "EPILOGUE": self.epilogue}
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,9 @@
 import triton
 import triton.language as tl
 
-from onnxopt.custom_ops.ir import expressions
 from onnxopt.custom_ops.kernels import assembly
 
-ROUNDER = tl.constexpr(expressions.ROUNDER)
+ROUNDER = tl.constexpr(1.5 * 2**23)
 ROUNDER_BITS = tl.constexpr(0x4B400000)
 
 

@@ -10,7 +10,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from onnxopt.custom_ops.codegen.compiler import Compiler, source_digest
+from onnxopt.custom_ops.codegen.compiler import Compiler
+from onnxopt.custom_ops.codegen.compiler_cache import source_digest
 from onnxopt.custom_ops.devices.cuda_device import CudaDevice, Gpu, gpus
 from onnxopt.custom_ops.ir.ops import Region
 from onnxopt.custom_ops.ir.sizes import Hint

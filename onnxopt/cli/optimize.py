@@ -26,8 +26,12 @@ from onnxopt.cli.output import (
 )
 from onnxopt.errors import OnnxOptError
 from onnxopt.models.model_files import load, save
-from onnxopt.pipeline.inspection import InspectReport, inspect
-from onnxopt.pipeline.optimizer import TUNE_SECONDS, optimize_model
+from onnxopt.models.regions import restore
+from onnxopt.passes.manager import unobserved
+from onnxopt.pipeline.analysis import analyze
+from onnxopt.pipeline.dump import Dump
+from onnxopt.pipeline.inspection import InspectReport, inspect_analysis
+from onnxopt.pipeline.optimizer import TUNE_SECONDS, Settings, optimize_analysis
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,10 @@ def optimize_command(
     freeze_initializers: Freeze = False,
     require_full_gpu: RequireFullGpu = False,
     json: JsonFile = None,
+    dump: Annotated[
+        Path | None,
+        typer.Option(metavar="FOLDER", help="Write the IR after each pass, the source and PTX."),
+    ] = None,
 ) -> None:
     """Rewrite a model so that its int8 layers run on the GPU."""
     start = time.perf_counter()
@@ -76,25 +84,19 @@ def optimize_command(
         report = OptimizeReport(str(model), str(written) if written else None, seconds, inspection)
         write_json(json, "optimize", report)
 
-    if require_full_gpu:  # found out before the minutes of compiling
-        planned = inspect(source, freeze_initializers=freeze_initializers)
-        if not planned.full_gpu:
-            write_report(None, planned)
-            print_coverage(planned)
-            raise OnnxOptError(f"{left_behind(planned)}, so {output} was not written")
+    settings = Settings(arch or None, shapes or None, tune, tune_seconds, tuning_file)
+    folder = Dump(dump) if dump else None
+    observe = folder.observe if folder else unobserved
+    analysis = analyze(restore(source), freeze_initializers=freeze_initializers, observe=observe)
+    if require_full_gpu and (analysis.stock or not analysis.regions):  # before the long compile
+        planned = inspect_analysis(analysis)
+        write_report(None, planned)
+        print_coverage(planned)
+        raise OnnxOptError(f"{left_behind(planned)}, so {output} was not written")
     with progress_bars() as progress:
-        result = optimize_model(
-            source,
-            arch=arch or None,
-            shape=shapes or None,
-            tune=tune,
-            tune_seconds=tune_seconds,
-            tuning_file=tuning_file,
-            freeze_initializers=freeze_initializers,
-            progress=progress,
-        )
-    inspection = inspect(result, freeze_initializers=freeze_initializers)
-    save(result, output)
+        result = optimize_analysis(analysis, settings, progress, folder)
+    inspection = result.inspect()
+    save(result.model, output)
     write_report(output, inspection)
     print_coverage(inspection)
     archs = ", ".join(dict.fromkeys(a for region in inspection.regions for a in region.archs))

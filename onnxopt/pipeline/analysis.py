@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass
 
 from onnxopt.custom_ops.ir.ops import Region
 from onnxopt.custom_ops.lowering.region import refusal
 from onnxopt.models.graph_index import GraphIndex
 from onnxopt.models.model_files import Model
-from onnxopt.passes.fusion.fuse import fuse
-from onnxopt.passes.fusion.hoist import hoist
-from onnxopt.passes.fusion.tabulate import tabulate
-from onnxopt.passes.normalizing.normalize import normalize
+from onnxopt.passes.fusion.order import fusion_passes
+from onnxopt.passes.manager import Observer, run_passes, unobserved
+from onnxopt.passes.normalizing import normalize
 from onnxopt.passes.partition import partition
 from onnxopt.passes.refusal import Refusal
 from onnxopt.passes.translation.translator import translate
@@ -33,13 +31,15 @@ class Analysis:
     stock: dict[int, Refusal]
     frozen: frozenset[str]  # initializers that must stop being inputs
 
-    @functools.cached_property
-    def region_of(self) -> dict[str, Region]:
-        """The region that has each tensor as an output."""
-        return {y.name: region for region in self.regions for y in region.outputs}
+
+def region_name(number: int) -> str:
+    """Return the name of a region's node and function."""
+    return f"Region{number}"
 
 
-def analyze(model: Model, *, freeze_initializers: bool = False) -> Analysis:
+def analyze(
+    model: Model, *, freeze_initializers: bool = False, observe: Observer = unobserved
+) -> Analysis:
     """Analyze a model that holds no region of ours."""
     index = GraphIndex(model)
     listed = frozenset(
@@ -47,11 +47,19 @@ def analyze(model: Model, *, freeze_initializers: bool = False) -> Analysis:
     )
     freeze = freeze_initializers or model.proto.ir_version < _OVERRIDABLE_FROM_IR_VERSION
     graph = WorkingGraph(index, () if freeze else listed)
-    normalize(graph)
-    translation = translate(graph, refusal)
+    observe("original", graph)
+    translation = translate(run_passes(normalize.PASSES, graph, observe), refusal)
     parts = partition(translation)
     reject_what_cannot_run(translation.values, parts.stock)
-    regions = [hoist(tabulate(fuse(region), translation.values)) for region in parts.regions]
+    regions = [_fused(index, n, region, observe) for n, region in enumerate(parts.regions)]
     return Analysis(
         index, translation.values, regions, parts.stock, listed if freeze else frozenset()
     )
+
+
+def _fused(index: GraphIndex, number: int, region: Region, observe: Observer) -> Region:
+    def observe_region(name: str, subject: object) -> None:
+        observe(f"{region_name(number)}.{name}", subject)
+
+    observe_region("partition", region)
+    return run_passes(fusion_passes(index, lambda op: True), region, observe_region)

@@ -15,8 +15,7 @@ from onnxopt.models.graph_index import label
 from onnxopt.models.model_files import Model, ModelSource, load
 from onnxopt.models.regions import read_regions, restore
 from onnxopt.passes.refusal import Refusal
-from onnxopt.pipeline.analysis import Analysis, analyze
-from onnxopt.pipeline.packaging import region_name, with_source_nodes
+from onnxopt.pipeline.analysis import Analysis, analyze, region_name
 from onnxopt.pipeline.shape_hints import EXTENT, symbol_values
 
 # The input that holds the weights of each operator whose work is a sum of products.
@@ -84,14 +83,26 @@ def inspect(model: ModelSource | Model, *, freeze_initializers: bool = False) ->
     loaded = load(model)
     packaged = read_regions(loaded)
     analysis = analyze(restore(loaded), freeze_initializers=freeze_initializers and not packaged)
-    hint = symbol_values(analysis, None)[0]
-    reasons = analysis.stock
-    if packaged:
-        plans = [region.plan for region in packaged]
-        reasons = _reasons_in(loaded, analysis)
-    else:
-        plans = [with_source_nodes(lower(r, [hint]).plan, analysis) for r in analysis.regions]
+    if not packaged:
+        return inspect_analysis(analysis)
+    plans, intact = zip(*((region.plan, region.intact) for region in packaged), strict=True)
+    return _report(analysis, plans, intact, _reasons_in(loaded, analysis))
 
+
+def inspect_analysis(analysis: Analysis, written: Sequence[Plan] = ()) -> InspectReport:
+    """Report on what the passes found, and on the plans just `written` from it, if any."""
+    hints = symbol_values(analysis, None)[:1]
+    plans = written or [lower(region, hints).plan for region in analysis.regions]
+    return _report(analysis, plans, [True] * len(written), analysis.stock)
+
+
+def _report(
+    analysis: Analysis,
+    plans: Sequence[Plan],
+    intact: Sequence[bool],  # of each region of an optimized model
+    reasons: Mapping[int, Refusal],
+) -> InspectReport:
+    hint = symbol_values(analysis, None)[0]
     regions, ours = [], 0
     op_types = {label(node): node.op_type for node in analysis.index.nodes}
     for number, plan in enumerate(plans):
@@ -99,12 +110,12 @@ def inspect(model: ModelSource | Model, *, freeze_initializers: bool = False) ->
             [_sample_shape(analysis, p.name, len(p.shape), hint) for p in plan.inputs]
         )
         ours += sum(max(0, sizes[step.operations]) for step in plan.steps)
-        intact = not packaged or packaged[number].intact
-        regions.append(_region_report(region_name(number), plan, sizes, intact, op_types))
+        is_intact = not intact or intact[number]
+        regions.append(_region_report(region_name(number), plan, sizes, is_intact, op_types))
     nodes = analysis.index.nodes
     theirs = sum(_operations(analysis, nodes[position], hint) for position in reasons)
     return InspectReport(
-        optimized=bool(packaged),
+        optimized=bool(intact),
         regions=tuple(regions),
         stock=tuple(
             StockNode(label(nodes[i]), nodes[i].op_type, r.reason) for i, r in reasons.items()

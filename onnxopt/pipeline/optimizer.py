@@ -4,25 +4,68 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import onnx
 
-from onnxopt.custom_ops.codegen import compiler
+from onnxopt.custom_ops.codegen import compiler, targets
 from onnxopt.custom_ops.devices.cuda_device import gpus
+from onnxopt.custom_ops.ir.plan import Plan, Target
+from onnxopt.custom_ops.ir.plan_text import plan_text
 from onnxopt.custom_ops.lowering.region import lower
 from onnxopt.custom_ops.lowering.schedules import Chooser, by_rule
 from onnxopt.custom_ops.tuning import file, tuner
 from onnxopt.errors import InvalidInputError
 from onnxopt.models.model_files import Model, ModelSource, embed, load
 from onnxopt.models.regions import restore
-from onnxopt.pipeline.analysis import analyze
+from onnxopt.pipeline.analysis import Analysis, analyze, region_name
+from onnxopt.pipeline.dump import Dump
+from onnxopt.pipeline.inspection import InspectReport, inspect_analysis
 from onnxopt.pipeline.packaging import package
 from onnxopt.pipeline.shape_hints import Shapes, symbol_values
 from onnxopt.support.progress import Progress, silent
 
 TUNE_SECONDS = 300.0
-_DEFAULT_ARCHS = ("sm_80", "sm_90")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How to turn regions into code. `optimize` describes all but the last."""
+
+    arch: str | Sequence[str] | None = None
+    shape: Shapes | Sequence[Shapes] | None = None
+    tune: bool = False
+    tune_seconds: float = TUNE_SECONDS
+    tuning_file: str | os.PathLike[str] | None = None
+    fuse_layers: bool = True  # off, each producer has a launch of its own, for comparison
+
+    def __post_init__(self) -> None:
+        targets.choose(self.arch, ())
+        if not self.tune_seconds >= 0:
+            message = f"the time for tuning is {self.tune_seconds} s, expected 0 or more"
+            raise InvalidInputError(message)
+        if self.tuning_file is not None and not self.tune:
+            raise InvalidInputError("a tuning file is only read when tuning; add --tune")
+
+    @property
+    def archs(self) -> list[str]:
+        """The file's targets."""
+        return targets.choose(self.arch, (gpu.arch for gpu in gpus()))
+
+
+@dataclass(frozen=True)
+class Optimized:
+    """An optimized model, and what it was made from."""
+
+    model: Model
+    analysis: Analysis
+    plans: Sequence[Plan]
+
+    def inspect(self) -> InspectReport:
+        """Return what `inspect` would, without running the passes again."""
+        return inspect_analysis(self.analysis, self.plans)
 
 
 def optimize(
@@ -49,59 +92,44 @@ def optimize(
         freeze_initializers: Treat initializers that are also inputs as constants. They are then
             inputs no longer.
     """
-    optimized = optimize_model(
-        load(model),
-        arch=arch,
-        shape=shape,
-        tune=tune,
-        tune_seconds=tune_seconds,
-        tuning_file=tuning_file,
-        freeze_initializers=freeze_initializers,
-    )
-    return embed(optimized)
+    settings = Settings(arch, shape, tune, tune_seconds, tuning_file)
+    analysis = analyze(restore(load(model)), freeze_initializers=freeze_initializers)
+    return embed(optimize_analysis(analysis, settings).model)
 
 
 def optimize_model(
-    model: Model,
-    *,
-    arch: str | Sequence[str] | None = None,
-    shape: Shapes | Sequence[Shapes] | None = None,
-    tune: bool = False,
-    tune_seconds: float = TUNE_SECONDS,
-    tuning_file: str | os.PathLike[str] | None = None,
-    freeze_initializers: bool = False,
-    progress: Progress = silent,
+    model: Model, *, freeze_initializers: bool = False, progress: Progress = silent, **settings: Any
 ) -> Model:
-    """Like `optimize`, but external tensors stay on disk."""
-    archs = _targets(arch)
-    if not tune_seconds >= 0:
-        raise InvalidInputError(f"the time for tuning is {tune_seconds} s, expected 0 or more")
-    if tuning_file is not None and not tune:
-        raise InvalidInputError("a tuning file is only read when tuning; add --tune")
-    original = restore(model)
-    analysis = analyze(original, freeze_initializers=freeze_initializers)
-    hints = symbol_values(analysis, shape)
+    """Like `optimize`, with any of `Settings`, but external tensors stay on disk."""
+    checked = Settings(**settings)
+    analysis = analyze(restore(model), freeze_initializers=freeze_initializers)
+    return optimize_analysis(analysis, checked, progress).model
+
+
+def optimize_analysis(
+    analysis: Analysis, settings: Settings, progress: Progress = silent, dump: Dump | None = None
+) -> Optimized:
+    """Lower, compile and package what the passes found."""
+    hints, archs = symbol_values(analysis, settings.shape), settings.archs
     if not analysis.regions:
-        return original
+        return Optimized(analysis.index.model, analysis, ())
     choose: Chooser = by_rule
-    if tune:
-        path = file.default_path() if tuning_file is None else Path(tuning_file)
-        choose = tuner.tune(analysis.regions, hints, archs, path, tune_seconds, progress)
+    if settings.tune:
+        given = settings.tuning_file
+        path = file.default_path() if given is None else Path(given)
+        choose = tuner.tune(analysis.regions, hints, archs, path, settings.tune_seconds, progress)
     lowered = [lower(region, hints, choose) for region in analysis.regions]
+    if dump:
+        for number, part in enumerate(lowered):
+            dump.observe(f"{region_name(number)}.lower", plan_text(part.plan))
     jobs = [(kernel, name) for part in lowered for name in archs for kernel in part.plan.kernels]
     compiled = iter(compiler.compile_kernels(jobs, progress))
     code = [
         {name: [next(compiled) for _ in part.plan.kernels] for name in archs} for part in lowered
     ]
-    return package(analysis, lowered, code)
-
-
-def _targets(arch: str | Sequence[str] | None) -> list[str]:
-    if arch is None:
-        arch = [gpu.arch for gpu in gpus() if gpu.arch in compiler.ARCHS] or _DEFAULT_ARCHS
-    names = {arch} if isinstance(arch, str) else set(arch)
-    for name in names:
-        if name not in compiler.ARCHS:
-            known = ", ".join(compiler.ARCHS)
-            raise InvalidInputError(f"unknown architecture {name!r}; expected one of {known}")
-    return [*sorted(names, key=compiler.capability), compiler.PORTABLE] if names else []
+    if dump:
+        for number, part in enumerate(lowered):
+            dump.kernels(region_name(number), part.plan.kernels, code[number])
+    named = tuple(Target(name, ()) for name in archs)
+    plans = [replace(part.plan, targets=named) for part in lowered]
+    return Optimized(package(analysis, lowered, code), analysis, plans)

@@ -19,7 +19,7 @@ from onnxopt.models.bodies import to_body
 from onnxopt.models.model_files import Model, with_initializers
 from onnxopt.models.protos import copy_without
 from onnxopt.models.regions import fingerprint, set_nodes
-from onnxopt.pipeline.analysis import Analysis
+from onnxopt.pipeline.analysis import Analysis, region_name
 
 _FUNCTIONS_FROM_IR_VERSION = 8
 _BLOB_BYTES = 1 << 20  # small pieces share an initializer, and large ones are never copied
@@ -59,16 +59,6 @@ def _joined(pieces: Sequence[tuple[int, Bytes]]) -> Bytes:
     for offset, data in pieces:
         blob[offset : offset + data.size] = data
     return blob
-
-
-def with_source_nodes(plan: Plan, analysis: Analysis) -> Plan:
-    """Return the plan with the labels of each step's source nodes."""
-    return plan
-
-
-def region_name(number: int) -> str:
-    """Return the name of a region's node and function."""
-    return f"Region{number}"
 
 
 def package(analysis: Analysis, lowered: Sequence[Lowered], code: Sequence[Code]) -> Model:

@@ -18,12 +18,10 @@ from onnxopt.models.graph_index import GraphIndex
 from onnxopt.passes import stock
 from onnxopt.passes.normalizing.normal_form import Quantization
 from onnxopt.passes.refusal import Refusal
-from onnxopt.passes.translation.values import Values
 
 
-def tabulate(region: Region, index: GraphIndex | Values) -> Region:
+def tabulate(region: Region, index: GraphIndex) -> Region:
     """Return the region with tables in its epilogues."""
-    index = index.graph.index if isinstance(index, Values) else index
     return replace(region, ops=tuple(_tabulate(op, index) for op in region.ops))
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from onnxopt.passes.manager import Pass, run_passes
+from onnxopt.passes.manager import Pass
 from onnxopt.passes.normalizing.integer_groups import form_groups
 from onnxopt.passes.normalizing.merge_twins import merge_twins
 from onnxopt.passes.normalizing.move_bytes import raise_quantize, sink_dequantize
@@ -18,8 +18,3 @@ PASSES: tuple[Pass[WorkingGraph], ...] = (
     raise_quantize,
     replace(form_groups, name="form_groups_again"),
 )
-
-
-def normalize(graph: WorkingGraph) -> None:
-    """Rewrite the graph."""
-    run_passes(PASSES, graph)

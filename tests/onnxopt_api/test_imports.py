@@ -20,7 +20,7 @@ LAYERS = [
     "runtime",
     "passes",
     "pipeline validation",
-    "workloads benchmark diagnosis cases",
+    "workloads benchmark quantizing diagnosis cases",
     "cli html_report __main__",
 ]
 
@@ -48,9 +48,7 @@ def imports():
     del files["onnxopt"]  # it only names the public interface
 
     def imported(path):
-        statements = ast.parse(path.read_text()).body
-        running = [s for s in statements if not ast.unparse(s).startswith("if TYPE_CHECKING")]
-        for node in (node for statement in running for node in ast.walk(statement)):
+        for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
                 yield from (alias.name for alias in node.names)
             elif isinstance(node, ast.ImportFrom):
@@ -63,7 +61,7 @@ def imports():
 
 def test_each_layer_imports_only_those_below_it(imports):
     edges = [(module, other) for module in imports for other in imports[module]]
-    assert ("onnxopt.pipeline.analysis", "onnxopt.passes.fusion.fuse") in edges
+    assert ("onnxopt.pipeline.analysis", "onnxopt.passes.fusion.order") in edges
     assert [(a, b) for a, b in edges if layer(b) > layer(a)] == []
 
 
@@ -93,7 +91,7 @@ refuse("numpy", "onnx", "onnxruntime", "triton", "torch")
 onnxopt.session
 refuse("onnx_ir", "onnxscript", "rich", "typer", "triton", "torch")
 from onnxopt import *
-import onnxopt.cli
+import onnxopt.cli.application
 from onnxopt.workloads.demo import demo_model
 optimize(demo_model(), arch=())
 refuse("triton", "torch")
