@@ -150,7 +150,10 @@ def cuda_provider_problem(device_id: int = 0) -> str | None:
             f"uninstall onnxruntime, and then {_INSTALL_CUDA}"
         )
     # The GPU wheel lists the provider even where the libraries that it needs are absent.
-    lacks_libraries = f"{_CUDA} cannot start, most often for want of CUDA or cuDNN; {_INSTALL_CUDA}"
+    lacks_libraries = (
+        f"{_CUDA} cannot start. It needs cuDNN, the libraries of CUDA {ort.cuda_version} and a "
+        f"driver that runs them; for the libraries, {_INSTALL_CUDA}"
+    )
     load_cuda_libraries()
     # A convolution, because the provider may load and then fail for want of cuDNN.
     x, y = (onnx.helper.make_tensor_value_info(n, onnx.TensorProto.FLOAT, [1] * 4) for n in "xy")

@@ -4,29 +4,34 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import functools
 import itertools
-import re
 import statistics
-from collections.abc import Callable, Iterator, Sequence
-from ctypes import byref, c_char_p, c_float, c_int, c_size_t, c_uint64, c_void_p
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from ctypes import byref, c_float, c_size_t, c_uint64, c_void_p
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
+from onnxopt.custom_ops.codegen import targets
+from onnxopt.custom_ops.devices.cuda_driver import (
+    OutOfMemoryError,
+    cuda,
+    get_handle,
+    get_integer,
+    launch_kernel,
+)
 from onnxopt.custom_ops.devices.device import Bytes, Call
 from onnxopt.custom_ops.ir.plan import Binary
 from onnxopt.errors import OnnxOptError, UnavailableError
 
 # Constants of cuda.h.
-_OUT_OF_MEMORY, _NO_DEVICE, _UNSUPPORTED_PTX_VERSION = 2, 100, 222
 _MULTIPROCESSOR_COUNT, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 16, 75, 76
 _MAX_DYNAMIC_SHARED_BYTES = 8
 _STREAM_NON_BLOCKING = 1
 _CAPTURE_THREAD_LOCAL = 1
 
-_SHARED_BYTES_WITHOUT_OPT_IN = 48 << 10
+_FIRST_WITH_PROGRAMMATIC_EDGES = 12030
 _GRAPH_MICROSECONDS = 500  # long enough that starting a graph is lost in its time
 _MOST_REPEATS = 100
 
@@ -52,8 +57,8 @@ def gpus() -> list[Gpu]:
 
 def require_gpus() -> list[Gpu]:
     """Return the GPUs present, or raise the reason why there is none."""
-    _cuda("cuInit", 0)
-    found = [_describe(index) for index in range(_integer("cuDeviceGetCount"))]
+    cuda("cuInit", 0)
+    found = [_describe(index) for index in range(get_integer("cuDeviceGetCount"))]
     if not found:
         raise UnavailableError("the NVIDIA driver shows no GPU")
     return found
@@ -62,68 +67,24 @@ def require_gpus() -> list[Gpu]:
 def driver_version() -> str | None:
     """Return the newest CUDA version that the driver runs, such as "13.0", if there is a driver."""
     try:
-        version = _integer("cuDriverGetVersion")
+        version = get_integer("cuDriverGetVersion")
     except UnavailableError:
         return None
     return f"{version // 1000}.{version % 1000 // 10}"
 
 
-def best_target(gpu_arch: str, archs: Sequence[str]) -> str | None:
-    """Return the one of `archs` that the provider would run on a GPU of `gpu_arch`."""
-    capability = int(gpu_arch.removeprefix("sm_"))
-    usable = []
-    for arch in archs:
-        if match := re.fullmatch(r"(sm|compute)_(\d+)", arch):
-            cubin, version = match[1] == "sm", int(match[2])
-            same_family = version == capability or version // 10 == capability // 10 < 9
-            if version <= capability and (same_family or not cubin):
-                usable.append((cubin, version, arch))
-    return max(usable)[2] if usable else None
-
-
-@functools.cache
-def _driver() -> ctypes.CDLL:
-    try:
-        return ctypes.CDLL("libcuda.so.1")
-    except OSError as error:
-        raise UnavailableError("no NVIDIA driver is installed (libcuda.so.1 is missing)") from error
-
-
-def _cuda(function: str, *arguments: object) -> None:
-    """Call the driver. An argument wider than an int must be wrapped in its ctypes type."""
-    try:
-        status = getattr(_driver(), function)(*arguments)
-    except AttributeError as error:
-        raise UnavailableError(f"the NVIDIA driver is too old: it lacks {function}") from error
-    if status == _NO_DEVICE:
-        raise UnavailableError("the NVIDIA driver shows no GPU")
-    if status:
-        text = c_char_p()
-        _driver().cuGetErrorString(status, byref(text))
-        lacking = function == "cuInit" or status in (_OUT_OF_MEMORY, _UNSUPPORTED_PTX_VERSION)
-        message = f"{function} failed with CUDA error {status}: {(text.value or b'?').decode()}"
-        raise (UnavailableError if lacking else OnnxOptError)(message)
-
-
-def _integer(function: str, *arguments: object) -> int:
-    result = c_int()
-    _cuda(function, byref(result), *arguments)
-    return result.value
-
-
-def _handle(function: str, *arguments: object) -> c_void_p:
-    result = c_void_p()
-    _cuda(function, byref(result), *arguments)
-    return result
+def driver_starts_kernels_early() -> bool:
+    """Whether the driver's graphs have the edges that dependent launch needs."""
+    return get_integer("cuDriverGetVersion") >= _FIRST_WITH_PROGRAMMATIC_EDGES
 
 
 def _describe(index: int) -> Gpu:
-    device = _integer("cuDeviceGet", index)
+    device = get_integer("cuDeviceGet", index)
     name, memory = ctypes.create_string_buffer(256), c_size_t()
-    _cuda("cuDeviceGetName", name, len(name), device)
-    _cuda("cuDeviceTotalMem_v2", byref(memory), device)
+    cuda("cuDeviceGetName", name, len(name), device)
+    cuda("cuDeviceTotalMem_v2", byref(memory), device)
     major, minor, multiprocessors = (
-        _integer("cuDeviceGetAttribute", attribute, device)
+        get_integer("cuDeviceGetAttribute", attribute, device)
         for attribute in (_CAPABILITY_MAJOR, _CAPABILITY_MINOR, _MULTIPROCESSOR_COUNT)
     )
     return Gpu(index, name.value.decode(), f"sm_{major}{minor}", memory.value, multiprocessors)
@@ -138,13 +99,13 @@ class CudaDevice:
             raise UnavailableError(f"there is no GPU {index}: the driver shows {len(present)}")
         self.gpu = present[index]
         self.name = self.gpu.name
-        self._device = _integer("cuDeviceGet", index)
-        self._context = _handle("cuDevicePrimaryCtxRetain", self._device)
+        self._device = get_integer("cuDeviceGet", index)
+        self._context = get_handle("cuDevicePrimaryCtxRetain", self._device)
         self._allocations: set[int] = set()
         self._modules: list[c_void_p] = []
         self._functions: dict[tuple[str, bytes], c_void_p] = {}
         with self._current():
-            self._stream = _handle("cuStreamCreate", _STREAM_NON_BLOCKING)
+            self._stream = get_handle("cuStreamCreate", _STREAM_NON_BLOCKING)
 
     def __enter__(self) -> Self:
         return self
@@ -152,18 +113,34 @@ class CudaDevice:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def choose_target(self, archs: list[str]) -> str:
-        target = best_target(self.gpu.arch, archs)
-        if target is None:
+    def choose_target(self, archs: Mapping[str, Iterable[tuple[Binary, bytes]]]) -> str:
+        """Return the best target whose code loads, as the provider would."""
+        advice = f"optimize it again with --arch {self.gpu.arch}"
+        failures = []
+        for arch in targets.runnable(self.gpu.arch, archs):
+            try:
+                with self._current():
+                    for binary, code in archs[arch] if isinstance(archs, Mapping) else ():
+                        self._function(binary, code)
+            except OutOfMemoryError:
+                raise
+            except OnnxOptError as error:
+                failures.append(f"the code for {arch} ({error})")
+            else:
+                return arch
+        if failures:
             raise UnavailableError(
-                f"the model holds code for {', '.join(archs) or 'no GPU'}, and {self.name} is "
-                f"{self.gpu.arch}; optimize it again with --arch {self.gpu.arch}"
+                f"the driver, which supports CUDA {driver_version()}, cannot load "
+                f"{' or '.join(failures)}; upgrade the driver, or {advice}"
             )
-        return target
+        raise UnavailableError(
+            f"the model holds code for {', '.join(archs) or 'no GPU'}, and {self.name} is "
+            f"{self.gpu.arch}; {advice}"
+        )
 
     def allocate(self, length: int) -> int:
         with self._current():
-            address = _handle("cuMemAlloc_v2", c_size_t(max(length, 1))).value or 0
+            address = get_handle("cuMemAlloc_v2", c_size_t(max(length, 1))).value or 0
         self._allocations.add(address)
         return address
 
@@ -171,32 +148,39 @@ class CudaDevice:
         self._allocations.remove(address)
         # After a failed launch every call fails. Raising here would hide that first error.
         with contextlib.suppress(OnnxOptError), self._current():
-            _cuda("cuStreamSynchronize", self._stream)
-            _cuda("cuMemFree_v2", c_uint64(address))
+            cuda("cuStreamSynchronize", self._stream)
+            cuda("cuMemFree_v2", c_uint64(address))
 
     def write(self, address: int, data: Bytes) -> None:
         data = np.ascontiguousarray(data)
         with self._current():
             self._copy(address, data.ctypes.data, data.nbytes)
-            _cuda("cuStreamSynchronize", self._stream)
+            cuda("cuStreamSynchronize", self._stream)
 
     def read(self, address: int, length: int) -> Bytes:
         data = np.empty(length, np.uint8)
         with self._current():
             self._copy(data.ctypes.data, address, length)
-            _cuda("cuStreamSynchronize", self._stream)
+            cuda("cuStreamSynchronize", self._stream)
         return data
 
     def launch(self, call: Call) -> None:
         with self._current():
             self._launch(call)
 
-    def time(self, calls: Sequence[Call], *, samples: int = 15) -> list[float]:
-        """Return the microseconds that one replay of `calls` takes, `samples` times over."""
+    def time(
+        self, calls: Sequence[Call], *, samples: int = 15, dependent_launch: bool = False
+    ) -> list[float]:
+        """Return the microseconds that one replay of `calls` takes, `samples` times over.
+
+        With `dependent_launch`, kernels that wait by themselves overlap as in the provider. The
+        first of a replay then also overlaps the last of the replay before.
+        """
+        early = dependent_launch and driver_starts_kernels_early()
 
         def enqueue() -> None:
             for call in calls:
-                self._launch(call)
+                self._launch(call, early=early)
 
         with self._current():
             return self._time(enqueue, samples)
@@ -216,7 +200,7 @@ class CudaDevice:
         """Return the bytes of the GPU's memory that no process holds."""
         free, total = c_size_t(), c_size_t()
         with self._current():
-            _cuda("cuMemGetInfo_v2", byref(free), byref(total))
+            cuda("cuMemGetInfo_v2", byref(free), byref(total))
         return free.value
 
     def close(self) -> None:
@@ -225,62 +209,45 @@ class CudaDevice:
         for address in list(self._allocations):
             self.free(address)
         with contextlib.suppress(OnnxOptError), self._current():
-            _cuda("cuStreamSynchronize", self._stream)
+            cuda("cuStreamSynchronize", self._stream)
             for module in self._modules:
-                _cuda("cuModuleUnload", module)
-            _cuda("cuStreamDestroy_v2", self._stream)
+                cuda("cuModuleUnload", module)
+            cuda("cuStreamDestroy_v2", self._stream)
         self._context = c_void_p()
-        _cuda("cuDevicePrimaryCtxRelease_v2", self._device)
+        cuda("cuDevicePrimaryCtxRelease_v2", self._device)
 
     @contextlib.contextmanager
     def _current(self) -> Iterator[None]:
         """Use our context, and leave the caller's thread as it was."""
-        _cuda("cuCtxPushCurrent_v2", self._context)
+        cuda("cuCtxPushCurrent_v2", self._context)
         try:
             yield
         finally:
-            _handle("cuCtxPopCurrent_v2")
+            get_handle("cuCtxPopCurrent_v2")
 
     def _copy(self, target: int, source: int, length: int) -> None:
         if length:
-            _cuda(
+            cuda(
                 "cuMemcpyAsync", c_uint64(target), c_uint64(source), c_size_t(length), self._stream
             )
 
     def _function(self, binary: Binary, code: bytes) -> c_void_p:
         key = (binary.entry, code)
         if key not in self._functions:
-            module = _handle("cuModuleLoadData", code)  # ctypes adds the zero byte that ends PTX
+            module = get_handle("cuModuleLoadData", code)  # ctypes adds the zero byte that ends PTX
             self._modules.append(module)
-            function = _handle("cuModuleGetFunction", module, binary.entry.encode())
-            if binary.shared_bytes > _SHARED_BYTES_WITHOUT_OPT_IN:
-                _cuda(
-                    "cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, binary.shared_bytes
-                )
+            function = get_handle("cuModuleGetFunction", module, binary.entry.encode())
+            if binary.shared_bytes:
+                cuda("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, binary.shared_bytes)
             self._functions[key] = function
         return self._functions[key]
 
-    def _launch(self, call: Call) -> None:
+    def _launch(self, call: Call, *, early: bool = False) -> None:
         if call.compiled is None:
             raise ValueError("a GPU runs only compiled kernels")
         binary, code = call.compiled
-        # Every argument gets 8 bytes. The driver reads the low 4 of those that are narrower.
-        values = [*call.arguments, *[0] * binary.null_pointers]
-        slots = (c_uint64 * len(values))(*values)
-        start = ctypes.addressof(slots)
-        pointers = (c_void_p * len(values))(*range(start, start + ctypes.sizeof(slots), 8))
-        grid, block = (call.blocks, 1, 1), (binary.threads, 1, 1)
-        function = self._function(binary, code)
-        _cuda(
-            "cuLaunchKernel",
-            function,
-            *grid,
-            *block,
-            binary.shared_bytes,
-            self._stream,
-            pointers,
-            None,
-        )
+        function, early = self._function(binary, code), early and binary.waits
+        launch_kernel(function, binary, call.blocks, call.arguments, self._stream, early=early)
 
     def _time(self, enqueue: Callable[[], None], samples: int) -> list[float]:
         enqueue()  # loads the code, which cannot be done while capturing
@@ -291,27 +258,27 @@ class CudaDevice:
     def _time_graph(self, enqueue: Callable[[], None], repeats: int, samples: int) -> list[float]:
         with contextlib.ExitStack() as cleanup:
             graph = c_void_p()
-            _cuda("cuStreamBeginCapture_v2", self._stream, _CAPTURE_THREAD_LOCAL)
+            cuda("cuStreamBeginCapture_v2", self._stream, _CAPTURE_THREAD_LOCAL)
             try:
                 for _ in range(repeats):
                     enqueue()
             finally:
-                _cuda("cuStreamEndCapture", self._stream, byref(graph))
-                cleanup.callback(_cuda, "cuGraphDestroy", graph)
-            replay = _handle("cuGraphInstantiateWithFlags", graph, c_uint64(0))
-            cleanup.callback(_cuda, "cuGraphExecDestroy", replay)
+                cuda("cuStreamEndCapture", self._stream, byref(graph))
+                cleanup.callback(cuda, "cuGraphDestroy", graph)
+            replay = get_handle("cuGraphInstantiateWithFlags", graph, c_uint64(0))
+            cleanup.callback(cuda, "cuGraphExecDestroy", replay)
             # The host stays ahead of the GPU, so the events hold none of the host's time. The
             # replay before the first event warms up.
             events = []
             for _ in range(samples + 1):
-                events.append(_handle("cuEventCreate", 0))
-                cleanup.callback(_cuda, "cuEventDestroy_v2", events[-1])
+                events.append(get_handle("cuEventCreate", 0))
+                cleanup.callback(cuda, "cuEventDestroy_v2", events[-1])
             for event in events:
-                _cuda("cuGraphLaunch", replay, self._stream)
-                _cuda("cuEventRecord", event, self._stream)
-            _cuda("cuEventSynchronize", events[-1])
+                cuda("cuGraphLaunch", replay, self._stream)
+                cuda("cuEventRecord", event, self._stream)
+            cuda("cuEventSynchronize", events[-1])
             times, milliseconds = [], c_float()
             for before, after in itertools.pairwise(events):
-                _cuda("cuEventElapsedTime", byref(milliseconds), before, after)
+                cuda("cuEventElapsedTime", byref(milliseconds), before, after)
                 times.append(1000 * milliseconds.value / repeats)
             return times

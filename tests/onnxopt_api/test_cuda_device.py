@@ -2,26 +2,11 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from onnxopt.custom_ops.devices.cuda_device import CudaDevice, best_target, driver_version, gpus
+from onnxopt.custom_ops.devices.cuda_device import CudaDevice, driver_version, gpus
 from onnxopt.custom_ops.devices.device import Call
 from onnxopt.custom_ops.ir.plan import Binary, Kernel
 from onnxopt.errors import OnnxOptError, UnavailableError
 from tests.provider import standin
-
-
-@pytest.mark.parametrize(
-    ("gpu", "archs", "best"),
-    [
-        ("sm_90", ["compute_80", "sm_80", "sm_90"], "sm_90"),
-        ("sm_89", ["sm_80", "sm_86", "sm_90", "compute_80"], "sm_86"),
-        ("sm_90", ["sm_80", "compute_80"], "compute_80"),
-        ("sm_103", ["sm_100", "compute_80", "compute_90"], "compute_90"),
-        ("sm_80", ["sm_86", "sm_90"], None),
-        ("sm_75", ["sm_80", "compute_80"], None),
-    ],
-)
-def test_targets_are_chosen_as_the_plan_format_says(gpu, archs, best):
-    assert best_target(gpu, archs) == best
 
 
 @standin.child(gpus=["sm_90", "sm_86"], memory=1 << 30, driver_version=12080)
@@ -32,7 +17,7 @@ def test_gpus_are_described():
     with pytest.raises(UnavailableError, match="no GPU 2"):
         CudaDevice(2)
     with CudaDevice(1) as device, pytest.raises(UnavailableError, match="--arch sm_86"):
-        device.choose_target(["sm_90"])
+        device.choose_target({"sm_90": []})
 
 
 @standin.child(gpus=[])
@@ -42,10 +27,39 @@ def test_a_driver_with_no_gpu_is_no_error_until_one_is_needed():
         CudaDevice()
 
 
-def add(x, y, count, k):
+@standin.child(driver_version=12020)
+def test_the_next_target_is_chosen_where_one_does_not_load():
+    good, bad = ([(Binary(None, entry, 128, 0, 2), b"native")] for entry in ("add", "absent"))
+    with CudaDevice() as device:
+        standin.fail("cuModuleLoadData", standin.OUT_OF_MEMORY)
+        with pytest.raises(UnavailableError, match=r"^cuModuleLoadData failed with CUDA error 2"):
+            device.choose_target({"compute_80": good, "sm_90": good})
+        assert device.choose_target({"compute_80": good, "sm_90": good}) == "sm_90"
+        assert device.choose_target({"compute_80": good, "sm_90": good + bad}) == "compute_80"
+        with pytest.raises(UnavailableError, match=r"12\.2, cannot load .*sm_90.* or .*compute_80"):
+            device.choose_target({"compute_80": bad, "sm_90": bad})
+
+
+def add(x, y, count, k, waits=False):
     """A call of the stand-in's own kernel y = x + k."""
-    binary = Binary(None, "add", 128, 0, 2)
-    return Call(Kernel("", (), (), (), 4, 1), 1, (x, y, count, k), 0, (binary, b"native sm_90"))
+    compiled = Binary(None, "add", 128, 0, 2, waits), b"native waits" if waits else b"native"
+    return Call(Kernel("", (), (), (), 4, 1), 1, (x, y, count, k), 0, compiled)
+
+
+def early_launches(dependent_launch):
+    with CudaDevice() as device:
+        x, y = device.allocate(16), device.allocate(16)
+        device.write(x, np.zeros(16, np.uint8))
+        calls = [add(x, y, 16, 1), add(y, y, 16, 2, waits=True)]
+        device.time(calls, samples=1, dependent_launch=dependent_launch)
+        assert_array_equal(device.read(y, 16), 3)
+    return standin.count("cuLaunchKernelEx") / standin.count("cuLaunchKernel")
+
+
+def test_timing_starts_waiting_kernels_early_if_asked_and_the_driver_can():
+    assert standin.run(early_launches, True) == 1
+    assert standin.run(early_launches, False) == 0
+    assert standin.run(early_launches, True, driver_version=12020) == 0
 
 
 @standin.child(memory=1 << 20)

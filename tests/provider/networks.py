@@ -42,4 +42,4 @@ def reference(model, x):
     options = ort.SessionOptions()
     options.add_session_config_entry("session.x64quantprecision", "1")  # exact without VNNI too
     session = ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
-    return session.run(None, {"x0": x})
+    return session.run(None, {session.get_inputs()[0].name: x})

@@ -8,10 +8,12 @@
 
 All three take the fields of `Machine` as keywords, and fail if the driver saw any misuse.
 
-Compiled kernels run on Triton's interpreter. The child learns which kernel a piece of code is from
-every model given to an InferenceSession and every `Call` given to a CudaDevice, so models need real
-code for the GPU (`arch="sm_90"`). Use one thread with them, and stay in the child: its own children
-get the driver but not the interpreter. Events tell a simulated time that says nothing about speed.
+PTX runs on the simulator, from the module and the parameter bytes that the driver was given; a GPU
+that has no cubins in the file (`gpus=["sm_120"]`) gets PTX. A cubin's kernel runs from source on
+Triton's interpreter. The child learns which kernel a piece of code is from every model given to an
+InferenceSession and every `Call` given to a CudaDevice. Use one thread with real kernels. Processes
+that the child starts with `python -m` run them too. Events tell a simulated time that says nothing
+about speed.
 
 In the child, `count`, `fail` and `cuda` reach the driver.
 """

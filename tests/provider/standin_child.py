@@ -7,7 +7,9 @@ import inspect
 import json
 import os
 import pickle
+import runpy
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -32,9 +34,33 @@ def serve():
     sys.exit()
 
 
+def pass_hooks_on():
+    """Start each `python -m MODULE` through this program, but for the workers that run Triton."""
+    start = subprocess.Popen.__init__
+
+    def start_with_hooks(process, args, *positional, **keywords):
+        match args:
+            case [sys.executable, "-P", "-m", module, *rest] | [
+                sys.executable,
+                "-m",
+                module,
+                *rest,
+            ]:
+                if not module.startswith(("onnxopt.custom_ops.", "tests.")):
+                    args = [sys.executable, "-P", "-m", __spec__.name, "module", module, *rest]
+        start(process, args, *positional, **keywords)
+
+    subprocess.Popen.__init__ = start_with_hooks
+
+
 def main(mode, target, *arguments):
     faulthandler.enable()
+    pass_hooks_on()
     with standin_hooks.installed():
+        if mode == "module":
+            sys.argv = [target, *arguments]
+            runpy.run_module(target, run_name="__main__", alter_sys=True)
+            return
         if mode == "command":
             script = importlib.metadata.entry_points(group="console_scripts")[target]
             sys.argv = [target, *arguments]

@@ -24,6 +24,7 @@ def optimized(network, arch="sm_90"):
 
 def numpy_feeds(model, fast, batches):
     session = onnxopt.session(fast)
+    assert standin.count("cuModuleUnload") == 0, "the best target did not load"
     for batch in batches:
         before = standin.count("launches")
         results = session.run(None, {"x0": images(batch)})
@@ -34,10 +35,11 @@ def numpy_feeds(model, fast, batches):
 
 
 # The second GPU runs the PTX.
-@pytest.mark.parametrize("gpu", ["sm_90", "sm_120"])
-def test_numpy_feeds(gpu):
-    network = networks.one_region
-    assert standin.run(numpy_feeds, network(), optimized(network), (2, 1, 2), gpus=[gpu]) == 3
+@pytest.mark.parametrize("gpu", ["sm_90", "sm_89"])
+def test_numpy_feeds_on_a_driver_of_the_series_r535(gpu):
+    model, fast = networks.one_region(), optimized(networks.one_region)
+    graphs = standin.run(numpy_feeds, model, fast, (2, 1, 2), gpus=[gpu], driver_version=12020)
+    assert graphs == 3
 
 
 def test_regions_between_cpu_nodes():
@@ -70,6 +72,15 @@ def test_device_tensors_and_an_empty_batch():
 
 def run_model(model, feeds):
     return onnxopt.session(model).run(None, feeds), standin.count("cuGraphLaunch")
+
+
+def test_a_network_runs_from_its_stored_code_to_the_stock_runtimes_logits():
+    x = np.random.default_rng(0).normal(size=(2, 3, 64, 64)).astype(np.float32)
+    fast = optimized(demo_model, "sm_80")
+    (logits,), graphs = standin.run(run_model, fast, {INPUT: x}, gpus=["sm_120"])
+    assert_array_equal(logits, reference(demo_model(), x)[0])
+    assert graphs == 1
+    assert len(np.unique(logits)) > 5
 
 
 @pytest.mark.slow

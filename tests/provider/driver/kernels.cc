@@ -22,14 +22,15 @@ namespace standin {
 namespace {
 
 struct Description {
-  int kernel, threads, shared_bytes, waits, parameter_count;
+  int kernel, threads, waits, parameter_count;
   int parameter_bytes[512];
 };
 
 // `describe` fills in the description of an entry point, and `launch` runs it.
 CUresult (*describe_hook)(const char* image, size_t bytes, const char* entry, int capability,
                           Description*);
-CUresult (*launch_hook)(int kernel, unsigned blocks, const uint64_t* arguments);
+CUresult (*launch_hook)(int kernel, unsigned blocks, unsigned threads, unsigned shared_bytes,
+                        const uint64_t* arguments);
 
 auto& modules = *new Handles<CUmod_st>("modules");
 auto& functions = *new Handles<CUfunc_st>("functions");
@@ -61,9 +62,9 @@ Function make_function(const CUmod_st& module, const std::string& name) {
                                   found.parameter_bytes + found.parameter_count);
   function.threads = found.threads;
   function.waits = found.waits;
-  function.needed_shared_bytes = found.shared_bytes;
-  function.body = [kernel = found.kernel](unsigned blocks, const uint64_t* arguments) {
-    const CUresult result = launch_hook(kernel, blocks, arguments);
+  function.body = [kernel = found.kernel](const Launch& launch) {
+    const CUresult result = launch_hook(kernel, launch.blocks, launch.threads, launch.shared_bytes,
+                                        launch.arguments.data());
     if (result) report_violation("the kernel failed");
     return result;
   };
@@ -93,11 +94,11 @@ Launch check_launch(const CUDA_KERNEL_NODE_PARAMS& node) {
   require(node.gridDimY == 1 && node.gridDimZ == 1 && node.blockDimY == 1 && node.blockDimZ == 1,
           "the grid and the block must have one dimension");
   require(node.blockDimX == function->threads, "the kernel was compiled for another block size");
-  require(node.sharedMemBytes >= function->needed_shared_bytes, "too little shared memory");
   require(node.sharedMemBytes <= function->allowed_shared_bytes, "shared memory with no opt-in");
   require(node.extra == nullptr, "the stand-in takes no extra options");
 
-  Launch launch{function, node.gridDimX, std::vector<uint64_t>(function->parameter_bytes.size())};
+  Launch launch{function, node.gridDimX, node.blockDimX, node.sharedMemBytes,
+                std::vector<uint64_t>(function->parameter_bytes.size())};
   for (size_t i = 0; i < launch.arguments.size(); ++i) {
     require(node.kernelParams && node.kernelParams[i], "an argument is missing");
     std::memcpy(&launch.arguments[i], node.kernelParams[i], function->parameter_bytes[i]);
@@ -115,7 +116,7 @@ void Launch::operator()() const {
   ++counter("launches");
   ++counter("launches on " + std::to_string(function->context - gpus().data()));
   simulated_ms += 1e-3 + blocks * 1e-5;
-  if (const CUresult result = function->body(blocks, arguments.data())) throw Failure{result};
+  if (const CUresult result = function->body(*this)) throw Failure{result};
 }
 
 extern "C" {

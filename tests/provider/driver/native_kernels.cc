@@ -63,7 +63,8 @@ bool find_native_kernel(const std::string& name, Function& function) {
   function.parameter_bytes = found->second.second;
   const size_t own = function.parameter_bytes.size();
   function.parameter_bytes.resize(own + 2, 8);
-  function.body = [own, kernel = found->second.first](unsigned, Arguments arguments) {
+  function.body = [own, kernel = found->second.first](const Launch& launch) {
+    const Arguments arguments = launch.arguments.data();
     if (arguments[own] || arguments[own + 1]) {
       violation(CUDA_ERROR_ILLEGAL_ADDRESS, "the last two arguments are not null");
     }

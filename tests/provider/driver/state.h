@@ -45,12 +45,13 @@ struct Queue {
   uint64_t finished = 0;
 };
 
+struct Launch;
 struct Function {
   CUcontext context;
   std::vector<int> parameter_bytes;
-  unsigned threads = 0, needed_shared_bytes = 0;  // zero: any
+  unsigned threads = 0;
   unsigned allowed_shared_bytes = 48 * 1024;
-  std::function<CUresult(unsigned blocks, const uint64_t* arguments)> body;
+  std::function<CUresult(const Launch&)> body;
   bool loaded = true;
   bool waits = false;  // for the kernel before it, which a programmatic edge leaves to it
 };
@@ -58,7 +59,7 @@ struct Function {
 // A launch that has been checked, with its own copy of the arguments.
 struct Launch {
   std::shared_ptr<Function> function;
-  unsigned blocks;
+  unsigned blocks, threads, shared_bytes;
   std::vector<uint64_t> arguments;
 
   void operator()() const;
