@@ -11,6 +11,7 @@ import hashlib
 import importlib.metadata
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 from onnxopt.custom_ops.ir.plan import Kernel
@@ -35,11 +36,11 @@ def source_digest() -> str:
     return _digest(*map(_source, [*sorted(_KERNELS.glob("*.py")), *_GENERATORS]))
 
 
-def entry(kernel: Kernel, arch: str) -> Path:
+def entry(kernel: Kernel, arch: str, variables: Mapping[str, str] = os.environ) -> Path:
     """Return the file that keeps this kernel's code. It need not exist."""
-    home = Path(os.environ.get("TRITON_HOME") or os.path.expanduser("~"))  # noqa: PTH111
-    folder = Path(os.environ.get("TRITON_CACHE_DIR") or home / ".triton" / "cache")
-    settings = sorted(item for item in os.environ.items() if _COMPILER_VARIABLE.search(item[0]))
+    home = Path(variables.get("TRITON_HOME") or os.path.expanduser("~"))  # noqa: PTH111
+    folder = Path(variables.get("TRITON_CACHE_DIR") or home / ".triton" / "cache")
+    settings = sorted(item for item in variables.items() if _COMPILER_VARIABLE.search(item[0]))
     key = _digest(_producer_digest(kernel.producer), repr((kernel, arch, settings)))
     return folder / "onnxopt" / f"{key}.json"
 

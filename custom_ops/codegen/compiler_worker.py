@@ -35,6 +35,7 @@ class Service:
     """Compiles one kernel at a time."""
 
     def __init__(self) -> None:
+        self._callers_variables = dict(os.environ)
         # Before Hopper this pass carries int8 tiles around a loop as single bytes, and packing
         # them again takes several times the instructions that the products do.
         passes.ttgpuir.add_prefetch = lambda manager: None
@@ -46,7 +47,7 @@ class Service:
 
     def compile(self, kernel: Kernel, arch: str) -> Compiled:
         # Hashed here, where the source is imported: the caller may have read it long ago.
-        entry = compiler_cache.entry(kernel, arch)
+        entry = compiler_cache.entry(kernel, arch, self._callers_variables)
         try:
             compiled = _compile(kernel, arch)
         except OSError as error:
