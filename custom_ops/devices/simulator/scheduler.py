@@ -153,9 +153,9 @@ def _run_stretch(
     threads: Threads, place: int, stretch: Stretch, here: Values, *, is_alone: bool
 ) -> None:
     everyone: Mask = None if here.all() else here
-    threads.active = everyone
+    threads.place, threads.active = place, everyone
     for observer in threads.observers:
-        observer.on_stretch(threads, place)
+        observer.on_stretch(threads)
     registers = threads.registers
     for instruction, meaning, dead in zip(
         stretch.instructions, stretch.meanings, stretch.dead, strict=True
@@ -171,6 +171,7 @@ def _run_stretch(
             raise SimulationError(f"{error}, at `{instruction}`") from None
         except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
             raise SimulationError(f"the operands of `{instruction}` do not fit: {error}") from error
+        threads.place += 1
         if is_alone and meaning is not nothing:  # a branch's guard is still to be read
             for name in dead:
                 registers.pop(name, None)

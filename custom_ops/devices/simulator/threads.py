@@ -57,8 +57,8 @@ class Observer:
     def on_start(self, threads: Threads) -> None:
         """A batch begins."""
 
-    def on_stretch(self, threads: Threads, place: int) -> None:
-        """The active threads enter the straight run of instructions that starts at `place`."""
+    def on_stretch(self, threads: Threads) -> None:
+        """The active threads enter the straight run of instructions that starts at their place."""
 
     def on_global(self, threads: Threads, access: Access, allocation: Allocation) -> None:
         """Global memory is about to be touched."""
@@ -103,6 +103,7 @@ class Threads:
         self.grid, self.memory, self.observers = grid, memory, observers
         self.blocks = np.array(blocks, S64)[:, None]
         self.shape = len(blocks), grid.threads
+        self.place = 0  # of the instruction at hand
         self.active: Mask = None
         self.copies: list[Copy] = []
         self.committed: Values = np.zeros((1, 1), S32)  # groups of copies

@@ -1,0 +1,125 @@
+"""Estimate an optimized model's time on an H100, from its plans and its code. It needs no GPU.
+
+    python benchmarks/estimate.py FAST.onnx [--dim 1 --dim 128] [--launches] [--json OUT.json]
+
+The file must hold code for sm_90. What this prints is an estimate, never a measurement. The plain
+one counts bytes to and from memory, bytes through each multiprocessor's port to the L2 cache,
+instructions and tensor-core operations. The cautious one also charges every sector that is
+touched, bank conflicts, spills, synchronous loads in a loop, and low occupancy.
+"""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import json
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+from onnxopt.benchmark.estimation import LaunchEstimate, estimate_plan
+from onnxopt.benchmark.estimation.costs import Terms
+from onnxopt.custom_ops.ir.plan import Plan
+from onnxopt.errors import InvalidInputError, OnnxOptError
+from onnxopt.models.model_files import load
+from onnxopt.models.regions import read_regions
+from onnxopt.support import atomic
+
+
+def input_shapes(plan: Plan, dim: int) -> list[list[int]]:
+    """Return the shapes of a plan's inputs, with `dim` for every open axis."""
+    sizes = plan.values([[dim] * len(port.shape) for port in plan.inputs])
+    return [[sizes[size] for size in port.shape] for port in plan.inputs]
+
+
+def describe(terms: Terms) -> str:
+    """Return a time and what it is made of."""
+    parts = " ".join(f"{name} {us:5.1f}" for name, us in asdict(terms).items())
+    return f"{terms.microseconds:6.1f} us | {parts}"
+
+
+def print_launch(row: LaunchEstimate) -> None:
+    """Print the plain estimate of a launch, and the cautious one under it."""
+    title = f"{row.kernel.producer:12} {'x'.join(map(str, row.shape))}"
+    print(f"{title:32}{describe(row.plain)} | {row.blocks} blocks, {row.instructions} instructions")
+    print(
+        f"{'  cautious':32}{describe(row.cautious)} | {row.registers} registers, "
+        f"{row.spills} spills, {row.resident_warps} warps resident"
+    )
+
+
+def print_summary(dim: int, rows: list[LaunchEstimate]) -> None:
+    """Print a run's totals, and where its time goes."""
+    totals = summarize(rows)
+    print(
+        f"batch {dim}: {len(rows)} launches, {totals['bytes'] / 1e6:.0f} MB moved, "
+        f"{totals['instructions'] / 1e6:.1f} M warp instructions, "
+        f"estimated {totals['estimated_ms']:.3f} ms (cautious {totals['cautious_ms']:.3f} ms)"
+    )
+    by_kernel, by_bound = collections.Counter[str](), collections.Counter[str]()
+    for row in rows:
+        by_kernel[row.kernel.producer] += row.plain.microseconds
+        by_bound[row.plain.bound] += row.plain.microseconds
+    for title, times in (("kernel", by_kernel), ("bound", by_bound)):
+        shares = (f"{name} {us / times.total():.0%}" for name, us in times.most_common())
+        print(f"  by {title}:", ", ".join(shares))
+
+
+def summarize(rows: list[LaunchEstimate]) -> dict[str, float]:
+    """Return a run's totals."""
+    return {
+        "launches": len(rows),
+        "bytes": sum(row.bytes_moved for row in rows),
+        "instructions": sum(row.instructions for row in rows),
+        "estimated_ms": sum(row.plain.microseconds for row in rows) / 1e3,
+        "cautious_ms": sum(row.cautious.microseconds for row in rows) / 1e3,
+    }
+
+
+def to_json(row: LaunchEstimate) -> dict[str, object]:
+    """Return a launch's entry in the report."""
+    return {
+        **{name: getattr(row.plain, name) for name in ("memory", "port", "issue", "tensor")},
+        "instructions": row.instructions,
+        "registers": row.registers,
+        "spills": row.spills,
+        "kernel": row.kernel.producer,
+        "shape": row.shape,
+        "microseconds": row.plain.microseconds,
+        "cautious": {**asdict(row.cautious), "microseconds": row.cautious.microseconds},
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("model", type=Path)
+    parser.add_argument("--dim", type=int, action="append", help="the batch; 1 and 128 by default")
+    parser.add_argument("--launches", action="store_true", help="print each launch")
+    parser.add_argument("--json", type=Path)
+    options = parser.parse_args()
+    if min(options.dim or [1]) < 1:
+        parser.error("--dim must be positive")
+    if not (regions := read_regions(load(options.model))):
+        raise InvalidInputError(f"{options.model} holds no region; optimize it first")
+    report = {}
+    for dim in options.dim or (1, 128):
+        rows = []
+        for region in regions:
+            rows += estimate_plan(region.plan, region.blobs, input_shapes(region.plan, dim))
+        if options.launches:
+            for row in rows:
+                print_launch(row)
+        print_summary(dim, rows)
+        report[dim] = {**summarize(rows), "rows": [to_json(row) for row in rows]}
+    if options.json:
+        atomic.write_bytes(options.json, json.dumps(report).encode())
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except OnnxOptError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_status)
