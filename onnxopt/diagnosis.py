@@ -2,22 +2,34 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.metadata
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
+import numpy as np
 import onnxruntime as ort
 
 from onnxopt import runtime
+from onnxopt.custom_ops.codegen import targets
+from onnxopt.custom_ops.devices import cuda_device
 from onnxopt.custom_ops.devices.cuda_device import Gpu, driver_version, gpus, require_gpus
+from onnxopt.custom_ops.devices.execution import PlanRun
+from onnxopt.custom_ops.devices.simulator import Simulator
 from onnxopt.errors import OnnxOptError, UnavailableError
+from onnxopt.models.model_files import load
+from onnxopt.models.regions import read_regions
+from onnxopt.pipeline.optimizer import optimize
+from onnxopt.support import worker
 from onnxopt.validation.stock import cpu_saturates
+from onnxopt.workloads.demo import INPUT, demo_model
 
 _WHEELS = ("onnxruntime", "onnxruntime-gpu")
-_OLDEST_ARCH = 80
-_OLDEST_TRITON = (3, 6)
+_OLDEST_CUDA = (12, 0)  # the provider's calls, and the cubins and PTX that the compiler makes
+_OLDEST_TRITON, _NEWEST_TRITON = (3, 6), (3, 9)
+_TRIAL_SECONDS = 300
 
 
 @dataclass(frozen=True)
@@ -42,9 +54,18 @@ class DoctorReport:
 
 
 def doctor() -> DoctorReport:
-    """Look at the driver, the GPUs, ONNX Runtime, the provider, Triton and the CPU."""
+    """Look at the driver, ONNX Runtime, the provider, Triton and the CPU, and try each GPU."""
     driver, triton = driver_version(), _version("triton")
-    findings = (_driver(driver), *_gpus(), _runtime(), _provider(), _triton(triton), _cpu())
+    compiler = _triton(triton)
+    findings = (
+        _driver(driver),
+        *_gpus(can_compile=compiler.status == "ok"),
+        _runtime(),
+        _provider(),
+        *_stock_cuda(),
+        compiler,
+        _cpu(),
+    )
     ready = all(finding.status != "problem" for finding in findings)
     return DoctorReport(ready, driver, tuple(gpus()), ort.__version__, triton, findings)
 
@@ -56,29 +77,100 @@ def _version(distribution: str) -> str | None:
         return None
 
 
+def _numbers(version: str) -> tuple[int, ...]:
+    return tuple(map(int, version.split(".")[:2]))
+
+
+def _spelled(numbers: tuple[int, ...]) -> str:
+    return ".".join(map(str, numbers))
+
+
 def _driver(version: str | None) -> Finding:
     if version is None:
         advice = "none found; install NVIDIA's, or start the container with `--gpus all`"
         return Finding("Driver", "problem", advice)
-    return Finding("Driver", "ok", f"runs CUDA {version}")
+    detail = f"runs CUDA {version}, and our code needs {_spelled(_OLDEST_CUDA)}"
+    if _numbers(version) < _OLDEST_CUDA:
+        return Finding("Driver", "problem", f"{detail}; upgrade to R535 or later")
+    could_start_early = any(targets.has_dependent_launch(gpu.arch) for gpu in gpus())
+    if could_start_early and not cuda_device.driver_starts_kernels_early():
+        detail += "; from R545 (CUDA 12.3) on, kernels start before the one they follow has ended"
+    return Finding("Driver", "ok", detail)
 
 
-def _gpus() -> list[Finding]:
+def _gpus(*, can_compile: bool) -> list[Finding]:
     try:
         present = require_gpus()
     except UnavailableError as error:
         return [Finding("GPU", "problem", f"{error}; optimize, inspect and validate need none")]
-    usable = [gpu for gpu in present if int(gpu.arch.removeprefix("sm_")) >= _OLDEST_ARCH]
-    findings = []
-    for gpu in present:
-        subject = f"GPU {gpu.index}"
-        detail = f"{gpu.name}, {gpu.arch}, {gpu.memory / 2**30:.0f} GiB, {gpu.multiprocessors} SMs"
-        if gpu in usable:
-            findings.append(Finding(subject, "ok", detail))
-        else:
-            detail += f"; the kernels need sm_{_OLDEST_ARCH} or later"
-            findings.append(Finding(subject, "warning" if usable else "problem", detail))
-    return findings
+    findings = [_gpu(gpu, can_compile) for gpu in present]
+    if all(finding.status == "problem" for finding in findings):
+        return findings
+    # One GPU that works is enough.
+    return [replace(f, status="warning") if f.status == "problem" else f for f in findings]
+
+
+def _gpu(gpu: Gpu, can_compile: bool) -> Finding:
+    subject, oldest = f"GPU {gpu.index}", targets.ARCHS[0]
+    detail = f"{gpu.name}, {gpu.arch}, {gpu.memory / 2**30:.0f} GiB, {gpu.multiprocessors} SMs"
+    if targets.capability(gpu.arch) < targets.capability(oldest):
+        return Finding(subject, "problem", f"{detail}; the kernels need {oldest} or later")
+    if not can_compile:
+        return Finding(subject, "warning", f"{detail}; not tried, since that takes Triton")
+    if failure := _in_another_process("network_failure", gpu):
+        return Finding(subject, "problem", f"{detail}; a small network failed: {failure}")
+    return Finding(subject, "ok", f"{detail}; a small network ran, with exact results")
+
+
+def _stock_cuda() -> list[Finding]:
+    if not gpus():
+        return []
+    if problem := _in_another_process("cuda_provider_problem"):
+        detail = f"nodes outside our regions, and `bench`'s rivals, lose the GPU: {problem}"
+        return [Finding("Stock CUDA", "warning", detail)]
+    return [Finding("Stock CUDA", "ok", "CUDAExecutionProvider runs a convolution")]
+
+
+def _in_another_process(trial: str, *arguments: object) -> str | None:
+    """Return what went wrong in one of `_Trials`. A kernel's fault ruins its process's context."""
+    with contextlib.closing(worker.Worker("onnxopt.diagnosis", {}, own_group=True)) as process:
+        try:
+            failure: str | None = process.call(trial, *arguments, timeout=_TRIAL_SECONDS)
+        except TimeoutError:
+            return f"it had not ended after {_TRIAL_SECONDS} s"
+        except worker.WorkerEndedError:
+            return f"its process ended with status {process.status}"
+        except OnnxOptError as error:
+            return str(error)
+    return failure
+
+
+class _Trials:
+    """What touches a GPU. Each returns what went wrong, or None."""
+
+    def network_failure(self, gpu: Gpu) -> str | None:
+        """Hold the GPU to the simulator, which unlike the stock runtime is alike on every CPU."""
+        model = demo_model()
+        dims = model.graph.input[0].type.tensor_type.shape.dim
+        dims[0].dim_value = 1  # which spares compiling the kernels for large batches
+        image = np.random.default_rng(0).standard_normal([d.dim_value for d in dims], np.float32)
+        # A GPU that is newer than we know runs the portable code.
+        fast = optimize(model, arch=gpu.arch if gpu.arch in targets.ARCHS else "sm_80")
+        opened = runtime.session(fast, device_id=gpu.index)
+        try:
+            (found,) = opened.run(None, {INPUT: image})
+        except Exception as error:  # ONNX Runtime's errors have no base class of their own
+            return str(error)
+        (region,) = read_regions(load(fast))
+        with PlanRun(region.plan, region.blobs, Simulator(), [image]) as run:
+            (expected,) = run.run()
+        if wrong := np.count_nonzero(found != expected):
+            return f"{wrong} of its {expected.size} results are wrong; please report this"
+        return None
+
+    def cuda_provider_problem(self) -> str | None:
+        ort.set_default_logger_severity(4)  # it would log what the finding says
+        return runtime.cuda_provider_problem()
 
 
 def _runtime() -> Finding:
@@ -113,9 +205,9 @@ def _triton(version: str | None) -> Finding:
         cause = (done.stderr.strip().splitlines() or ["it crashed"])[-1]
         return Finding("Triton", "warning", f"does not import ({cause}); {consequence}")
     found = version or done.stdout.strip()
-    if tuple(map(int, found.split(".")[:2])) < _OLDEST_TRITON:
-        oldest = ".".join(map(str, _OLDEST_TRITON))
-        return Finding("Triton", "warning", f"{found} is older than {oldest}; {consequence}")
+    if not _OLDEST_TRITON <= _numbers(found) <= _NEWEST_TRITON:
+        tested = f"{_spelled(_OLDEST_TRITON)} to {_spelled(_NEWEST_TRITON)}"
+        return Finding("Triton", "warning", f"{found}, and {tested} are supported; {consequence}")
     return Finding("Triton", "ok", found)
 
 
@@ -128,3 +220,7 @@ def _cpu() -> Finding:
             "wrong; `validate` avoids them",
         )
     return Finding("CPU", "ok", "ONNX Runtime's uint8 x int8 kernels are exact here")
+
+
+if __name__ == "__main__":
+    worker.serve(_Trials())

@@ -4,16 +4,8 @@ from __future__ import annotations
 
 import typer
 
-from onnxopt.cli.options import (
-    check_outputs,
-)
-from onnxopt.cli.output import (
-    JsonFile,
-    plain,
-    print_table,
-    say,
-    write_json,
-)
+from onnxopt.cli.options import check_outputs
+from onnxopt.cli.output import JsonFile, plain, print_table, say, write_json
 from onnxopt.diagnosis import DoctorReport, doctor
 from onnxopt.errors import UnavailableError
 
@@ -21,7 +13,7 @@ _STATUS_STYLES = {"ok": "green", "warning": "yellow", "problem": "red"}
 
 
 def doctor_command(json: JsonFile = None) -> None:
-    """Check the driver, the GPUs, ONNX Runtime, the provider and Triton."""
+    """Check the driver, ONNX Runtime, the provider and Triton, and run a network on each GPU."""
     check_outputs([json], [])
     report = doctor()
     write_json(json, "doctor", report)

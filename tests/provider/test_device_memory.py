@@ -223,7 +223,7 @@ def test_copies_wait_for_work_left_on_the_callers_stream():
 
 
 @standin.child()
-def test_an_upload_waits_for_the_callers_reads_of_an_output_that_it_has_dropped():
+def test_an_upload_waits_for_reads_of_a_dropped_output():
     use_gpu()
     stream, kept = new_stream(), allocate(4 * WIDTH)
     session = open_session(chain().model(), {"user_compute_stream": stream})

@@ -15,6 +15,7 @@ from numpy.testing import assert_array_equal
 import onnxopt
 from onnxopt.custom_ops.devices.cuda_device import CudaDevice, gpus
 from onnxopt.runtime import PROVIDER
+from onnxopt.workloads.demo import INPUT, demo_model
 from tests.provider import native, networks
 from tests.provider.handmade import no_wait
 from tests.provider.networks import images, one_region, reference, two_regions
@@ -113,6 +114,50 @@ def test_the_callers_stream(torch):
         session.run_with_iobinding(binding, no_wait())
         assert not stream.query()
         assert_array_equal([y.cpu().numpy()], reference(one_region(), images(4)))
+
+
+def test_an_upload_waits_for_reads_of_a_dropped_output(torch):
+    stream = torch.cuda.Stream()
+    session = onnxopt.session(optimized(one_region), stream=stream.cuda_stream)
+    binding = session.io_binding()
+    binding.bind_cpu_input("x0", images(4))
+    binding.bind_output(session.get_outputs()[0].name, "cuda")
+    session.run_with_iobinding(binding)
+    with torch.cuda.stream(stream):
+        kept = torch.empty(4, *networks.SHAPE, device="cuda")
+        torch.cuda._sleep(10**9)
+        kept.copy_(torch.from_dlpack(binding.get_outputs()[0]))
+        binding.clear_binding_outputs()
+        session.io_binding().bind_cpu_input("x0", images(4, seed=1))
+        assert_array_equal([kept.cpu().numpy()], reference(one_region(), images(4)))
+
+
+def test_a_run_beside_the_cuda_provider_starts_after_the_default_stream(torch, beside_cuda):
+    source = torch.from_numpy(images(4)).cuda()
+    x, y = torch.zeros_like(source), torch.zeros_like(source)
+    binding = bind(beside_cuda, x, y)
+    beside_cuda.run_with_iobinding(binding)  # allocating may wait for the device
+    torch.cuda._sleep(10**9)
+    x.copy_(source)
+    beside_cuda.run_with_iobinding(binding)
+    assert_array_equal(y.cpu().numpy(), reference(two_regions(), images(4))[0])
+
+
+@pytest.mark.parametrize("dependent_launch", [False, True])
+def test_a_network_gives_the_same_logits_in_every_run(dependent_launch):
+    session = onnxopt.session(optimized(demo_model), dependent_launch=dependent_launch)
+    for batch in (1, 40):
+        # Two inputs in turn, so that a kernel which starts too early reads the other's data.
+        feeds = np.random.default_rng(0).standard_normal((2, batch, 3, 64, 64), np.float32)
+        expected = [reference(demo_model(), x) for x in feeds]
+        for run in range(200):
+            assert_array_equal(session.run(None, {INPUT: feeds[run % 2]}), expected[run % 2])
+
+
+def test_doctor_runs_its_network():
+    report = onnxopt.doctor()
+    assert report.ready
+    assert any("a small network ran" in finding.detail for finding in report.findings)
 
 
 def test_beside_the_cuda_provider(beside_cuda):

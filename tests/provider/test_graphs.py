@@ -59,18 +59,20 @@ def test_the_stand_in_shows_an_early_start_with_no_wait():
 
 
 def edges_of_a_chain(refusing=None, **options):
+    """Return how many programmatic edges and graphs two runs make."""
+    edges, graphs = standin.count("programmatic_edges"), standin.count("cuGraphCreate")
     session = onnxopt.session(chain(waiting=("add",)).model(), **options)
     if refusing:
         standin.fail(refusing, standin.NOT_SUPPORTED)
     for batch in (3, 3):
         assert_array_equal(session.run(None, {"x0": data(batch)})[0], data(batch) + 6)
-    return standin.count("programmatic_edges"), standin.count("cuGraphCreate")
+    return standin.count("programmatic_edges") - edges, standin.count("cuGraphCreate") - graphs
 
 
 @standin.child()
 def test_an_option_asks_for_ordinary_edges():
     assert edges_of_a_chain(dependent_launch=False) == (0, 1)
-    assert edges_of_a_chain() == (2, 2)
+    assert edges_of_a_chain() == (2, 1)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import onnxruntime as ort
 
-from tests.provider import native, standin, test_device_memory, test_refusals, test_regions
+from tests.provider import (
+    native,
+    standin,
+    test_device_memory,
+    test_graphs,
+    test_refusals,
+    test_regions,
+)
 from tests.provider.handmade import (
     PROVIDER,
     WIDTH,
@@ -173,6 +180,9 @@ def test_address_sanitizer():
         test_regions.test_an_input_that_onnx_runtime_folds_into_a_constant,
         test_device_memory.test_misaligned_pointers_are_staged,
         test_device_memory.test_copies_wait_for_work_left_on_the_callers_stream,
+        test_device_memory.test_an_upload_waits_for_reads_of_a_dropped_output,
+        test_graphs.test_one_memset_clears_the_flags_and_the_zeroed_scratch_in_every_run,
+        test_graphs.test_an_option_asks_for_ordinary_edges,
     )
     # The sanitizer must find the C++ runtime at start-up, to see exceptions being thrown.
     preload = " ".join(map(native.compiler_library, ["libasan.so", "libstdc++.so"]))
