@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -32,8 +33,8 @@ class Device(Protocol):
 
     name: str
 
-    def choose_target(self, archs: list[str]) -> str | None:
-        """Return the one of `archs` to run, or None for a device that needs no code."""
+    def choose_target(self, archs: Mapping[str, Iterable[tuple[Binary, bytes]]]) -> str | None:
+        """Given each target's kernels, return the one to run, or None if no code is needed."""
 
     def allocate(self, length: int) -> int:
         """Return the address, a multiple of 256, of `length` new bytes."""

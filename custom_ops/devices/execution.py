@@ -12,6 +12,7 @@ import onnx
 from onnxopt.custom_ops.devices.device import MARKER, Bytes, Call, Device
 from onnxopt.custom_ops.ir.plan import (
     Argument,
+    Binary,
     Buffer,
     BufferKind,
     Launch,
@@ -56,7 +57,7 @@ class PlanRun:
         self.plan, self.device = plan, device
         self.sizes = plan.evaluate([array.shape for array in inputs])
         self._blobs, self._inputs, self._marked = blobs, inputs, marked
-        archs = [target.arch for target in plan.targets]
+        archs = {target.arch: map(self._compiled, target.binaries) for target in plan.targets}
         arch = device.choose_target(archs) if archs else None  # the tuner brings its own code
         self._target = next((target for target in plan.targets if target.arch == arch), None)
         self._addresses: dict[Buffer, int] = {}
@@ -80,7 +81,7 @@ class PlanRun:
                         blocks,
                         tuple(map(self._value, launch.arguments)),
                         self.sizes[launch.rows],
-                        (binary, self._span(binary.code).tobytes()) if binary else None,
+                        self._compiled(binary) if binary else None,
                         constants=self._pointers(launch, "constant"),
                         faults=self._pointers(launch, "fault"),
                     )
@@ -149,6 +150,9 @@ class PlanRun:
 
     def _span(self, span: Span) -> Bytes:
         return self._blobs[span.position][span.offset : span.offset + span.length]
+
+    def _compiled(self, binary: Binary) -> tuple[Binary, bytes]:
+        return binary, self._span(binary.code).tobytes()
 
     def _pointers(self, launch: Launch, kind: BufferKind) -> tuple[int, ...]:
         return tuple(

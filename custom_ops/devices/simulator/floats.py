@@ -49,12 +49,11 @@ class Format(NamedTuple):
     digits: int  # binary ones
 
     def decode(self, bits: Values) -> Values:
-        """Return the numbers that a register holds."""
+        """Return the numbers that a register holds. Both bf16 and tf32 are the top of an f32."""
         if self.stored == self.host:
             return bits
-        if self.stored == U16:
-            return (bits.astype(U32) << 16).view(F32)
-        return (bits >> 13 << 13).view(F32)
+        words: Values = bits.astype(U32) << 16 if self.stored == U16 else bits >> 13 << 13
+        return words.view(F32)
 
     def encode(self, exact: Values, rounding: str = "") -> Values:
         """Round numbers, to the nearest by default, and return them as a register holds them."""

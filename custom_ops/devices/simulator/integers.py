@@ -99,7 +99,10 @@ def _move(kind: str) -> Meaning:
 
 @FORMS.add(f"selp.{_ANY}")
 def _select(kind: str) -> Meaning:
-    return each_thread(lambda a, b, holds: np.where(holds, a, b), *[type_of(kind)] * 2, BOOL)
+    def choose(a: Values, b: Values, holds: Values) -> Values:
+        return np.where(holds, a, b)
+
+    return each_thread(choose, type_of(kind), type_of(kind), BOOL)
 
 
 @FORMS.add(f"setp.({'|'.join(COMPARISONS)}).([bsu](?:16|32|64))")

@@ -39,7 +39,7 @@ class Simulator:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def choose_target(self, archs: list[str]) -> str:
+    def choose_target(self, archs: Collection[str]) -> str:
         usable = [a for a in archs if a.startswith("compute_") and self.arch in (None, a)]
         if not usable:
             raise InvalidInputError(

@@ -33,7 +33,8 @@ class Allocation:
 
     def indices(self, addresses: Values, width: int) -> Values:
         """Return where addresses lie in `chunks(width)`."""
-        return (addresses - self.start) >> (width.bit_length() - 1)
+        offsets: Values = addresses - self.start
+        return offsets >> (width.bit_length() - 1)
 
 
 class Memory:

@@ -188,7 +188,8 @@ class Threads:
     def store_global(self, access: Access, data: Values) -> None:
         """Store a chunk for each active thread."""
         for chunks, indices, active in self.reach_global(access):
-            chunks.put(*select(active, indices, data))
+            where, what = select(active, indices, data)
+            chunks.put(where, what)
 
     def reach_shared(self, access: Access) -> tuple[Values, Values]:
         """Return shared memory as [blocks, chunks], and indices along its second axis."""
@@ -207,8 +208,8 @@ class Threads:
         """Return a chunk for each address."""
         chunks, indices = self.reach_shared(access)
         if len(indices) == 1:
-            return chunks.take(indices[0], axis=1, mode="clip")
-        return chunks.take(indices + _row_starts(chunks), mode="clip")
+            return chunks.take(indices.reshape(-1), axis=1, mode="clip")
+        return chunks.take(_flat(chunks, indices), mode="clip")
 
     def store_shared(self, access: Access, data: Values) -> None:
         """Store a chunk at each active address."""
@@ -216,11 +217,14 @@ class Threads:
         if access.active is None and len(indices) == 1 and indices.shape[1] >= data.shape[1]:
             chunks[:, indices[0]] = data
         else:
-            chunks.put(*select(access.active, indices + _row_starts(chunks), data))
+            where, what = select(access.active, _flat(chunks, indices), data)
+            chunks.put(where, what)
 
 
-def _row_starts(chunks: Values) -> Values:
-    return np.arange(len(chunks))[:, None] * chunks.shape[1]
+def _flat(chunks: Values, indices: Values) -> Values:
+    """Turn indices within each block's chunks into indices among them all."""
+    flat: Values = np.arange(len(chunks))[:, None] * chunks.shape[1] + indices
+    return flat
 
 
 @functools.lru_cache(1 << 14)

@@ -27,10 +27,16 @@ _HINT = r"nc|ca|cg|cs|lu|cv|wb|wt|volatile|weak|L[12]::\w+"
 _ORDER = "relaxed|acquire|release|acq_rel|gpu|sys"
 _SHARED = "shared(?:::cta)?"
 _ELEMENTS = "(?:.v([24]))?.([bsu](?:8|16|32|64)|f32|f64)"
+
+
+def _compare_and_swap(old: Values, expected: Values, new: Values) -> Values:
+    return np.where(old == expected, new, old)
+
+
 _UPDATES: dict[str, Callable[..., Values]] = {
     **{name: BINARY[name] for name in ("add", "min", "max", "and", "or", "xor")},
     "exch": lambda old, new: new,
-    "cas": lambda old, expected, new: np.where(old == expected, new, old),
+    "cas": _compare_and_swap,
     "inc": lambda old, last: np.where(old >= last, 0, old + 1),
 }
 

@@ -76,7 +76,7 @@ class Cost(NamedTuple):
 
 class _Block(NamedTuple):
     sample: Sample
-    counts: collections.Counter[str]  # of a warp's instructions, by name
+    counts: collections.defaultdict[str, float]  # of a warp's instructions, by name
     waits: float  # turns of loops that hold a synchronous load
 
     def cycles(self, extra_memory_cycles: float = 0) -> float:
@@ -86,15 +86,15 @@ class _Block(NamedTuple):
             for pipe, (cost, names) in PIPES.items()
         }
         pipes["memory"] += extra_memory_cycles
-        return max(self.counts.total() / SCHEDULERS, *pipes.values())
+        return max(sum(self.counts.values()) / SCHEDULERS, *pipes.values())
 
 
 def _block(code: MachineCode, sample: Sample) -> _Block:
     runs = frequencies(len(code.names), code.loops, code.skips, sample.turns, sample.shares)
-    counts = collections.Counter[str]()
+    counts = collections.defaultdict[str, float](float)
     for name, count in zip(code.names, runs, strict=True):
         counts[name] += count
-    del counts["NOP"]
+    counts.pop("NOP", None)
     waits = 0.0
     for loop in code.loops:
         inner = [range(other.start, other.stop) for other in code.loops if loop.holds(other)]
@@ -152,7 +152,7 @@ def cost(code: MachineCode, grid: Grid, samples: Sequence[Sample], moved: int) -
     return Cost(
         plain,
         cautious,
-        instructions=round(grid.blocks * warps * mean(lambda block: block.counts.total())),
+        instructions=round(grid.blocks * warps * mean(lambda block: sum(block.counts.values()))),
         spills=round(max(block.counts["STL"] for block in blocks)),
         resident_warps=resident * warps,
     )
