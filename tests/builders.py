@@ -40,7 +40,7 @@ class GraphBuilder(onnxscript.BuilderBase):
         self.feeds = {}
 
     def _add_node(self, node):
-        self.nodes.append(ir.to_proto(node))
+        self.nodes.append(ir.serde.serialize_node(node))
 
     def _add_initializer(self, value):
         self.initializers.append(numpy_helper.from_array(value.const_value.numpy(), value.name))

@@ -11,7 +11,20 @@ import numpy as np
 
 from onnxopt.errors import InvalidInputError
 
-DTYPES = ("float16", "float32", "float64", "int8", "uint8", "int32", "int64", "bool")
+DTYPES = (
+    "float16",
+    "float32",
+    "float64",
+    "bool",
+    "int8",
+    "uint8",
+    "int16",
+    "uint16",
+    "int32",
+    "uint32",
+    "int64",
+    "uint64",
+)
 KNOBS = ("DP4A_DIRECT_SPATIAL_TILE", "DP4A_DIRECT_OC_TILE", "DP4A_DIRECT_IC_TILE")
 # What each type of metric reports per second, and how many of the counted things make one unit.
 METRIC_UNITS = {"gflops": ("GFLOP/s", 1e9), "bandwidth": ("GB/s", 1e9), "rate": ("1/s", 1.0)}
@@ -30,9 +43,14 @@ class UnsupportedFormError(InvalidInputError):
 
 @dataclass(frozen=True)
 class Fill:
-    """A tensor's data. `values` are those to repeat, the two bounds, or the mean and deviation."""
+    """A tensor's data.
 
-    kind: Literal["cycle", "randint", "uniform", "normal", "edges"]
+    `values` are those to repeat (cycle), the two ends (linspace, randint, uniform), the mean and
+    the deviation (normal, edges), two frequencies, a scale and an offset (wave), or a step, a
+    modulus and an offset (ramp).
+    """
+
+    kind: Literal["cycle", "linspace", "randint", "uniform", "normal", "edges", "wave", "ramp"]
     values: tuple[float, ...]
 
 
@@ -54,8 +72,22 @@ class TensorSpec:
     def nbytes(self) -> int:
         return self.size * np.dtype(self.dtype).itemsize
 
+    @property
+    def is_stated(self) -> bool:
+        """Tell whether the spec fixes every element, whichever program makes them."""
+        return not self.size or (self.fill is not None and self.fill.kind in ("cycle", "linspace"))
 
-Attribute = bool | int | float | str | Shape
+
+@dataclass(frozen=True)
+class StatedOutput:
+    """The values of an output, and how far a result may lie from them."""
+
+    tensor: TensorSpec
+    tolerance: float
+    relative_tolerance: float
+
+
+Attribute = bool | int | float | str | tuple[float, ...]
 
 
 @dataclass(frozen=True)
@@ -65,6 +97,7 @@ class Call:
     op: str
     inputs: dict[str, TensorSpec]
     attrs: dict[str, Attribute]
+    outputs: dict[str, int] = field(default_factory=dict)  # the position of each that is declared
 
 
 @dataclass(frozen=True)
@@ -96,6 +129,8 @@ class Case:
     tags: tuple[str, ...] = ()
     metrics: tuple[Metric, ...] = ()
     tiles: tuple[Tile, ...] = ()  # what `--tune` sweeps
+    stated: dict[str, StatedOutput] = field(default_factory=dict)
+    error: str = ""  # why a case of a published file has no work
 
 
 @dataclass(frozen=True)
@@ -105,8 +140,9 @@ class Spec:
     cases: tuple[Case, ...]
     left_out: dict[str, int] = field(default_factory=dict)  # rows that made no case, by cause
     repeats: int = 0  # rows that share the case of an earlier one
+    ignored: tuple[str, ...] = ()  # what the files hold for another runtime
 
 
-def shape_text(shape: Shape) -> str:
+def shape_text(shape: tuple[float, ...]) -> str:
     """Return a shape as names and reports spell it."""
     return "x".join(map(str, shape)) or "scalar"

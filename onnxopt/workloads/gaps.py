@@ -8,7 +8,7 @@ from pathlib import Path
 
 from onnxopt.workloads.case import Case
 from onnxopt.workloads.messages import located
-from onnxopt.workloads.reading.fields import Allowance, Field
+from onnxopt.workloads.reading.fields import Document, Field
 from onnxopt.workloads.reading.specs import SHIPPED, matches
 from onnxopt.workloads.reading.text import parse_json, read_text
 from onnxopt.workloads.results import CaseResult
@@ -40,7 +40,7 @@ def read_gaps(path: Path, *, on_gpu: bool) -> list[Gap]:
     """Return the gaps that hold on this kind of machine."""
     gaps = []
     with located(str(path)):
-        document = Field(parse_json(read_text(path)), "", Allowance())
+        document = Field(parse_json(read_text(path)), "", Document())
         root = document.record(("version", "gaps"), ["version", "gaps"])
         if root["version"].value != 1:
             raise root["version"].expected("1")
@@ -49,13 +49,10 @@ def read_gaps(path: Path, *, on_gpu: bool) -> list[Gap]:
             keys = entry.record((*required, "spec", "message", "only"), required)
             if keys["expect"].choice(("fail", "skip")) == "fail" and "message" not in keys:
                 raise entry.error("an expected failure needs a part of its 'message'")
-            texts = {"spec": "*"} | {
-                key: field.text() for key, field in keys.items() if key != "only"
-            }
-            if "only" not in keys or on_gpu == (
-                keys["only"].choice(("gpu", "interpreter")) == "gpu"
-            ):
-                gaps.append(Gap(**texts))
+            only = keys.pop("only").choice(("gpu", "interpreter")) if "only" in keys else None
+            gap = Gap(**{"spec": "*"} | {key: field.text() for key, field in keys.items()})
+            if only is None or on_gpu == (only == "gpu"):
+                gaps.append(gap)
     return gaps
 
 

@@ -18,13 +18,19 @@ def located(where: str) -> Iterator[None]:
         raise
 
 
+def probably_meant(given: str, known: Iterable[str], likeness: float = 0.6) -> str | None:
+    """Return the known word that is most like `given`, if any is like it at all."""
+    by_lower_case = {word.lower(): word for word in known}
+    close = difflib.get_close_matches(given[:80].lower(), by_lower_case, n=1, cutoff=likeness)
+    return by_lower_case[close[0]] if close else None
+
+
 def unknown(kind: str, given: str, known: Iterable[str]) -> str:
     """Return the message for a `given` word that is none of the `known`."""
-    by_lower_case = {word.lower(): word for word in known}
+    words = list(dict.fromkeys(known))
     message = f"unknown {kind} {given!r:.80}"
-    if close := difflib.get_close_matches(given[:80].lower(), by_lower_case, n=1):
-        return f"{message}; did you mean {by_lower_case[close[0]]!r}?"
-    words = list(by_lower_case.values())
+    if meant := probably_meant(given, words):
+        return f"{message}; did you mean {meant!r}?"
     if not words:
         return f"{message}; there are none here"
     return f"{message}; expected one of {', '.join(words[:20])}{', ...' if words[20:] else ''}"

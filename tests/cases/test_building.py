@@ -47,7 +47,7 @@ def test_a_strided_input_has_the_elements_that_its_strides_say():
     for view in numpy_views():
         graph = Graph()
         value = graph.source("x", TensorSpec("float32", view.shape, view.strides), constant=False)
-        graph.link_results.append(graph.node("Neg", value))
+        graph.outputs["y"] = graph.node("Neg", value)
         storage = graph.feeds()["x"]
         expected = np.lib.stride_tricks.as_strided(
             storage, view.shape, np.multiply(view.strides, 4)

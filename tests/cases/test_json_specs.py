@@ -34,7 +34,7 @@ def test_the_operator_comes_from_the_case_the_spec_the_flag_or_the_inputs():
     text = json.dumps({"op": "HardSwish", "cases": [bare, relu_case()]})
     cases = parse_spec(text, "s", FIXTURES, "Sigmoid").cases
     assert [case.work[0].op for case in cases] == ["HardSwish", "Relu"]
-    with pytest.raises(InvalidInputError, match=r"they fit Relu, Sigmoid.*pass --op"):
+    with pytest.raises(InvalidInputError, match=r"they fit Abs, .* and more.*pass --op"):
         read(bare)
 
 
@@ -43,7 +43,7 @@ def test_the_operator_comes_from_the_case_the_spec_the_flag_or_the_inputs():
     [
         ("atrs", {}, "unknown key 'atrs'; did you mean 'attrs'?"),
         ("attrs.stride", [1, 1], "attrs: unknown key 'stride'; did you mean 'strides'?"),
-        ("inputs.bias", {"shape": [8]}, "inputs: unknown key 'bias'"),
+        ("inputs.gain", {"shape": [8]}, "inputs: unknown key 'gain'"),
         ("inputs.x_scael", constant(1), "did you mean 'x_scale'?"),
         ("inputs.w_scale", None, "inputs: QLinearConv needs 'w_scale'"),
         ("inputs.x.dtype", "unit8", "inputs.x.dtype: unknown value 'unit8'; did you mean 'uint8'?"),
@@ -56,8 +56,8 @@ def test_the_operator_comes_from_the_case_the_spec_the_flag_or_the_inputs():
         ("inputs.x.shape", [2**20, 4, 2**20, 6], "more than the limit of 1,099,511,627,776"),
         ("inputs.x.shape", [1, "args.c", 6, 6], "inputs.x.shape[1]: unknown name 'args.c'"),
         ("inputs.x.strides", [1, 1, 1, 1], "inputs.x.strides: no model is built for a call with"),
-        ("inputs.x.dist", "normal", 'inputs.x.dist: expected "randint" for uint8'),
-        ("inputs.x.min", 3, "inputs.x.min: belongs to the dist randint or uniform"),
+        ("inputs.x.dist", "edges", 'inputs.x.dist: expected "randint" for uint8'),
+        ("inputs.x.std", 3, "inputs.x.std: belongs to the dist normal or edges"),
         ("inputs.x_zero_point", constant(256), "value: expected an integer from 0 to 255, got 256"),
         ("inputs.x_scale.dist", "uniform", "either data or dist"),
         ("inputs.w_scale", constant(1, [3]), "inputs.w_scale.shape: expected [1] or [8], got [3]"),
@@ -70,7 +70,7 @@ def test_the_operator_comes_from_the_case_the_spec_the_flag_or_the_inputs():
             {"dtype": "uint8", "shape": [1, 8, 6, 6]},
             "outputs.y: declared as uint8 [1, 8, 6, 6], but the inputs give uint8 [1, 8, 4, 4]",
         ),
-        ("then", ["HardSwich"], "then[0]: unknown value 'HardSwich'; did you mean 'HardSwish'?"),
+        ("then", ["HardSwich"], "then[0]: unknown operator 'HardSwich'; did you mean 'HardSwish'?"),
         ("then", ["Add"], "then[0].inputs: Add needs 'B'"),
         ("then", [{"op": "Add", "inputs": {"B": {"shape": [3]}}}], "then[0]: Add does not take"),
         ("bench.metrics", [{"type": "gflops", "value": "dim(shapes.y, 4)"}], "no axis 4"),

@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from dataclasses import replace
 
+import onnx_ir as ir
 import pytest
 
 from onnxopt.workloads.building.chains import build_chain
@@ -88,7 +89,13 @@ def essence(case):
     ]
     attrs = {k: float(v) for k, v in case.work[0].attrs.items() if type(v) in (int, float)}
     attrs.pop("padding_idx", None)
-    return repr([sources, attrs, [node.SerializeToString() for node in graph.nodes]])
+    return repr(
+        [
+            sources,
+            attrs,
+            [ir.serde.serialize_node(node).SerializeToString() for node in graph.nodes],
+        ]
+    )
 
 
 @needs_workloads

@@ -22,7 +22,7 @@ def _rows(graph: Graph, table: Operand, indices: Operand) -> Operand:
         raise InvalidInputError(f"inputs.weight.shape: expected a matrix, got {list(table.shape)}")
     if table.dtype not in ("float16", "float32", "int8"):
         raise UnsupportedFormError(f"on a {table.dtype} table")
-    graph.default_fill(Fill("randint", (0, table.shape[0] - 1)))
+    graph.keep_below(indices, table.shape[0])
     rows = graph.node("Gather", table, indices, axis=0)
     graph.bytes_read[table.name] = min(table.nbytes, rows.nbytes)
     if table.dtype != "int8":

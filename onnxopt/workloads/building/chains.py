@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from onnxopt.errors import InvalidInputError
 from onnxopt.workloads.building.graph import Graph, Operand
 from onnxopt.workloads.building.operators import OPERATORS
+from onnxopt.workloads.building.signature import OUTPUT_COUNT
 from onnxopt.workloads.case import Call
 from onnxopt.workloads.messages import located
 
@@ -17,38 +20,64 @@ def build_chain(calls: Sequence[Call]) -> Graph:
 
     Float links after a quantized one work on its real values, and are then quantized as it was.
     """
-    graph = Graph()
+    opsets = [OPERATORS[call.op].opsets for call in calls]
+    usual, newest = max(map(min, opsets)), max(map(max, opsets))
+    if usual != newest:
+        with contextlib.suppress(InvalidInputError):  # a type or an attribute may be newer
+            return _build(calls, Graph(usual))
+    return _build(calls, Graph(newest))
+
+
+def _build(calls: Sequence[Call], graph: Graph) -> Graph:
     quantization: tuple[Operand, Operand] | None = None
     for index, call in enumerate(calls):
         operator = OPERATORS[call.op]
         with located(f"then[{index - 1}]" if index else ""):
             arguments: dict[str, Any] = dict(call.attrs)
+            arguments[OUTPUT_COUNT] = max(call.outputs.values(), default=0) + 1
             if index:
-                arguments[operator.missing(call)[0].name] = (
+                arguments[operator.left_open(call)[0].name] = (
                     _requantized(graph, quantization)
                     if operator.reads_quantized
                     else graph.dequantize(graph.result)
                 )
-            sources = {}
-            for parameter in operator.inputs:
-                if tensor := call.inputs.get(parameter.name):
-                    sources[parameter.name] = graph.unique(parameter.name)
-                    arguments[parameter.name] = graph.source(
-                        sources[parameter.name],
-                        replace(tensor, fill=tensor.fill or parameter.fill_for(tensor.dtype)),
-                        constant=parameter.kind == "constant",
-                    )
-            graph.link_sources.append(sources)
+            arguments |= _sources(graph, call)
             counted = graph.operations
             graph.link_results.append(operator.build(graph, arguments))
         graph.operations = max(graph.operations, counted + graph.result.size)
         if operator.reads_quantized or graph.result.quantization or call.op == "Cast":
             quantization = graph.result.quantization
+    others = graph.siblings(graph.result)[1:]
     graph.link_results[-1] = _requantized(graph, quantization)
+    _name_outputs(graph, calls[-1], [graph.result, *others])
     return graph
+
+
+def _sources(graph: Graph, call: Call) -> dict[str, Operand]:
+    """Add the tensors that a call describes."""
+    operands, names = {}, {}
+    for parameter in OPERATORS[call.op].inputs_of(call):
+        if tensor := call.inputs.get(parameter.name):
+            filled = replace(tensor, fill=tensor.fill or parameter.fill_for(tensor.dtype))
+            name = names[parameter.name] = graph.unique(parameter.name)
+            operands[parameter.name] = graph.source(name, filled, constant=not parameter.is_fed)
+    graph.link_sources.append(names)
+    return operands
 
 
 def _requantized(graph: Graph, quantization: tuple[Operand, Operand] | None) -> Operand:
     if quantization and graph.result.dtype == "float32":
         return graph.quantize(graph.result, *quantization)
     return graph.result
+
+
+def _name_outputs(graph: Graph, call: Call, results: list[Operand]) -> None:
+    """The model's outputs are those that the case declares, and those that are not optional."""
+    schema = OPERATORS[call.op].schema
+    optional = [i for i, formal in enumerate(schema.outputs if schema else ()) if formal.optional]
+    declared = {position: name for name, position in call.outputs.items()}
+    for position, result in enumerate(results):
+        if position in declared:
+            graph.outputs[declared[position]] = result
+        elif position == 0 or position not in optional:
+            graph.outputs[result.name] = result

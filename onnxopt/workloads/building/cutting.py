@@ -1,4 +1,4 @@
-"""Cut a case's shapes down until the interpreter can run it in seconds."""
+"""Cut a case's shapes down until it runs in seconds with no GPU."""
 
 from __future__ import annotations
 
@@ -30,15 +30,27 @@ def cut_down(calls: Sequence[Call]) -> tuple[Call, ...]:
     while axes and _load(graph) > _SHARE_ONCE_CUT:
         axis = max(axes, key=lambda axis: (axis in batch, _size(current[0], axis)))
         size = max((_size(current[0], axis) + 1) // 2, axis.least)
-        try:
-            if size < _size(current[0], axis):
-                current = _resized_chain(current, graph, dict.fromkeys(axis.members, size))
-                graph = build_chain(current)
-                continue
-        except InvalidInputError:
-            pass  # a later link needs this axis as long as it is
-        axes.remove(axis)
+        shrunk = _shrunk(current, graph, axis, size) if size < _size(current[0], axis) else None
+        if shrunk:
+            current, graph = shrunk
+        else:
+            axes.remove(axis)
     return current
+
+
+def _shrunk(
+    calls: Sequence[Call], graph: Graph, axis: Axis, size: int
+) -> tuple[tuple[Call, ...], Graph] | None:
+    """Return the chain with an axis of `size`, unless something needs it as long as it is."""
+    try:
+        resized = _resized_chain(calls, graph, dict.fromkeys(axis.members, size))
+        smaller = build_chain(resized)
+    except InvalidInputError:
+        return None
+    before, after = graph.link_results[0].size, smaller.link_results[0].size
+    # With the sizes of its result fixed, a Resize would do something else.
+    is_fixed = after == before and "sizes" in calls[0].attrs | calls[0].inputs
+    return None if is_fixed or not after else (resized, smaller)
 
 
 def describe_cut(full: Mapping[str, TensorSpec], cut: Mapping[str, TensorSpec]) -> str:
@@ -52,7 +64,7 @@ def describe_cut(full: Mapping[str, TensorSpec], cut: Mapping[str, TensorSpec]) 
 
 def _load(graph: Graph) -> float:
     """Return the size of a case as a share of what runs whole."""
-    tensors = [*graph.link_results, *(graph.values[name] for name in graph.inputs)]
+    tensors = [*graph.link_results, *(graph.operands[name] for name in graph.inputs)]
     return max(graph.operations / _MOST_OPERATIONS, *(v.size / MOST_ELEMENTS for v in tensors))
 
 
@@ -68,15 +80,14 @@ def _resized_chain(
     resized = [_resized_call(calls[0], sizes)]
     for call, old in zip(calls[1:], before.link_results, strict=False):
         new = build_chain(resized).result
-        fed = {p.name for p in OPERATORS[call.op].inputs if p.kind != "constant"}
+        fed = {p.name for p in OPERATORS[call.op].inputs_of(call) if p.is_fed}
         following = {
             (name, axis): new.shape[axis]
             for name in fed & call.inputs.keys()
-            for axis in range(-min(len(call.inputs[name].shape), len(old.shape)), 0)
+            for axis in range(-min(len(call.inputs[name].shape), len(old.shape), len(new.shape)), 0)
             if call.inputs[name].shape[axis] == old.shape[axis]
         }
         resized.append(_resized_call(call, following))
-    build_chain(resized)
     return tuple(resized)
 
 

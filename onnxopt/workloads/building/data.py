@@ -23,9 +23,10 @@ def generate(name: str, tensor: TensorSpec) -> Array:
     fill = tensor.fill or _usual_fill(tensor.dtype)
     seed = zlib.crc32(name.encode(errors="replace")) if tensor.seed is None else tensor.seed
     random = np.random.default_rng(seed)
-    period = _draw(fill, min(tensor.size, _PERIOD), tensor.dtype, random)
-    with np.errstate(over="ignore"):
-        data = np.resize(period.astype(tensor.dtype), tensor.size)
+    count = tensor.size if fill.kind == "linspace" else min(tensor.size, _PERIOD)
+    data = np.resize(
+        _converted(_draw(fill, count, tensor.dtype, random), tensor.dtype), tensor.size
+    )
     if fill.kind == "edges":
         start = data[: min(tensor.size // 8, _EDGE_ELEMENTS)]
         chosen = random.random(start.size) < 0.5
@@ -33,18 +34,43 @@ def generate(name: str, tensor: TensorSpec) -> Array:
     return data.reshape(tensor.shape)
 
 
+def integer_range(dtype: str) -> tuple[int, int]:
+    """Return the least and the greatest value of a type that is not a float."""
+    return (0, 1) if dtype == "bool" else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
+
+
 def _usual_fill(dtype: str) -> Fill:
     if dtype.startswith("float"):
         return Fill("normal", (0, 1))
-    return Fill("randint", {"bool": (0, 1), "uint8": (0, 255)}.get(dtype, (-127, 127)))
+    least, greatest = integer_range(dtype)
+    return Fill("randint", (-127, 127) if least else (0, min(greatest, 255)))
+
+
+def _converted(numbers: Array, dtype: str) -> Array:
+    """Real numbers become the nearest integers that the type has."""
+    if numbers.dtype.kind == "f" and not dtype.startswith("float"):
+        least, greatest = integer_range(dtype)
+        numbers = np.clip(np.rint(numbers), least, np.nextafter(greatest + 1.0, 0))
+    with np.errstate(over="ignore"):
+        return numbers.astype(dtype)
 
 
 def _draw(fill: Fill, count: int, dtype: str, random: np.random.Generator) -> Array:
     if fill.kind == "cycle":
         return np.array(fill.values, dtype)
+    if fill.kind == "wave":
+        sine_step, cosine_step, scale, offset = fill.values
+        index = np.arange(count)
+        return offset + scale * (np.sin(index * sine_step) + np.cos(index * cosine_step)) / 2
+    if fill.kind == "ramp":
+        step, modulus, offset = fill.values
+        return (np.arange(count) * step + offset) % modulus
     first, second = fill.values
+    if fill.kind == "linspace":
+        return np.linspace(first, second, count)
     if fill.kind == "randint":
-        return random.integers(int(first), int(second), count, endpoint=True)
+        wide = np.uint64 if dtype == "uint64" else np.int64
+        return random.integers(int(first), int(second), count, wide, endpoint=True)
     if fill.kind == "uniform":
         return random.uniform(first, second, count)
     return random.normal(first, second, count)

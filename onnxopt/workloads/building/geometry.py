@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from onnxopt.errors import InvalidInputError
-from onnxopt.workloads.building.signature import Axis
+from onnxopt.workloads.building.signature import Arguments, Axis
 from onnxopt.workloads.case import Shape
 
 
@@ -16,6 +17,35 @@ def per_axis(name: str, values: Sequence[int], count: int) -> Shape:
     if len(values) not in (1, count):
         raise InvalidInputError(f"attrs.{name}: expected {count} values, got {len(values)}")
     return tuple(values) * (count // len(values))
+
+
+def window_attributes(given: Arguments, rank: int) -> dict[str, Any]:
+    """Return a convolution's or pool's attributes, with a value for each of `rank` axes."""
+    if rank < 1:
+        raise InvalidInputError("expected an input with a batch, channels and further axes")
+    attributes = dict(given)
+    for name in ("strides", "dilations", "kernel_shape", "output_padding", "pads"):
+        if name in given:
+            attributes[name] = per_axis(name, given[name], 2 * rank if name == "pads" else rank)
+    if given["auto_pad"] == "NOTSET":
+        del attributes["auto_pad"]
+    elif any(attributes.pop("pads", ())):
+        raise InvalidInputError("attrs: expected either pads or auto_pad, got both")
+    return attributes
+
+
+def check_scales(name: str, scales: Shape, x: Shape, axis: int, block: int) -> None:
+    """Check the shape of scales or zero points for each index, or each block, of an axis."""
+    if not -len(x) <= axis < len(x):
+        raise InvalidInputError(f"inputs.{name}.shape: expected [1], as x has no axis {axis}")
+    expected = [x[axis]]
+    if block:
+        expected = list(x)
+        expected[axis] = math.ceil(x[axis] / block)
+    if list(scales) != expected:
+        raise InvalidInputError(
+            f"inputs.{name}.shape: expected [1] or {expected}, got {list(scales)}"
+        )
 
 
 def spatial_rank(x: Shape, w: Shape) -> int:
@@ -50,17 +80,23 @@ class ConvolutionSizes:
         rank = len(self.dilations)
         reach = [(size - 1) * d + 1 for size, d in zip(self.w[2:], self.dilations, strict=True)]
         padding = [self.pads[axis] + self.pads[axis + rank] for axis in range(rank)]
-        sign = -1 if self.transposed else 1
-        return tuple(
-            sign * (r - p) + 2 * self.transposed for r, p in zip(reach, padding, strict=True)
-        )
+        margins = [covered - padded for covered, padded in zip(reach, padding, strict=True)]
+        return tuple(2 - margin if self.transposed else margin for margin in margins)
+
+    def depth(self, strides: Shape) -> float:
+        """Return how many products an output sums, on average."""
+        depth = math.prod(self.w) / self.channels
+        if self.transposed:
+            return depth / min(math.prod(strides), math.prod(self.w[2:]))
+        return depth
 
     def check_channels(self) -> None:
         expected = self.w[0] if self.transposed else self.w[1] * self.groups
         if self.w[0] % self.groups or self.x[1] != expected:
+            groups = "1 group" if self.groups == 1 else f"{self.groups} groups"
             raise InvalidInputError(
                 f"an input with {self.x[1]} channels does not fit weights {list(self.w)} "
-                f"in {self.groups} group{'s' * (self.groups > 1)}"
+                f"in {groups}"
             )
 
     def check_fit(self) -> None:
@@ -81,7 +117,7 @@ class ConvolutionSizes:
 
 def check_product(a: Shape, depth: int) -> None:
     """Check that the rows of `a` are as long as the weights' columns."""
-    if not a or a[-1] != depth or not depth:
+    if not a or a[-1] != depth:
         raise InvalidInputError(f"an input {list(a)} does not fit weights of depth {depth}")
 
 

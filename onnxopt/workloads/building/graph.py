@@ -3,25 +3,28 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+import onnx_ir as ir
+import onnxscript
+from onnx import numpy_helper
 
-from onnxopt.errors import InvalidInputError
 from onnxopt.workloads.building.data import Array, generate
+from onnxopt.workloads.building.inference import IR_VERSION, infer
+from onnxopt.workloads.building.schemas import USUAL_OPSET
 from onnxopt.workloads.building.views import Strided
 from onnxopt.workloads.case import Fill, Shape, TensorSpec
 
-_OPSETS = [helper.make_opsetid("", 21)]
-_IR_VERSION = 10
+_MOST_KNOWN_ELEMENTS = 1024  # of a tensor that may hold sizes, axes or pads
 
 
-def onnx_type(dtype: str) -> int:
-    """Return the onnx.TensorProto.DataType of a NumPy type's name."""
-    return int(helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+def onnx_type(dtype: str) -> ir.DataType:
+    """Return ONNX's type for the name of NumPy's."""
+    return ir.DataType.from_numpy(np.dtype(dtype))
 
 
 @dataclass(frozen=True)
@@ -44,23 +47,27 @@ class Operand:
     def quantized(self, scale: Operand, zero_point: Operand) -> Operand:
         return replace(self, quantization=(scale, zero_point))
 
-    def info(self) -> onnx.ValueInfoProto:
-        return helper.make_tensor_value_info(self.name, onnx_type(self.dtype), self.shape)
-
 
 class Graph:
     """Nodes over described tensors. Only `feeds` and `model` allocate."""
 
-    def __init__(self) -> None:
-        self.nodes: list[onnx.NodeProto] = []
-        self.values: dict[str, Operand] = {}
+    def __init__(self, opset: int = USUAL_OPSET) -> None:
         self.inputs: dict[str, TensorSpec] = {}
         self.constants: dict[str, TensorSpec] = {}
+        self.operands: dict[str, Operand] = {}
+        self.outputs: dict[str, Operand] = {}  # by the names that the case gives them
         self.link_results: list[Operand] = []
         self.link_sources: list[dict[str, str]] = []  # the graph's name for each call's inputs
         self.operations = 0  # two for a product that is summed, else one for an element of a link
         self.bytes_read: dict[str, int] = {}  # the least that a run must read of each source
-        self._literals: dict[str, onnx.TensorProto] = {}
+        self._tape = onnxscript.TapeBuilder()
+        self._opsets = {"": opset}
+        self._values: dict[str, ir.Value] = {}
+        self._literals: dict[str, Array] = {}
+
+    @property
+    def nodes(self) -> Sequence[ir.Node]:
+        return self._tape.nodes
 
     @property
     def result(self) -> Operand:
@@ -69,29 +76,40 @@ class Graph:
     @property
     def bytes_moved(self) -> int:
         """The least traffic to memory that any implementation has."""
-        return sum(self.bytes_read.values()) + self.result.nbytes
+        return sum(self.bytes_read.values()) + sum(y.nbytes for y in self.outputs.values())
 
     def made(self) -> list[Operand]:
-        """Return the result of every node."""
-        return [self.values[node.output[0]] for node in self.nodes]
+        """Return the results of every node."""
+        return [self.operands[name] for name, value in self._values.items() if value.producer()]
+
+    def siblings(self, operand: Operand) -> list[Operand]:
+        """Return every output of the node that makes `operand`."""
+        node = self._values[operand.name].producer()
+        assert node is not None
+        return [self.operands[str(value.name)] for value in node.outputs]
 
     def unique(self, name: str) -> str:
         """Return a name like `name` that no tensor has yet."""
-        return name if name not in self.values else f"{name}_{len(self.values)}"
+        while name in self.operands:
+            name = f"{name}_{len(self.operands)}"
+        return name
 
-    def _declare(self, name: str, dtype: str, shape: Shape) -> Operand:
-        unique = self.unique(name)
-        self.values[unique] = Operand(unique, dtype, shape)
-        return self.values[unique]
+    def _declare(self, value: ir.Value, dtype: str, shape: Shape) -> Operand:
+        name = value.name = self.unique(str(value.name))
+        value.dtype, value.shape = onnx_type(dtype), ir.Shape(shape)
+        self._values[name] = value
+        self.operands[name] = Operand(name, dtype, shape)
+        return self.operands[name]
 
     def source(self, name: str, tensor: TensorSpec, *, constant: bool) -> Operand:
         """Add an input or a constant. A strided one is a view of its dense storage."""
         view = Strided.of(tensor.shape, tensor.strides) if tensor.strides else None
-        value = self._declare(name, tensor.dtype, view.storage_shape if view else tensor.shape)
-        stored = replace(tensor, shape=value.shape, strides=None)
-        (self.constants if constant else self.inputs)[value.name] = stored
-        selected = self._slice(value, view) if view else value
-        self.bytes_read[value.name] = selected.nbytes
+        shape = view.storage_shape if view else tensor.shape
+        storage = self._declare(ir.Value(name=name), tensor.dtype, shape)
+        sources = self.constants if constant else self.inputs
+        sources[storage.name] = replace(tensor, shape=shape, strides=None)
+        selected = self._slice(storage, view) if view else storage
+        self.bytes_read[storage.name] = selected.nbytes
         if view and view.is_transposed:
             permutation = [view.order.index(axis) for axis in range(len(view.order))]
             selected = self.node("Transpose", selected, perm=permutation)
@@ -107,43 +125,67 @@ class Graph:
         bounds = ([0] * len(axes), [view.ends[i] for i in axes], axes, [steps[i] for i in axes])
         return self.node("Slice", storage, *(self.literal(bound, "int64") for bound in bounds))
 
-    def default_fill(self, fill: Fill) -> None:
-        """Give `fill` to the inputs that have none."""
-        for name, tensor in self.inputs.items():
-            self.inputs[name] = replace(tensor, fill=tensor.fill or fill)
+    def keep_below(self, indices: Operand, size: int) -> None:
+        """Make indices that have no data of their own fit an axis of `size`."""
+        value = self._values[indices.name]
+        while (view := value.producer()) and (storage := view.inputs[0]):
+            value = storage
+        name = str(value.name)
+        if name in self.inputs and not self.inputs[name].fill:
+            fill = Fill("randint", (0, max(size - 1, 0)))
+            self.inputs[name] = replace(self.inputs[name], fill=fill)
 
     def literal(self, data: Any, dtype: str) -> Operand:
         """Add a small constant."""
         with np.errstate(over="ignore"):
             array = np.array(data, dtype)
-        value = self._declare("constant", dtype, array.shape)
-        self._literals[value.name] = numpy_helper.from_array(array, value.name)
-        return value
+        operand = self._declare(ir.Value(name="constant"), dtype, array.shape)
+        self._literals[operand.name] = array
+        return operand
 
     def node(self, op_type: str, *inputs: Operand | None, **attributes: Any) -> Operand:
-        """Add a node, and infer its result."""
-        names = [value.name if value else "" for value in inputs]
-        while not names[-1]:
-            names.pop()
+        """Add a node of ONNX's that has one output, and infer that."""
+        return self.call(op_type, inputs, attributes)[0]
+
+    def call(
+        self,
+        op_type: str,
+        inputs: Sequence[Operand | None],
+        attributes: dict[str, Any],
+        *,
+        domain: str = "",
+        outputs: int = 1,
+    ) -> list[Operand]:
+        """Add any node, and infer its outputs."""
+        values = [self._values[operand.name] if operand else None for operand in inputs]
+        # The stock runtime crashes on a QLinearSigmoid whose last input is not even named empty.
+        while values and values[-1] is None and not domain:
+            values.pop()
         label = f"{op_type}_{len(self.nodes)}"
-        node = helper.make_node(op_type, names, [label], label, **attributes)
-        types = {name: self.values[name].info().type for name in names if name}
-        literals = {name: self._literals[name] for name in types if name in self._literals}
-        schema = onnx.defs.get_schema(op_type, _OPSETS[0].version)
-        try:
-            inferred = onnx.shape_inference.infer_node_outputs(
-                schema, node, types | {"": onnx.TypeProto()}, literals, opset_imports=_OPSETS
-            )[label].tensor_type
-        except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
-            given = ", ".join(f"{v.dtype} {list(v.shape)}" for v in inputs if v)
-            cause = str(error).strip().splitlines()[0].split("] ")[-1]
-            raise InvalidInputError(f"{op_type} does not take {given}: {cause}") from error
-        self.nodes.append(node)
-        dtype = helper.tensor_dtype_to_np_dtype(inferred.elem_type).name
-        return self._declare(label, dtype, tuple(dim.dim_value for dim in inferred.shape.dim))
+        names = [self.unique(f"{label}.{i}" if i else label) for i in range(outputs)]
+        self._opsets.setdefault(domain, 1)
+        self._tape.call_op(op_type, values, attributes, domain=domain, outputs=names, name=label)
+        node = self.nodes[-1]
+        stated = [operand.name for operand in inputs if operand and self._is_known(operand)]
+        known = {name: numpy_helper.from_array(self._data(name), name) for name in stated}
+        inferred = zip(node.outputs, infer(node, self._opsets, known), strict=True)
+        return [self._declare(value, tensor.dtype, tensor.shape) for value, tensor in inferred]
+
+    def _is_known(self, operand: Operand) -> bool:
+        source = self.inputs.get(operand.name) or self.constants.get(operand.name)
+        if source is None:
+            return operand.name in self._literals
+        return source.is_stated and len(source.shape) <= 1 and source.size <= _MOST_KNOWN_ELEMENTS
+
+    def _data(self, name: str) -> Array:
+        if name in self._literals:
+            return self._literals[name]
+        return generate(name, self.inputs.get(name) or self.constants[name])
 
     def cast(self, value: Operand, dtype: str) -> Operand:
-        return value if value.dtype == dtype else self.node("Cast", value, to=onnx_type(dtype))
+        if value.dtype == dtype:
+            return value
+        return self.node("Cast", value, to=onnx_type(dtype).value)
 
     def dequantize(self, value: Operand, **attributes: Any) -> Operand:
         """Return the real numbers that a value stands for."""
@@ -156,13 +198,20 @@ class Graph:
 
     def feeds(self) -> dict[str, Array]:
         """Make the data of the inputs."""
-        return {name: generate(name, tensor) for name, tensor in self.inputs.items()}
+        return {name: self._data(name) for name in self.inputs}
 
     def model(self) -> onnx.ModelProto:
         """Make the constants, and return the model."""
-        weights = [numpy_helper.from_array(generate(n, t), n) for n, t in self.constants.items()]
-        inputs = [self.values[name].info() for name in self.inputs]
-        graph = helper.make_graph(
-            self.nodes, "case", inputs, [self.result.info()], [*weights, *self._literals.values()]
+        used = [name for name in (*self.constants, *self._literals) if self._values[name].uses()]
+        graph = onnx.helper.make_graph(
+            [ir.serde.serialize_node(node) for node in self.nodes],
+            "case",
+            [ir.serde.serialize_value(self._values[name]) for name in self.inputs],
+            [
+                ir.serde.serialize_value(self._values[output.name])
+                for output in self.outputs.values()
+            ],
+            [numpy_helper.from_array(self._data(name), name) for name in used],
         )
-        return helper.make_model(graph, opset_imports=_OPSETS, ir_version=_IR_VERSION)
+        imports = [onnx.helper.make_opsetid(*opset) for opset in self._opsets.items()]
+        return onnx.helper.make_model(graph, opset_imports=imports, ir_version=IR_VERSION)

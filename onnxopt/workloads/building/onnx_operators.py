@@ -1,191 +1,172 @@
-"""ONNX's own operators as cases, with the names that ONNX gives their inputs and attributes."""
+"""The operators of ONNX and of the stock runtime as cases. Their schemas say what they take."""
 
 from __future__ import annotations
 
 import functools
-import math
+from typing import Any
+
+import onnx_ir as ir
 
 from onnxopt.errors import InvalidInputError
-from onnxopt.workloads.building import geometry
-from onnxopt.workloads.building.graph import Graph, Operand, onnx_type
+from onnxopt.workloads.building import geometry, onnx_layers
+from onnxopt.workloads.building.data import integer_range
+from onnxopt.workloads.building.graph import Graph, Operand
+from onnxopt.workloads.building.onnx_parameters import LAYERS, input_parameter, parameters
+from onnxopt.workloads.building.schemas import Schema, all_schemas
 from onnxopt.workloads.building.signature import (
+    OUTPUT_COUNT,
     Arguments,
     Axis,
     Operator,
     Parameter,
     broadcast_axes,
 )
-from onnxopt.workloads.case import DTYPES, Call, Fill, Shape
+from onnxopt.workloads.case import Call
 
-_SCALES = Fill("uniform", (0.01, 0.02))
-
-
-def _quantization(tensor: str, dtype: str) -> tuple[Parameter, Parameter]:
-    return (
-        Parameter(f"{tensor}_scale", "constant", fill=_SCALES),
-        Parameter(f"{tensor}_zero_point", "constant", dtype=dtype, fill=Fill("cycle", (0,))),
-    )
+_MOST_OUTPUTS = 256
+# No shorter axis is cut, so a list of sizes, axes or pads is never taken for one.
+_LEAST_CUT = 16
 
 
-def _operands(data: str, weights: str) -> tuple[Parameter, ...]:
-    return (
-        *(Parameter(data, "input", dtype="uint8"), *_quantization(data, "uint8")),
-        *(Parameter(weights, "constant", dtype="int8"), *_quantization(weights, "int8")),
-        *_quantization("y", "uint8"),
-    )
-
-
-def _check_quantization(arguments: Arguments, tensor: str, channels: int = 1) -> None:
-    for name in (f"{tensor}_scale", f"{tensor}_zero_point"):
-        if (shape := arguments[name].shape) not in ((), (1,), (channels,)):
-            expected = f"[1] or [{channels}]" if channels > 1 else "[1]"
-            raise InvalidInputError(f"inputs.{name}.shape: expected {expected}, got {list(shape)}")
-
-
-def _convolution(x: Shape, w: Shape, attrs: Arguments) -> geometry.ConvolutionSizes:
-    rank = geometry.spatial_rank(x, w)
-    dilations = geometry.per_axis("dilations", attrs["dilations"], rank)
-    pads = geometry.per_axis("pads", attrs["pads"], 2 * rank)
-    return geometry.ConvolutionSizes(x, w, attrs["group"], dilations, pads)
-
-
-def _qlinear_conv(graph: Graph, arguments: Arguments) -> Operand:
-    sizes = _convolution(arguments["x"].shape, arguments["w"].shape, arguments)
-    sizes.check_channels()
-    for tensor, channels in (("x", 1), ("w", sizes.channels), ("y", 1)):
-        _check_quantization(arguments, tensor, channels)
-    if "B" in arguments and arguments["B"].shape != (sizes.channels,):
-        raise InvalidInputError(f"inputs.B.shape: expected [{sizes.channels}]")
-    if arguments.get("kernel_shape", sizes.w[2:]) != sizes.w[2:]:
-        raise InvalidInputError(f"attrs.kernel_shape: expected {list(sizes.w[2:])}, as w has")
-    mode = arguments["auto_pad"]
-    if mode != "NOTSET" and any(sizes.pads):
-        raise InvalidInputError("attrs: expected either pads or auto_pad, got both")
-    if not mode.startswith("SAME"):
-        sizes.check_fit()
-    result = graph.node(
-        "QLinearConv",
-        *(arguments.get(parameter.name) for parameter in _CONVOLUTION_INPUTS),
-        group=sizes.groups,
-        strides=geometry.per_axis("strides", arguments["strides"], len(sizes.dilations)),
-        dilations=sizes.dilations,
-        **({"pads": sizes.pads} if mode == "NOTSET" else {"auto_pad": mode}),
-    )
-    graph.operations += sizes.operations(result.shape)
-    return result.quantized(arguments["y_scale"], arguments["y_zero_point"])
-
-
-def _qlinear_conv_axes(call: Call) -> list[Axis]:
-    return _convolution(call.inputs["x"].shape, call.inputs["w"].shape, call.attrs).axes("x")
-
-
-def _qlinear_matmul(graph: Graph, arguments: Arguments) -> Operand:
-    a, b = arguments["a"], arguments["b"]
-    if len(b.shape) != 2:
-        raise InvalidInputError(f"inputs.b.shape: expected a matrix, got {list(b.shape)}")
-    geometry.check_product(a.shape, b.shape[0])
-    for tensor, channels in (("a", 1), ("b", b.shape[1]), ("y", 1)):
-        _check_quantization(arguments, tensor, channels)
-    result = graph.node("QLinearMatMul", *(arguments[p.name] for p in _operands("a", "b")))
-    graph.operations += 2 * math.prod(a.shape) * b.shape[1]
-    return result.quantized(arguments["y_scale"], arguments["y_zero_point"])
-
-
-def _quantize(graph: Graph, arguments: Arguments) -> Operand:
-    _check_quantization(arguments, "y")
-    return graph.quantize(arguments["x"], arguments["y_scale"], arguments["y_zero_point"])
-
-
-def _dequantize(graph: Graph, arguments: Arguments) -> Operand:
-    _check_quantization(arguments, "x")
-    return graph.dequantize(
-        arguments["x"].quantized(arguments["x_scale"], arguments["x_zero_point"])
-    )
-
-
-def _plain(
-    op_type: str, parameters: tuple[Parameter, ...], graph: Graph, given: Arguments
+def _build(
+    schema: Schema, formals: tuple[Parameter, ...], graph: Graph, arguments: Arguments
 ) -> Operand:
-    """Build one elementwise node. A number in place of a tensor takes the tensors' type."""
-    operands = [given.get(p.name) for p in parameters if p.takes_tensor]
-    dtypes = [operand.dtype for operand in operands if isinstance(operand, Operand)]
-    dtype = next((dtype for dtype in dtypes if dtype != "bool"), "")
-    if any(isinstance(operand, int | float) for operand in operands) and "float" not in dtype:
-        raise InvalidInputError(f"{op_type} takes a number only beside a float tensor")
-    if op_type == "Clip" and any(isinstance(o, Operand) and o.shape for o in operands[1:]):
-        raise InvalidInputError("the bounds of Clip are numbers, or have the shape []")
-    inputs = [graph.literal(o, dtype) if isinstance(o, int | float) else o for o in operands]
-    attributes = {p.name: given[p.name] for p in parameters if not p.takes_tensor}
-    floats = {name: float(v) for name, v in attributes.items() if not isinstance(v, str)}
-    return graph.node(op_type, *inputs, **attributes | floats)
-
-
-_CONVOLUTION_INPUTS = (
-    *_operands("x", "w"),
-    Parameter("B", "constant", required=False, dtype="int32"),
-)
-_CONVOLUTION_ATTRIBUTES = (
-    Parameter("strides", "integers", default=(1,), least=1),
-    Parameter("dilations", "integers", default=(1,), least=1),
-    Parameter("pads", "integers", default=(0,)),
-    Parameter("group", "integer", default=1, least=1),
-    Parameter("kernel_shape", "integers", required=False),
-    Parameter(
-        "auto_pad", "word", default="NOTSET", words=("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
-    ),
-)
-_X, _INPUT = Parameter("X", "input"), Parameter("input", "input")
-_A, _B = Parameter("A", "operand"), Parameter("B", "operand")
-_ELEMENTWISE = {
-    **dict.fromkeys(("Relu", "Sigmoid", "HardSwish", "Mish", "Neg"), (_X,)),
-    **dict.fromkeys(("Add", "Sub", "Mul", "Div"), (_A, _B)),
-    **dict.fromkeys(("Less", "LessOrEqual", "Greater", "GreaterOrEqual"), (_A, _B)),
-    "Tanh": (_INPUT,),
-    "LeakyRelu": (_X, Parameter("alpha", "number", default=0.01)),
-    "HardSigmoid": (
-        _X,
-        Parameter("alpha", "number", default=0.2),
-        Parameter("beta", "number", default=0.5),
-    ),
-    "Gelu": (_X, Parameter("approximate", "word", default="none", words=("none", "tanh"))),
-    "Clip": (_INPUT, *(Parameter(bound, "operand", required=False) for bound in ("min", "max"))),
-    "Where": (
-        Parameter("condition", "input", dtype="bool"),
-        *(Parameter(name, "operand") for name in ("X", "Y")),
-    ),
-}
-
-ONNX_OPERATORS = {
-    "QLinearConv": Operator(
-        (*_CONVOLUTION_INPUTS, *_CONVOLUTION_ATTRIBUTES),
-        _qlinear_conv,
-        _qlinear_conv_axes,
-        reads_quantized=True,
-    ),
-    "QLinearMatMul": Operator(
-        _operands("a", "b"),
-        _qlinear_matmul,
-        lambda call: geometry.row_axes("a", call.inputs["a"].shape),
-        reads_quantized=True,
-    ),
-    "QuantizeLinear": Operator(
-        (Parameter("x", "input"), *_quantization("y", "uint8")), _quantize, broadcast_axes
-    ),
-    "DequantizeLinear": Operator(
-        (Parameter("x", "input", dtype="uint8"), *_quantization("x", "uint8")),
-        _dequantize,
-        broadcast_axes,
-        reads_quantized=True,
-    ),
-    "Cast": Operator(
-        (_INPUT, Parameter("to", "word", words=DTYPES)),
-        lambda graph, given: graph.node("Cast", given["input"], to=onnx_type(given["to"])),
-        broadcast_axes,
-    ),
-    **{
-        op_type: Operator(
-            parameters, functools.partial(_plain, op_type, parameters), broadcast_axes
+    tensors = _tensors(graph, formals, arguments)
+    attributes = _attributes(schema, arguments, tensors)
+    if schema.op_type in LAYERS:
+        result = onnx_layers.build(graph, schema, tensors, attributes)
+    else:
+        _check(graph, schema.op_type, tensors, attributes)
+        count = _output_count(schema, tensors, arguments)
+        result, *_ = graph.call(
+            schema.op_type, list(tensors.values()), attributes, domain=schema.domain, outputs=count
         )
-        for op_type, parameters in _ELEMENTWISE.items()
-    },
-}
+    return _with_quantization(graph, schema, result, tensors)
+
+
+def _tensors(
+    graph: Graph, formals: tuple[Parameter, ...], arguments: Arguments
+) -> dict[str, Operand | None]:
+    """Return the node's inputs in order. Numbers take the type of the tensors that they meet."""
+    given = {name: value for name, value in arguments.items() if isinstance(value, Operand)}
+    if not given:
+        raise InvalidInputError("inputs: expected at least one tensor")
+    dtypes = {p.type_name: given[p.name].dtype for p in formals if p.type_name and p.name in given}
+    tensors: dict[str, Operand | None] = {}
+    for parameter in formals:
+        value = arguments.get(parameter.name)
+        if value is not None and not isinstance(value, Operand):
+            dtype = dtypes.get(parameter.type_name, parameter.dtype)
+            value = _literal(graph, parameter, value, dtype)
+        tensors[parameter.name] = value
+    members = {name: operand for name, operand in given.items() if name not in tensors}
+    if members and tensors[formals[-1].name] is None:
+        del tensors[formals[-1].name]
+    return tensors | members
+
+
+def _literal(graph: Graph, parameter: Parameter, value: Any, dtype: str) -> Operand:
+    numbers = value if isinstance(value, tuple) else (value,)
+    if not dtype.startswith("float"):
+        low, high = integer_range(dtype)
+        if not all(low <= number <= high and number == int(number) for number in numbers):
+            raise InvalidInputError(f"attrs.{parameter.name}: expected {dtype}, got {value}")
+    is_list = parameter.is_sizes and parameter.kind == "setting"
+    return graph.literal(numbers if is_list else value, dtype)
+
+
+def _attributes(
+    schema: Schema, arguments: Arguments, tensors: dict[str, Operand | None]
+) -> dict[str, Any]:
+    given = {name: arguments[name] for name in schema.attributes if name in arguments}
+    data = next(filter(None, tensors.values()))
+    if "auto_pad" in given:
+        given = geometry.window_attributes(given, len(data.shape) - 2)
+    attributes: dict[str, Any] = {}
+    for name, value in given.items():
+        match schema.attributes[name]:
+            case "FLOAT":
+                attributes[name] = float(value)
+            case "FLOATS":
+                attributes[name] = tuple(map(float, value))
+            case "TENSOR":
+                attributes[name] = ir.tensor([float(value)], ir.DataType.FLOAT)
+            case _:
+                attributes[name] = value
+    return {name: value for name, value in attributes.items() if value != ()}
+
+
+def _check(
+    graph: Graph, op_type: str, tensors: dict[str, Operand | None], attributes: Arguments
+) -> None:
+    """Check what ONNX's inference lets pass, and keep random indices in range."""
+    x, *rest = tensors.values()
+    if x is None:
+        return
+    if op_type == "Clip" and any(bound and bound.size != 1 for bound in rest):
+        raise InvalidInputError("the bounds of Clip are numbers, or have the shape []")
+    if op_type in ("QuantizeLinear", "DequantizeLinear"):
+        axis, block = attributes.get("axis", 1), attributes.get("block_size", 0)
+        for name, operand in list(tensors.items())[1:]:
+            if operand and operand.size != 1:
+                geometry.check_scales(name, operand.shape, x.shape, axis, block)
+    axis = attributes.get("axis", 0)
+    if (indices := tensors.get("indices")) and -len(x.shape) <= axis < len(x.shape):
+        graph.keep_below(indices, x.shape[axis])
+
+
+def _output_count(schema: Schema, tensors: dict[str, Operand | None], arguments: Arguments) -> int:
+    count = sum(not formal.optional for formal in schema.outputs)
+    if schema.outputs[-1].variadic:
+        sizes = tensors.get("split")
+        count = sizes.size if sizes else arguments.get("num_outputs", 1)
+    if count > _MOST_OUTPUTS:
+        raise InvalidInputError(f"has more than the limit of {_MOST_OUTPUTS} outputs")
+    return int(max(count, arguments[OUTPUT_COUNT], 1))
+
+
+def _with_quantization(
+    graph: Graph, schema: Schema, result: Operand, tensors: dict[str, Operand | None]
+) -> Operand:
+    """Note what the bytes of a result stand for, for the next link of a chain."""
+    by_lower_case = {name.lower(): operand for name, operand in tensors.items()}
+    output = schema.outputs[0].name.lower()
+    scale, zero_point = (by_lower_case.get(f"{output}_{part}") for part in ("scale", "zero_point"))
+    if scale is None or scale.size != 1 or result.dtype.startswith("float"):
+        return result
+    return result.quantized(scale, zero_point or graph.literal(0, result.dtype))
+
+
+def _axes(schema: Schema, formals: tuple[Parameter, ...], call: Call) -> list[Axis]:
+    if schema.op_type in LAYERS:
+        return onnx_layers.axes(schema.op_type, call)
+    if "indices" in call.inputs:  # a shorter table would leave them out of range
+        return [Axis((("indices", i),), 2) for i in range(len(call.inputs["indices"].shape))]
+    if all(parameter.is_fed for parameter in formals) and not schema.attributes:
+        return broadcast_axes(call)
+    # Which axes must agree is not declared, but those that do have the same size.
+    by_size: dict[int, list[tuple[str, int]]] = {}
+    for name, tensor in call.inputs.items():
+        for axis, size in enumerate(tensor.shape):
+            by_size.setdefault(size, []).append((name, axis))
+    window = call.attrs.get("kernel_shape")
+    least = _LEAST_CUT + int(max(window, default=0) if isinstance(window, tuple) else 0)
+    return [Axis(tuple(members), least) for size, members in by_size.items() if size > least]
+
+
+def _operator(schema: Schema) -> Operator:
+    declared = parameters(schema)
+    formals = declared[: len(schema.inputs)]
+    last = schema.inputs[-1]
+    data = next((parameter for parameter in formals if parameter.is_fed), formals[0])
+    return Operator(
+        declared,
+        functools.partial(_build, schema, formals),
+        functools.partial(_axes, schema, formals),
+        reads_quantized=data.dtype == "uint8",
+        member=functools.partial(input_parameter, schema, last) if last.variadic else None,
+        schema=schema,
+    )
+
+
+ONNX_OPERATORS = {name: _operator(schema) for name, schema in all_schemas().items()}

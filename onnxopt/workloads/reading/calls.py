@@ -2,70 +2,134 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Mapping
+from dataclasses import replace
 
-from onnxopt.errors import InvalidInputError
+from onnxopt.workloads.building.graph import onnx_type
 from onnxopt.workloads.building.operators import OPERATORS
-from onnxopt.workloads.building.signature import Parameter
-from onnxopt.workloads.case import Attribute, Call
+from onnxopt.workloads.building.signature import Operator, Parameter
+from onnxopt.workloads.case import DTYPES, Attribute, Call, TensorSpec
+from onnxopt.workloads.messages import unknown
 from onnxopt.workloads.reading import limits
 from onnxopt.workloads.reading.fields import Field
+from onnxopt.workloads.reading.implied import implied_attributes
+from onnxopt.workloads.reading.names import match_by_position, match_names
 from onnxopt.workloads.reading.tensors import read_input
 
 _LARGEST_ATTRIBUTE = 2**31 - 1
+_LARGEST_TYPE_CODE = 64
 
 
-def infer_operator(input_names: Collection[str]) -> str:
-    """Return the one operator that takes these inputs, or else the one that comes closest."""
-    shared = {
-        name: sum(parameter.name in input_names for parameter in operator.inputs)
-        for name, operator in OPERATORS.items()
-    }
-    closest = [name for name, count in shared.items() if count == max(shared.values())]
-    if len(closest) == 1:
-        return closest[0]  # reading its inputs will name any that is misspelt or missing
-    fitting = f" (they fit {', '.join(closest[:4])})" if max(shared.values()) else ""
-    raise InvalidInputError(
-        f'the names of the inputs do not tell the operator{fitting}; add "op" or pass --op'
-    )
+def read_call(
+    op: str,
+    inputs: Field,
+    attrs: Field,
+    *,
+    chained: bool = False,
+    outputs: Mapping[str, TensorSpec] | None = None,
+) -> tuple[Call, dict[str, TensorSpec]]:
+    """Return a call of `op`, and its inputs by the names that the spec has for them.
 
-
-def read_call(op: str, inputs: Field, attrs: Field, *, chained: bool = False) -> Call:
-    """Read a call of `op`. One that is `chained` leaves an input for the result before it."""
+    A call that is `chained` leaves an input for the result before it. `outputs` are declared.
+    """
     operator = OPERATORS[op]
-    given = inputs.record([parameter.name for parameter in operator.inputs])
-    stated = attrs.record([parameter.name for parameter in operator.attrs])
-    tensors = {
-        p.name: read_input(given[p.name], p.dtype) for p in operator.inputs if p.name in given
-    }
-    values: dict[str, Attribute] = {}
-    for parameter in operator.attrs:
-        if parameter.name in stated:
-            values[parameter.name] = _attribute(stated[parameter.name], parameter)
-        elif parameter.default is not None:
-            values[parameter.name] = parameter.default
-        elif parameter.required and parameter.kind != "operand":
-            raise attrs.error(f"{op} needs {parameter.name!r}")
+    values = _attributes(operator, attrs)
+    meant = _input_names(operator, inputs, values, chained=chained)
+    tensors = _tensors(operator, {meant[key]: field for key, field in inputs.entries().items()})
     if both := tensors.keys() & values.keys():
         raise attrs.error(f"{min(both)!r} is among the inputs too")
     call = Call(op, tensors, values)
+    if outputs and not chained:
+        call = replace(call, attrs=values | implied_attributes(call, list(outputs.values())))
+    for parameter in operator.attrs:
+        if parameter.required and not parameter.takes_tensor and parameter.name not in call.attrs:
+            raise attrs.error(f"{op} needs {parameter.name!r}")
     missing = operator.missing(call)
-    if chained and not (missing and missing[0].kind in ("input", "operand")):
-        raise inputs.error(f"leave one input of {op} out, for the result of the link before")
-    if missing := missing[chained:]:
+    if chained:
+        open_inputs = operator.left_open(call)
+        if not open_inputs or not open_inputs[0].is_fed:
+            raise inputs.error(f"leave one input of {op} out, for the result of the link before")
+        missing = missing[1:]
+    if missing:
         raise inputs.error(f"{op} needs {', '.join(repr(p.name) for p in missing)}")
-    return call
+    return call, {key: tensors[name] for key, name in meant.items()}
+
+
+def _input_names(
+    operator: Operator, inputs: Field, attributes: Mapping[str, Attribute], *, chained: bool
+) -> dict[str, str]:
+    """Return the parameter that each key of `inputs` is for."""
+    known = [parameter.name for parameter in operator.inputs]
+    meant, strangers = match_names(inputs, known)
+    if operator.member:
+        if len(strangers) > limits.LIST_ATTRIBUTE:
+            raise inputs.expected(f"at most {limits.LIST_ATTRIBUTE} tensors")
+        return meant | {key: Field(key, inputs.where, inputs.document).text() for key in strangers}
+    if operator.schema and not chained:
+        given = {*meant.values(), *attributes}
+        unfilled = [p.name for p in operator.inputs if p.required and p.name not in given]
+        meant |= match_by_position(strangers, unfilled)
+    for key in strangers:
+        if key not in meant:
+            raise inputs.error(unknown("key", key, known))
+    return meant
+
+
+def _tensors(operator: Operator, given: Mapping[str, Field]) -> dict[str, TensorSpec]:
+    parameters = {parameter.name: parameter for parameter in operator.inputs}
+    if operator.member:
+        parameters |= {name: operator.member(name) for name in given if name not in parameters}
+    tensors = {}
+    dtypes: dict[str, str] = {}
+    for name, parameter in parameters.items():
+        if name not in given:
+            continue
+        tensor = read_input(given[name], dtypes.get(parameter.type_name, parameter.dtype))
+        if parameter.type_name:
+            dtypes.setdefault(parameter.type_name, tensor.dtype)
+        # Specs for runtimes that lack int64 give sizes in 32 bits, which ONNX mostly refuses.
+        is_narrow = tensor.dtype == "uint32" or (tensor.dtype == "int32" and name != "indices")
+        tensors[name] = (
+            replace(tensor, dtype="int64") if parameter.is_sizes and is_narrow else tensor
+        )
+    return tensors
+
+
+def _attributes(operator: Operator, attrs: Field) -> dict[str, Attribute]:
+    parameters = {parameter.name: parameter for parameter in operator.attrs}
+    meant, strangers = match_names(attrs, list(parameters))
+    if strangers:
+        raise attrs.error(unknown("key", strangers[0], parameters))
+    stated = {meant[key]: field for key, field in attrs.entries().items()}
+    values = {}
+    for name, parameter in parameters.items():
+        if name in stated:
+            values[name] = _attribute(stated[name], parameter)
+        elif parameter.default is not None:
+            values[name] = parameter.default
+    return values
 
 
 def _attribute(field: Field, parameter: Parameter) -> Attribute:
+    is_list = isinstance(field.value, list)
+    items = field.items(limits.LIST_ATTRIBUTE) if is_list else [field]
     match parameter.kind:
+        case "integer" if isinstance(field.value, bool) and parameter.least < 0:
+            return int(field.value)  # ONNX has no other flags
         case "integer":
             return field.integer(parameter.least, _LARGEST_ATTRIBUTE)
         case "integers":
-            items = field.items(limits.LIST_ATTRIBUTE) if isinstance(field.value, list) else [field]
             return tuple(item.integer(parameter.least, _LARGEST_ATTRIBUTE) for item in items)
+        case "numbers":
+            return tuple(item.number() for item in items)
+        case "setting" | "operand" if is_list and parameter.type_name:
+            return tuple(item.number() for item in items)
         case "flag":
             return field.boolean()
         case "word":
-            return field.choice(parameter.words)
+            return field.choice(parameter.words) if parameter.words else field.text()
+        case "dtype" if isinstance(field.value, str):
+            return onnx_type(field.choice(DTYPES)).value
+        case "dtype":
+            return field.integer(0, _LARGEST_TYPE_CODE)
     return field.number()

@@ -10,7 +10,10 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from onnxopt.errors import InvalidInputError
+from onnxopt.workloads.case import DTYPES
 from onnxopt.workloads.messages import unknown
 from onnxopt.workloads.reading import limits
 
@@ -32,6 +35,8 @@ _FUNCTIONS = {
     "max": "max(a, b)",
     "ceil": "ceil(a)",
     "floor": "floor(a)",
+    "ceilDiv": "ceilDiv(a, b)",
+    "dtypeBytes": "dtypeBytes(dtype)",
 }
 
 
@@ -94,6 +99,10 @@ def _call(function: str, arguments: list[ast.expr], scope: Scope) -> float:
             return (min if function == "min" else max)(_number(a, scope), _number(b, scope))
         case "ceil" | "floor", [a]:
             return (math.ceil if function == "ceil" else math.floor)(_number(a, scope))
+        case "ceilDiv", [a, b]:
+            return -(-_number(a, scope) // _number(b, scope))
+        case "dtypeBytes", [dtype]:
+            return _item_bytes(dtype, scope)
     if function in _FUNCTIONS:
         raise InvalidInputError(f"wrong number of arguments; expected {_FUNCTIONS[function]}")
     raise InvalidInputError(unknown("function", function, _FUNCTIONS))
@@ -104,6 +113,13 @@ def _number(node: ast.expr, scope: Scope) -> float:
     if not isinstance(value, int | float) or not abs(value) < _LARGEST:
         raise InvalidInputError(f"{_quote(node)} is not a number below {_LARGEST:g}")
     return value
+
+
+def _item_bytes(node: ast.expr, scope: Scope) -> int:
+    name = node.value if isinstance(node, ast.Constant) else _value(node, scope)
+    if not isinstance(name, str) or name not in DTYPES:
+        raise InvalidInputError(unknown("type", str(name), DTYPES))
+    return np.dtype(name).itemsize
 
 
 def _shape(node: ast.expr, scope: Scope) -> list[int]:

@@ -6,27 +6,54 @@ import json
 import math
 import re
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from onnxopt.errors import InvalidInputError
-from onnxopt.workloads.messages import located, unknown
+from onnxopt.workloads.messages import located, probably_meant, unknown
 from onnxopt.workloads.reading import expressions, limits
 
 _NON_FINITE = {"nan": math.nan, "inf": math.inf, "-inf": -math.inf}
+_NON_FINITE |= {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+# Keys with which specs steer another runtime.
+FOREIGN_KEYS = ("skipGpu", "requires", "tunables")
+_MISSPELT = 0.8  # the likeness from which a key is taken for one of ours
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass
-class Allowance:
-    """Bounds the work of reading a file, which a grid multiplies."""
+class Document:
+    """What all the fields of a file share."""
 
-    values: int = limits.VALUES
+    root: Any = None  # for references
+    is_published: bool = False  # it was written for another runtime, and may hold more of its keys
+    ignored: dict[str, None] = field(default_factory=dict)
+    values: int = limits.VALUES  # bounds the work of reading, which a grid multiplies
 
     def spend(self, count: int) -> None:
         self.values -= count
         if self.values < 0:
             raise InvalidInputError(f"the spec expands to more than {limits.VALUES:,} values")
+
+    def referred_to(self, pointer: str) -> Any:
+        """Return the value at a JSON pointer such as "#/fixtureArrays/ramp"."""
+        if not pointer.startswith("#/"):
+            raise InvalidInputError(f"$ref: expected a place in this file, got {pointer!r:.80}")
+        value = self.root
+        for escaped in pointer.split("/")[1:]:
+            key = escaped.replace("~1", "/").replace("~0", "~")
+            keys = value if isinstance(value, dict) else {}
+            if key not in keys:
+                raise InvalidInputError(f"$ref: {unknown('key', key, keys)}")
+            value = keys[key]
+        return value
+
+    def excuses(self, key: str, known: Collection[str]) -> bool:
+        """Tell whether a key that is none of the `known` is another runtime's, and note it."""
+        if key in FOREIGN_KEYS or (self.is_published and not probably_meant(key, known, _MISSPELT)):
+            self.ignored[key] = None
+            return True
+        return False
 
 
 @dataclass(frozen=True)
@@ -35,7 +62,7 @@ class Field:
 
     value: Any
     where: str
-    allowance: Allowance
+    document: Document
     variables: dict[str, Any] | None = None
 
     def error(self, message: str) -> InvalidInputError:
@@ -52,18 +79,21 @@ class Field:
         return replace(self, variables=variables)._child(self.value, self.where)
 
     def _child(self, value: Any, where: str) -> Field:
+        if isinstance(value, dict) and value.keys() == {"$ref"}:
+            with located(where):
+                value = self.document.referred_to(str(value["$ref"]))
         if self.variables is not None and isinstance(value, str) and "args." in value:
-            self.allowance.spend(len(value) // 8)
+            self.document.spend(len(value) // 8)
             with located(where):
                 value = expressions.evaluate(value, {"args": self.variables})
-            return Field(value, where, self.allowance)  # a variable's value is only data
-        return Field(value, where, self.allowance, self.variables)
+            return Field(value, where, self.document)  # a variable's value is only data
+        return Field(value, where, self.document, self.variables)
 
     def entries(self) -> dict[str, Field]:
         """Return the members of an object. One that is null counts as absent."""
         if not isinstance(self.value, dict):
             raise self.expected("an object")
-        self.allowance.spend(len(self.value))
+        self.document.spend(len(self.value))
         prefix = f"{self.where}." if self.where else ""
         members = {key: self._child(item, f"{prefix}{key:.60}") for key, item in self.value.items()}
         return {key: member for key, member in members.items() if member.value is not None}
@@ -72,17 +102,17 @@ class Field:
         """Return the members of an object that has no other keys than `keys`."""
         members = self.entries()
         for key in self.value:
-            if key not in keys:
+            if key not in keys and not self.document.excuses(key, keys):
                 raise self.error(unknown("key", key, keys))
         for key in required:
             if key not in members:
                 raise self.error(f"the key {key!r} is missing")
-        return members
+        return {key: member for key, member in members.items() if key in keys}
 
     def items(self, most: int = limits.VALUES, *, least: int = 0) -> list[Field]:
         if not isinstance(self.value, list) or not least <= len(self.value) <= most:
             raise self.expected(f"a list of {least} to {most:,} items")
-        self.allowance.spend(len(self.value))
+        self.document.spend(len(self.value))
         return [self._child(item, f"{self.where}[{i}]") for i, item in enumerate(self.value)]
 
     def integer(self, low: int, high: int) -> int:
@@ -96,6 +126,8 @@ class Field:
         value = _NON_FINITE.get(self.value) if isinstance(self.value, str) else self.value
         if type(value) is float or (type(value) is int and abs(value) <= 2**64):
             return value
+        if type(value) is int and abs(value) < 1e38:
+            return float(value)
         raise self.expected("a number")
 
     def boolean(self) -> bool:

@@ -50,6 +50,10 @@ def _row(names: list[str], row: Field) -> Variables:
     return dict(zip(names, row.value, strict=True))
 
 
+def _word(item: Any) -> str:
+    return str(item).removesuffix(".0") if isinstance(item, float) else str(item)
+
+
 def fill_name(template: Field, variables: Variables) -> str:
     """Return a case's name, with the value of each variable that it has in braces."""
 
@@ -60,12 +64,10 @@ def fill_name(template: Field, variables: Variables) -> str:
         items = value if isinstance(value, list) else [value]
         if len(items) > limits.LIST_ATTRIBUTE or any(isinstance(i, list | dict) for i in items):
             raise template.error(f"{match[0]} is too long a value for a name")
-        words = (
-            str(item).removesuffix(".0") if isinstance(item, float) else str(item) for item in items
-        )
-        return (
-            "none" if value is None else "x".join(words)[: limits.TEXT_CHARACTERS + 1] or "scalar"
-        )
+        if value is None:
+            return "none"
+        spelled = "x".join(map(_word, items)) or "scalar"
+        return spelled[: limits.TEXT_CHARACTERS + 1]
 
     name = re.sub(r"\{(\w+)\}", spell, template.text()) if variables else template.text()
-    return Field(name, template.where, template.allowance).text()
+    return Field(name, template.where, template.document).text()

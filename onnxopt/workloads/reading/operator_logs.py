@@ -16,7 +16,7 @@ from onnxopt.workloads.case import Call, Case, Spec, UnsupportedFormError, shape
 from onnxopt.workloads.messages import located, unknown
 from onnxopt.workloads.reading import expressions, limits
 from onnxopt.workloads.reading.calls import read_call
-from onnxopt.workloads.reading.fields import Allowance, Field
+from onnxopt.workloads.reading.fields import Document, Field
 from onnxopt.workloads.reading.json_specs import DEFAULT_TILES
 
 _DTYPES = {
@@ -61,7 +61,7 @@ def read_log(text: str, name: str) -> Spec:
     tags: dict[str, dict[str, None]] = {}
     left_out: Counter[str] = Counter()
     repeats = 0
-    allowance = Allowance()
+    document = Document()
     for row in _rows(text):
         op = _operator_name(row.operator)
         if op not in OPERATORS:
@@ -69,7 +69,7 @@ def read_log(text: str, name: str) -> Spec:
             continue
         try:
             with located(f"line {row.line}, {row.operator}"):
-                call = _call(op, row.arguments, allowance)
+                call = _call(op, row.arguments, document)
                 case_name = _case_name(call)
                 if case_name not in calls:
                     build_chain([call])
@@ -100,15 +100,20 @@ def _rows(text: str) -> Iterator[_Row]:
             heading = match[1]
             continue
         opening = _ARGUMENTS.search(line)
-        start, end = (opening.start(), line.rfind(")") + 1) if opening else (0, 0)
-        end = end if end > start or not opening else len(line)
+        start = end = 0
+        if opening:
+            start, closing = opening.start(), line.rfind(")")
+            end = closing + 1 if closing >= start else len(line)
         cells = [cell.strip(" \"'`") for cell in _CELL_BORDER.split(f"{line[:start]}|{line[end:]}")]
         operator = next((cell for cell in cells if _OPERATOR.fullmatch(cell)), "")
         is_count = _COUNT.match(line) is not None
-        if opening and (heading if is_count else operator):
-            models = (c for c in cells if c and c != operator and not c.isdigit() and not is_count)
-            model = next(models, "")[: limits.TEXT_CHARACTERS]
-            yield _Row(number, heading if is_count else operator, model, line[start:end])
+        if opening and is_count and heading:
+            yield _Row(number, heading, "", line[start:end])
+        elif opening and not is_count and operator:
+            models = (cell for cell in cells if cell and cell != operator and not cell.isdigit())
+            yield _Row(
+                number, operator, next(models, "")[: limits.TEXT_CHARACTERS], line[start:end]
+            )
         elif is_count and not heading:
             raise InvalidInputError(f"line {number}: expected an 'Operator: NAME' line before it")
         elif is_count or operator.startswith("aten."):
@@ -122,8 +127,8 @@ def _operator_name(logged: str) -> str:
     return ".".join(logged.replace("::", ".").split(".")[:2]).removesuffix("_")
 
 
-def _call(op: str, text: str, allowance: Allowance) -> Call:
-    allowance.spend(len(text) // 8)
+def _call(op: str, text: str, document: Document) -> Call:
+    document.spend(len(text) // 8)
     match expressions.parse(text):
         case ast.Tuple(elts=[ast.Tuple(elts=positional), ast.Dict(keys=keys, values=values)]):
             parameters = {parameter.name: parameter for parameter in OPERATORS[op].parameters}
@@ -148,7 +153,8 @@ def _call(op: str, text: str, allowance: Allowance) -> Call:
         if is_tensor and OPERATORS[op].is_int8_form and value["dtype"].startswith("float"):
             value["dtype"] = parameters[key].dtype
         (inputs if is_tensor else attrs)[key] = value
-    return read_call(op, Field(inputs, "", allowance), Field(attrs, "", allowance))
+    call, _ = read_call(op, Field(inputs, "", document), Field(attrs, "", document))
+    return call
 
 
 def _literal(node: ast.expr) -> Any:
@@ -171,7 +177,8 @@ def _literal(node: ast.expr) -> Any:
                 raise UnsupportedFormError(f"on {dtype}")
             if dtype not in _DTYPES:
                 raise InvalidInputError(unknown("type", dtype, _DTYPES))
-            if len(strides) == len(node.args) - 2 + len(node.keywords) <= 1:
+            further_arguments = len(node.args) - 2 + len(node.keywords)
+            if len(strides) <= 1 and further_arguments == len(strides):
                 layout = {"strides": _literal(strides[0])} if strides else {}
                 return {"dtype": _DTYPES[dtype], "shape": _literal(shape), **layout}
     raise InvalidInputError(
@@ -192,13 +199,15 @@ def _case_name(call: Call) -> str:
         elif tensor:
             previous = tensor
             usual = operator.is_int8_form and tensor.dtype == parameter.dtype
-            words += [] if usual else [_SHORT_DTYPES[tensor.dtype]]
+            if not usual:
+                words.append(_SHORT_DTYPES[tensor.dtype])
             words.append(shape_text(tensor.shape))
-            words += [f"strides{shape_text(tensor.strides)}"] if tensor.strides else []
+            if tensor.strides:
+                words.append(f"strides{shape_text(tensor.strides)}")
         elif (value := call.attrs.get(parameter.name, parameter.default)) != parameter.default:
             if isinstance(value, tuple):
-                is_default = parameter.default == tuple(set(value))
-                words += [] if is_default else [f"{parameter.name}{shape_text(value)}"]
+                if parameter.default != tuple(set(value)):
+                    words.append(f"{parameter.name}{shape_text(value)}")
             elif value is True:
                 words.append(parameter.name)
             else:

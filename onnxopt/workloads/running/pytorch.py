@@ -102,7 +102,7 @@ def prepare(
         (
             _function(call),
             _arguments(call, graph, index, feeds, device),
-            OPERATORS[call.op].missing(call)[0].name if index else "",
+            OPERATORS[call.op].left_open(call)[0].name if index else "",
         )
         for index, call in enumerate(calls)
     ]
@@ -168,4 +168,4 @@ def _function(call: Call) -> Callable[[Mapping[str, Any]], Any]:
 def _sizes(call: Call, name: str) -> tuple[int, ...]:
     sizes = call.attrs[name]
     assert isinstance(sizes, tuple)
-    return sizes
+    return tuple(map(int, sizes))
