@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from rich.text import Text
 
 from onnxopt import html_report
 from onnxopt.cli.options import check_outputs
@@ -24,17 +25,18 @@ from onnxopt.cli.output import (
     say,
     write_json,
 )
+from onnxopt.cli.validate import ExecutorChoice
 from onnxopt.errors import InvalidInputError
 from onnxopt.support import atomic, records
 from onnxopt.workloads.building.chains import build_chain
 from onnxopt.workloads.case import Case, ModelFile, Spec, shape_text
-from onnxopt.workloads.columns import fit, to_csv
+from onnxopt.workloads.columns import Column, fit, to_csv
 from onnxopt.workloads.comparison import compare
 from onnxopt.workloads.gaps import KNOWN_GAPS
 from onnxopt.workloads.messages import located
-from onnxopt.workloads.reading.specs import read_specs, select, shipped_specs
+from onnxopt.workloads.reading.specs import read_specs, select, shipped_specs, spec_files
 from onnxopt.workloads.reading.text import parse_json, read_text
-from onnxopt.workloads.results import FAILURES, CaseResult, RunReport, describe_left_out
+from onnxopt.workloads.results import FAILURES, CaseResult, RunReport, describe_unused
 from onnxopt.workloads.running.runner import run_cases
 from onnxopt.workloads.running.settings import Settings
 
@@ -44,7 +46,8 @@ Specs = Annotated[
     list[Path] | None,
     typer.Argument(
         metavar="[SPEC]...",
-        help="JSON specs, PyTorch operator logs or ONNX models. With none, onnxopt's own specs.",
+        help="JSON specs, PyTorch operator logs, ONNX models, or folders of specs. "
+        "With none, onnxopt's own specs.",
         show_default=False,
     ),
 ]
@@ -68,6 +71,7 @@ class ListedCase:
     tags: tuple[str, ...]
     work: str
     output: str
+    error: str = ""
 
 
 @dataclass(frozen=True)
@@ -76,6 +80,7 @@ class Listing:
 
     cases: tuple[ListedCase, ...]
     left_out: dict[str, int]
+    ignored: tuple[str, ...] = ()
 
 
 @app.command("list")
@@ -88,17 +93,20 @@ def list_command(
     json: JsonFile = None,
 ) -> None:
     """Check specs, and show their cases without running them."""
-    check_outputs([json], specs or [])
-    spec = read_specs(specs or shipped_specs(), op=op)
+    files = spec_files(specs or shipped_specs())
+    check_outputs([json], files)
+    spec = read_specs(files, op=op)
     cases = select(spec.cases, presets=preset or (), tags=tag or (), names=name or ())
-    listing = Listing(tuple(map(_listed, cases)), spec.left_out)
+    listing = Listing(tuple(map(_listed, cases)), spec.left_out, spec.ignored)
     write_json(json, "cases.list", listing)
     for title in dict.fromkeys(case.spec for case in cases):
         _print_listed(title, [case for case in listing.cases if case.spec == title])
     say(f"Cases: {len(cases)}.")
     _print_repeats(spec)
-    if spec.left_out:
-        say(describe_left_out(spec.left_out))
+    for line in describe_unused(spec.left_out, spec.ignored):
+        say(line)
+    if any(case.error for case in cases):
+        raise typer.Exit(InvalidInputError.exit_status)
 
 
 def _print_listed(title: str, cases: list[ListedCase]) -> None:
@@ -118,16 +126,21 @@ def _print_listed(title: str, cases: list[ListedCase]) -> None:
             shown[header] = column
             room -= needed
     print_table(title, shown, zip(*shown.values(), strict=True))
+    for case in cases:
+        if case.error:
+            say(f"{case.name}: invalid: {case.error}", "red")
 
 
 def _listed(case: Case) -> ListedCase:
     if isinstance(case.work, ModelFile):
         work, output = str(case.work.path), ""
+    elif case.error:
+        work, output = "", ""
     else:
-        result = build_chain(case.work).result
+        results = build_chain(case.work).outputs.values()
         work = ", ".join(call.op for call in case.work)
-        output = f"{result.dtype} {shape_text(result.shape)}"
-    return ListedCase(case.spec, case.name, case.preset, case.tags, work, output)
+        output = ", ".join(f"{y.dtype} {shape_text(y.shape)}" for y in results)
+    return ListedCase(case.spec, case.name, case.preset, case.tags, work, output, case.error)
 
 
 @app.command("run")
@@ -137,6 +150,7 @@ def run_command(
     tag: Tags = None,
     name: Names = None,
     op: Op = None,
+    executor: ExecutorChoice = None,
     tune: Annotated[
         bool, typer.Option("--tune", help="Sweep the tiles of the direct convolution.")
     ] = False,
@@ -161,12 +175,14 @@ def run_command(
         if not 0 < value <= 1e6:
             raise InvalidInputError(f"{flag} is {value:g}, expected above 0 and at most a million")
     gaps = known_gaps or KNOWN_GAPS
-    spec = read_specs(specs or shipped_specs(), op=op)
+    sources = spec_files(specs or shipped_specs())
+    spec = read_specs(sources, op=op)
     models = [case.work.path for case in spec.cases if isinstance(case.work, ModelFile)]
-    check_outputs([json, csv, html], [*(specs or []), gaps, *models])
+    check_outputs([json, csv, html], [*sources, gaps, *models])
     presets = preset or ([] if specs or tag or name else ["smoke"])
     cases = select(spec.cases, presets=presets, tags=tag or (), names=name or ())
-    reports = run_cases(cases, spec.left_out, gaps, Settings(full_size, tune, seconds, timeout))
+    settings = Settings(full_size, tune, seconds, timeout, executor)
+    reports = run_cases(replace(spec, cases=tuple(cases)), gaps, settings)
     files = _ReportFiles(json, csv, html)
     with contextlib.closing(reports):
         report = next(reports)
@@ -210,16 +226,18 @@ class _ReportFiles:
 def _print_run(report: RunReport) -> None:
     for title, results in report.by_spec().items():
         for shown in fit(results, console.width):
-            rows = (
-                [plain(column.text(r), "red" * (r.verdict in FAILURES)) for column in shown]
-                for r in results
-            )
-            print_table(title, [">" * column.numeric + column.title for column in shown], rows)
+            titles = [f">{column.title}" if column.numeric else column.title for column in shown]
+            print_table(title, titles, (_row(result, shown) for result in results))
         _print_remarks(results)
-    if report.left_out:
-        say(describe_left_out(report.left_out))
+    for line in describe_unused(report.left_out, report.ignored):
+        say(line)
     for line in report.summary():
         say(line, "bold")
+
+
+def _row(result: CaseResult, shown: list[Column]) -> list[Text]:
+    style = "red" if result.verdict in FAILURES else ""
+    return [plain(column.text(result), style) for column in shown]
 
 
 def _print_remarks(results: list[CaseResult]) -> None:

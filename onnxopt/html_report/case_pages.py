@@ -7,16 +7,16 @@ from collections.abc import Iterator
 from onnxopt.html_report.charts import Point, roofline, speedup_chart
 from onnxopt.html_report.markup import Markup, note_row, page, row, table, tag
 from onnxopt.workloads.columns import Column, columns
-from onnxopt.workloads.results import FAILURES, RIVALS, CaseResult, RunReport, describe_left_out
+from onnxopt.workloads.results import FAILURES, RIVALS, CaseResult, RunReport, describe_unused
 
 _MOST_CHARTED = 60
+_STYLES = {"pass": "good", **dict.fromkeys(FAILURES, "bad")}
 
 
 def cases_page(report: RunReport) -> str:
     """Return the summary, the charts where there are times, and a table for each spec."""
     headline, *rest = report.summary()
-    if report.left_out:
-        rest.append(describe_left_out(report.left_out))
+    rest += describe_unused(report.left_out, report.ignored)
     points = (
         Point(result.name, result.operations, result.bytes_moved, (result.kernel_us or 0) / 1e6)
         for result in report.results
@@ -58,7 +58,7 @@ def _tables(report: RunReport) -> Iterator[Markup]:
 
 
 def _rows(result: CaseResult, shown: list[Column], numeric: list[int]) -> Iterator[Markup]:
-    style = "bad" if result.verdict in FAILURES else "good" if result.verdict == "pass" else "warn"
+    style = _STYLES.get(result.verdict, "warn")
     cells = [
         tag("span", c.text(result), class_=style) if c.title == "verdict" else c.text(result)
         for c in shown

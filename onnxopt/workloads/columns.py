@@ -50,14 +50,19 @@ def _metrics(result: CaseResult) -> str:
     return ", ".join(f"{m.rate:,.1f} {m.unit}" for m in result.metrics if m.rate is not None)
 
 
+def _count(count: int | None) -> str:
+    return "" if count is None else f"{count:,}"
+
+
 def _microseconds(time: float | None) -> str:
     return "" if time is None else duration_text(time / 1000)
 
 
 _COLUMNS = (
-    Column("case", lambda r: r.name + " *" * ("primary" in r.tags), numeric=False),
-    Column("verdict", lambda r: r.verdict + " (cut)" * bool(r.cut), numeric=False),
-    Column("mismatches", lambda r: "" if r.mismatches is None else f"{r.mismatches:,}"),
+    Column("case", lambda r: f"{r.name} *" if "primary" in r.tags else r.name, numeric=False),
+    Column("verdict", lambda r: f"{r.verdict} (cut)" if r.cut else r.verdict, numeric=False),
+    Column("mismatches", lambda r: _count(r.mismatches)),
+    Column("not as stated", lambda r: _count(r.stated_mismatches)),
     Column("kernel", _kernels, numeric=False),
     *(_time_column(key, title) for key, title in _CONTENDERS.items()),
     Column("speed-up", lambda r: f"{r.stock_speedup:.2f}x" if r.stock_speedup else ""),
@@ -142,6 +147,7 @@ def _row(result: CaseResult, executor: str) -> dict[str, str | float | None]:
         "best_tile": shape_text(sweep.best_tile) if sweep else "",
         "direct_us": sweep.direct_us if sweep else None,
         "tensor_core_us": sweep.tensor_core_us if sweep else None,
+        "stated_mismatches": result.stated_mismatches,
     }
 
 

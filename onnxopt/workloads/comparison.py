@@ -46,17 +46,19 @@ def compare(old: RunReport, new: RunReport) -> Comparison:
         notes.append(f"Times are not compared: one run used {old.executor}, one {new.executor}.")
     elif new.ceilings is None:
         notes.append("Times are not compared: neither run had a GPU.")
-    changes: dict[bool, list[Change]] = {True: [], False: []}
+    regressions: list[Change] = []
+    improvements: list[Change] = []
     for key in common:
         change = _verdict_change(before[key], after[key])
         if change is None and not notes:
             change = _time_change(before[key], after[key])
         if change is not None:
-            changes[change[0]].append(Change(*key, change[1]))
+            is_worse, description = change
+            (regressions if is_worse else improvements).append(Change(*key, description))
     unmatched = [Change(*key, "only in the old run") for key in before if key not in after]
     unmatched += [Change(*key, "only in the new run") for key in after if key not in before]
     return Comparison(
-        len(common), tuple(changes[True]), tuple(changes[False]), tuple(unmatched), tuple(notes)
+        len(common), tuple(regressions), tuple(improvements), tuple(unmatched), tuple(notes)
     )
 
 
@@ -64,7 +66,9 @@ def _verdict_change(old: CaseResult, new: CaseResult) -> tuple[bool, str] | None
     """Return whether the verdict got worse, and how it changed."""
 
     def rank(result: CaseResult) -> int:
-        return 0 if result.verdict in ("pass", "xpass") else 2 if result.verdict in FAILURES else 1
+        if result.verdict in ("pass", "xpass"):
+            return 0
+        return 2 if result.verdict in FAILURES else 1
 
     if rank(old) == rank(new):
         return None

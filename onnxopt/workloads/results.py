@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import statistics
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -18,6 +19,7 @@ Verdict = Literal[
 ]
 FAILURES: tuple[Verdict, ...] = ("fail", "crash", "timeout", "invalid", "xpass")
 RIVALS = {"stock_cpu": "stock CPU", "stock_cuda": "stock CUDA", "pytorch": "PyTorch"}
+_MOST_NAMED = 12
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,7 @@ class CaseResult:
     metrics: tuple[MetricValue, ...] = ()
     roofline_share: float | None = None
     sweep: SweepResult | None = None
+    stated_mismatches: int | None = None  # None where no stated output was checked
 
     @staticmethod
     def of(case: Case, verdict: Verdict, detail: str = "") -> CaseResult:
@@ -76,11 +79,13 @@ class CaseResult:
 class RunReport:
     """The results so far. A run that was stopped has fewer than it `selected`."""
 
-    executor: str  # a GPU's name, or the interpreter's
+    executor: str  # the name of a GPU, the simulator or the interpreter
     ceilings: Ceilings | None  # None with no GPU, where nothing is timed
     selected: int
     left_out: dict[str, int]  # rows of logs that made no case, by operator
     results: tuple[CaseResult, ...]
+    blind_spots: str = ""  # what the executor cannot see
+    ignored: tuple[str, ...] = ()  # what the specs hold for another runtime
 
     @property
     def exit_status(self) -> int:
@@ -112,16 +117,28 @@ class RunReport:
             )
         if any("primary" in result.tags for result in self.results):
             lines.append("A star marks a primary case.")
+        if agreed := sum(result.stated_mismatches == 0 for result in self.results):
+            lines.append(f"Cases that gave the outputs which their spec states: {agreed}.")
         if agreed := sum(result.pytorch_mismatches == 0 for result in self.results):
             lines.append(f"Cases that PyTorch confirmed too: {agreed}.")
+        if self.blind_spots:
+            lines.append(self.blind_spots)
         if self.ceilings is None:
-            lines.append("With no GPU, nothing was timed.")
+            lines.append("No GPU ran them, so nothing was timed.")
         if cut := sum(bool(result.cut) for result in self.results):
             lines.append(f"Cases that were cut down: {cut}. --full-size runs them whole.")
         return lines
 
 
-def describe_left_out(left_out: dict[str, int]) -> str:
-    """Count and name the rows that made no case."""
-    names = ", ".join(f"{name}: {count}" for name, count in left_out.items())
-    return f"Rows of operators that are not run: {sum(left_out.values())} ({names})."
+def describe_unused(left_out: dict[str, int], ignored: Sequence[str]) -> list[str]:
+    """Count and name the rows that made no case, and the keys that had no effect."""
+    lines = []
+    if left_out:
+        names = ", ".join(f"{name}: {count}" for name, count in left_out.items())
+        lines.append(f"Rows of operators that are not run: {sum(left_out.values())} ({names}).")
+    if ignored:
+        more = f" and {len(ignored) - _MOST_NAMED} more" if ignored[_MOST_NAMED:] else ""
+        lines.append(
+            f"Ignored, as meant for another runtime: {', '.join(ignored[:_MOST_NAMED])}{more}."
+        )
+    return lines

@@ -18,14 +18,20 @@ with atheris.instrument_imports(include=["onnxopt.workloads"]):
     from onnxopt.workloads.building.cutting import cut_down
     from onnxopt.workloads.building.operators import OPERATORS
     from onnxopt.workloads.case import DTYPES
+    from onnxopt.workloads.reading.fills import DATA_KINDS, DISTRIBUTIONS
     from onnxopt.workloads.reading.json_specs import CASE_KEYS
     from onnxopt.workloads.reading.specs import parse_spec
-    from onnxopt.workloads.reading.tensors import INPUT_KEYS
+    from onnxopt.workloads.reading.tensors import INPUT_KEYS, OUTPUT_KEYS
     from onnxopt.workloads.reading.text import decode
 
 FIXTURES = Path(__file__).parent / "fixtures"
 PARAMETERS = {p.name for operator in OPERATORS.values() for p in operator.parameters}
-WORDS = sorted({*OPERATORS, *DTYPES, *CASE_KEYS, *INPUT_KEYS, *PARAMETERS, "inf", "args.rows"})
+KEYS = {*CASE_KEYS, *INPUT_KEYS, *OUTPUT_KEYS, *DATA_KINDS, *DISTRIBUTIONS}
+WORDS = [
+    sorted(OPERATORS),
+    sorted(PARAMETERS),
+    sorted({*DTYPES, *KEYS, "inf", "NaN", "args.rows", "$ref", "#/cases"}),
+]
 NUMBERS = ["0", "1", "2", "3", "-1", "0.5", "1e999", "2147483647", "1099511627776", "9" * 25]
 SHAPES = ["[]", "[0]", "[1]", "[2, 3]", "[[1]]", "{}", "null", "None", "true", "True"]
 TOKEN = re.compile(rb'"[^"\n]*"|\[[^][]*\]|aten\.\w+|\b[fibu]\d+|-?[\d.]+')
@@ -34,9 +40,9 @@ TOKEN = re.compile(rb'"[^"\n]*"|\[[^][]*\]|aten\.\w+|\b[fibu]\d+|-?[\d.]+')
 def read(data):
     spec = None
     with contextlib.suppress(InvalidInputError):
-        spec = parse_spec(decode(data), "fuzzed", FIXTURES)
+        spec = parse_spec(decode(data), "fuzzed", FIXTURES, is_published=len(data) % 2 == 0)
     for case in spec.cases[:2] if spec else ():
-        if isinstance(case.work, tuple):
+        if isinstance(case.work, tuple) and not case.error:
             build_chain(cut_down(case.work))
 
 
@@ -50,11 +56,11 @@ def mutate(data, most, seed):
     if chance.random() < 0.15:
         new = chance.choice(NUMBERS + SHAPES)
     elif old[0].startswith(b'"'):
-        new = json.dumps(chance.choice(WORDS))
+        new = json.dumps(chance.choice(chance.choice(WORDS)))
     elif old[0].startswith(b"["):
         new = f"[{', '.join(chance.choices(NUMBERS[:4] * 5 + NUMBERS, k=chance.randrange(6)))}]"
     elif old[0].startswith(b"aten."):
-        new = chance.choice(sorted(OPERATORS))
+        new = chance.choice([op for op in OPERATORS if op.startswith("aten.")])
     elif old[0][:1].isalpha():
         new = chance.choice(["f16", "f32", "f64", "i8", "u8", "i64", "b8", "bf16"])
     else:

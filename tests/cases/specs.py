@@ -8,8 +8,11 @@ import numpy as np
 import onnx
 import pytest
 
+from onnxopt.workloads.case import Spec
 from onnxopt.workloads.gaps import KNOWN_GAPS
 from onnxopt.workloads.reading.specs import parse_spec
+from onnxopt.workloads.running import checking
+from onnxopt.workloads.running.machine import Machine
 from onnxopt.workloads.running.runner import run_cases
 from onnxopt.workloads.running.settings import Settings
 from tests.builders import GraphBuilder
@@ -79,9 +82,18 @@ def write(path, *cases, **keys):
     return path
 
 
+def check_case(case, executor="interpreter"):
+    """Return the result of a case that ran in this process. The interpreter compiles nothing."""
+    return checking.run_case(case, Machine(executor, executor), Settings())
+
+
+def check(entry, executor="interpreter"):
+    return check_case(*read(entry), executor)
+
+
 def run(cases, **settings):
     """Return the report on cases that ran in the worker process."""
-    *_, report = run_cases(cases, {}, KNOWN_GAPS, Settings(**settings))
+    *_, report = run_cases(Spec(tuple(cases)), KNOWN_GAPS, Settings(**settings))
     return report
 
 

@@ -1,5 +1,6 @@
 """`onnxopt cases` as a user runs it."""
 
+import html
 import json
 import os
 import re
@@ -13,9 +14,13 @@ import pytest
 from onnxopt import cli
 from onnxopt.cli.output import write_json
 from onnxopt.custom_ops.devices.cuda_device import gpus
+from onnxopt.custom_ops.devices.executors import BLIND_SPOTS
+from onnxopt.custom_ops.devices.interpreter import Interpreter
+from onnxopt.custom_ops.devices.simulator import Simulator
 from onnxopt.workloads.building.operators import OPERATORS
 from onnxopt.workloads.columns import columns, fit
 from onnxopt.workloads.gaps import read_gaps
+from onnxopt.workloads.reading.fills import DATA_KINDS, DISTRIBUTIONS
 from onnxopt.workloads.reading.specs import parse_spec
 from tests.cases.sample_reports import run_report, timed
 from tests.cases.specs import FIXTURES, relu_case, write
@@ -42,7 +47,7 @@ def examples(language):
 
 
 def test_with_no_file_the_smoke_preset_runs(cases):
-    status, printed = cases("run", "--json", "run.json", "--seconds", "0.01")
+    status, printed = cases("run", "--json", "run.json", "--executor", "interpreter")
     results = json.loads(Path("run.json").read_text())["results"]
     assert status == 0, printed
     assert len(results) > 8
@@ -51,25 +56,66 @@ def test_with_no_file_the_smoke_preset_runs(cases):
 
 def test_the_commands_of_the_manual(cases):
     Path("my.json").write_text(examples("json")[0])
-    _, listing, run, compare = (
+    _, listing, run, compare, folder = (
         line.split("#")[0].split()[2:] for line in examples("sh")[0].splitlines()
     )
     status, printed = cases(*listing)
     assert status == 0 and "Cases: 5." in printed
     status, printed = cases(*run, "--name", "conv_63_s2", "--name", "scaled*")
     assert status == 0 and "2 pass" in printed
-    assert "conv_63_s2" in Path("new.html").read_text()
+    report = json.loads(Path("new.json").read_text())
+    executor = "gpu" if gpus() else "simulator"
+    assert report["blind_spots"] == BLIND_SPOTS[executor]
+    assert (report["executor"] == Simulator.name) == (executor == "simulator")
+    page = html.unescape(Path("new.html").read_text())
+    assert "conv_63_s2" in page and BLIND_SPOTS[executor] in page
     assert Path("new.csv").read_text().count(",pass,") == 2
     Path("old.json").write_text(Path("new.json").read_text())
     status, printed = cases(*compare)
     assert status == 0 and "Regressions: 0 of 2" in printed
+
+    published = Path("kernels/ai.onnx.Div/build/webgpu")
+    published.mkdir(parents=True)
+    pair = {"name": "pair", "inputs": {"a": {"shape": [4]}, "b": {"shape": [4]}}}
+    write(published / "bench.json", pair, tunableSpace={"THREADS": [64]})
+    status, printed = cases(*folder)
+    assert status == 0 and f"Cases on {Interpreter.name}: 1 pass." in printed
+    assert "another runtime: THREADS" in printed and BLIND_SPOTS["interpreter"] in printed
+
+
+@pytest.mark.slow
+def test_the_first_command_of_the_manual(cases):
+    status, printed = cases(*examples("sh")[0].split("#")[0].split()[2:])
+    assert status == 0 and "fail" not in printed
+
+
+def test_a_wrong_case_of_a_published_file_is_named_and_the_others_run(cases):
+    write(Path("test.json"), relu_case(), relu_case("odd", shape=[-1]))
+    status, printed = cases("list", ".")
+    assert status == 2 and "odd: invalid: inputs.X.shape[0]" in printed
+    status, printed = cases("run", ".", "--executor", "interpreter")
+    assert status == 2 and "1 pass, 1 invalid" in printed
+    status, printed = cases("run", ".", "--json", "test.json")
+    assert status == 2 and "cannot write test.json" in printed
+
+
+def test_a_report_of_version_1_is_still_compared(cases):
+    old = FIXTURES / "version1.run.json"
+    spec = FIXTURES / "version1.spec.json"
+    assert (
+        cases("run", spec, "--name", "whole*", "--executor", "interpreter", "--json", "new.json")[0]
+        == 0
+    )
+    status, printed = cases("compare", old, "new.json")
+    assert status == 0 and "Regressions: 0 of 1" in printed
 
 
 def test_the_other_examples_of_the_manual(tmp_path):
     assert len(parse_spec(examples("text")[0], "log", tmp_path).cases) == 2
     (tmp_path / "gaps.json").write_text(examples("json")[1])
     assert len(read_gaps(tmp_path / "gaps.json", on_gpu=True)) == 2
-    assert [name for name in OPERATORS if f"`{name}`" not in MANUAL] == []
+    named = [op for op in OPERATORS if op.startswith("aten.")] + [*DATA_KINDS, *DISTRIBUTIONS]
+    assert [name for name in named if f"`{name}`" not in MANUAL] == []
 
 
 def test_list_counts_and_names_what_does_not_run(cases):
@@ -90,7 +136,9 @@ def test_names_stay_text_and_known_gaps_are_applied(cases, tmp_path):
         {"name": name, "expect": "fail", "message": "x", "reason": "mended since"},
     ]
     Path("gaps.json").write_text(json.dumps({"version": 1, "gaps": gaps}))
-    status, printed = cases("run", "spec.json", "--known-gaps", "gaps.json")
+    status, printed = cases(
+        "run", "spec.json", "--known-gaps", "gaps.json", "--executor", "interpreter"
+    )
     assert status == 1
     assert r"../[red]\x1b[2J: xpass" in printed and "\x1b[2J" not in printed
     assert "skipped: skip: not today" in printed
@@ -117,7 +165,8 @@ def test_bad_input_exits_2_and_changes_nothing(cases, arguments, message):
 
 
 @pytest.mark.skipif(bool(gpus()), reason="a GPU is present")
-def test_tuning_needs_a_gpu(cases):
+def test_tuning_and_the_gpu_executor_need_a_gpu(cases):
+    assert cases("run", "--executor", "gpu")[0] == 3
     status, printed = cases("run", "--tune")
     assert status == 3 and "nothing can be timed" in printed
 
@@ -144,6 +193,7 @@ def test_an_interrupted_run_keeps_its_results(tmp_path):
     os.mkfifo(pipe)
     spec = write(tmp_path / "spec.json", relu_case(), {"name": "stuck", "model": pipe.name})
     command = [sys.executable, "-m", "onnxopt", "cases", "run", spec, "--json", report]
+    command += ["--executor", "interpreter"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process, pipe.open("wb"):
         process.send_signal(signal.SIGINT)
         printed, _ = process.communicate(timeout=60)

@@ -10,20 +10,22 @@ import pytest
 
 import onnxopt
 from onnxopt.custom_ops.devices.interpreter import Interpreter
+from onnxopt.custom_ops.devices.simulator import Simulator
 from onnxopt.errors import InvalidInputError, UnavailableError
+from onnxopt.pipeline.analysis import Analysis
 from onnxopt.workloads.building.chains import build_chain
 from onnxopt.workloads.case import Case
 from onnxopt.workloads.gaps import Gap, read_gaps
 from onnxopt.workloads.reading.specs import SHIPPED, read_specs, select, shipped_specs
 from onnxopt.workloads.results import CaseResult, MetricValue
-from onnxopt.workloads.running import checking, pytorch
-from onnxopt.workloads.running.machine import Machine
-from onnxopt.workloads.running.settings import Settings
+from onnxopt.workloads.running import pytorch, references
 from onnxopt.workloads.running.subjects import make_subject
 from tests.cases.specs import (
     FIXTURES,
     WORKLOADS,
     changed,
+    check,
+    check_case,
     constant,
     conv_case,
     needs_workloads,
@@ -34,16 +36,6 @@ from tests.cases.specs import (
     run,
     unsuccessful,
 )
-
-NO_GPU = Machine(Interpreter.name)
-
-
-def check_case(case):
-    return checking.run_case(case, NO_GPU, Settings())
-
-
-def check(entry):
-    return check_case(*read(entry))
 
 
 def test_a_large_case_is_cut_checked_and_not_timed():
@@ -96,6 +88,22 @@ def test_a_wrong_kernel_fails_the_case(monkeypatch):
     assert "diverge" in result.detail
 
 
+def test_the_simulator_runs_compiled_code(monkeypatch):
+    assert check(relu_case(), "simulator").verdict == "pass"
+    read_back = Simulator.read
+    monkeypatch.setattr(Simulator, "read", lambda *arguments: read_back(*arguments) ^ 2)
+    assert check(relu_case(), "simulator").verdict == "fail"
+
+
+def test_the_passes_run_once(monkeypatch):
+    runs = []
+    monkeypatch.setattr(
+        Analysis, "__init__", lambda *a, init=Analysis.__init__, **k: runs.append(init(*a, **k))
+    )
+    assert check(conv_case()).verdict == "pass"
+    assert len(runs) == 1
+
+
 def test_a_node_on_the_stock_runtime_fails_the_case():
     result = check(changed(relu_case(), "inputs.X.dtype", "float64"))
     assert result.verdict == "fail"
@@ -106,7 +114,7 @@ def test_a_node_on_the_stock_runtime_fails_the_case():
 def test_pytorch_is_a_second_oracle(monkeypatch):
     entry = {"name": "a", "op": "aten.hardswish", "inputs": {"self": {"shape": [999]}}}
     assert check(entry).pytorch_mismatches == 0
-    monkeypatch.setattr(checking, "interpret", lambda *_: [np.full(999, -1, np.float32)])
+    monkeypatch.setattr(references, "run_on", lambda *_: [np.full(999, -1, np.float32)])
     assert check(entry).detail == "999 elements differ from PyTorch's"
 
 
@@ -180,7 +188,8 @@ def test_a_crash_or_a_time_out_costs_one_case(tmp_path, monkeypatch):
         },
     )
     crash, timeout, huge, stray = (
-        run(cases[:3], timeout=2, full_size=True).results + run(cases[3:]).results
+        run(cases[:3], timeout=2, full_size=True).results
+        + run(cases[3:], executor="interpreter").results
     )
     assert (crash.verdict, crash.detail) == ("crash", "the process that ran it ended: Killed")
     assert (timeout.verdict, timeout.detail) == ("timeout", "not done after 2 s")

@@ -12,7 +12,7 @@ from onnxopt.workloads.building.cutting import cut_down
 from onnxopt.workloads.building.operators import OPERATORS
 from onnxopt.workloads.case import DTYPES, KNOBS, METRIC_UNITS
 from onnxopt.workloads.gaps import KNOWN_GAPS, find_gap, read_gaps
-from onnxopt.workloads.reading import json_specs, tensors
+from onnxopt.workloads.reading import fields, fills, json_specs, tensors, work
 from onnxopt.workloads.reading.specs import SHIPPED, read_specs, select, shipped_specs
 from tests.cases.specs import FIXTURES, WORKLOADS, changed, conv_case, needs_workloads
 
@@ -35,23 +35,34 @@ def test_the_schema_has_the_keys_that_the_reader_has():
     parts = SCHEMA["$defs"]
     for schema, keys in [
         (SCHEMA["properties"], json_specs.SPEC_KEYS),
-        (SCHEMA["properties"]["tunableSpace"]["properties"], KNOBS),
+        (parts["knobs"]["properties"], KNOBS),
         (parts["case"]["properties"], json_specs.CASE_KEYS),
-        (parts["link"]["properties"], json_specs.LINK_KEYS),
+        (parts["link"]["properties"], work.LINK_KEYS),
         (parts["input"]["properties"], tensors.INPUT_KEYS),
-        (parts["input"]["properties"]["dist"]["anyOf"][0]["enum"], tensors.DISTRIBUTIONS),
+        (parts["input"]["properties"]["dist"]["anyOf"][0]["enum"], fills.DISTRIBUTIONS),
         (parts["output"]["properties"], tensors.OUTPUT_KEYS),
         (parts["metric"]["properties"]["type"]["enum"], METRIC_UNITS),
         (parts["dtype"]["anyOf"][0]["enum"], DTYPES),
-        (parts["operator"]["enum"], OPERATORS),
+        (parts["operator"]["anyOf"][0]["enum"], [op for op in OPERATORS if op.startswith("aten.")]),
     ]:
         assert set(schema) == set(keys)
+    assert list(parts["case"]["patternProperties"]) == [f"^({'|'.join(fields.FOREIGN_KEYS)})$"]
+    data_keys = {}
+    for form in parts["data"]["anyOf"]:
+        kind, *keys = form["properties"]
+        kinds = form["properties"][kind]
+        data_keys |= dict.fromkeys(kinds.get("enum") or [kinds["const"]], tuple(keys))
+    assert data_keys == fills.DATA_KINDS
 
 
 def test_the_schema_accepts_our_specs_and_no_misspelling(validator):
-    for path in [*shipped_specs(), FIXTURES / "version1.spec.json"]:
+    for path in [
+        *shipped_specs(),
+        FIXTURES / "version1.spec.json",
+        FIXTURES / "published.test.json",
+    ]:
         validator.validate(json.loads(path.read_text()))
-    assert validator.is_valid({"cases": [conv_case()]})
+    assert validator.is_valid({"cases": [conv_case(then=[op]) for op in OPERATORS]})
     assert not validator.is_valid({"cases": [changed(conv_case(), "inputs.x.dtype", "u8")]})
     assert not validator.is_valid({"cases": [conv_case(atrs={})]})
 
@@ -118,6 +129,8 @@ def test_the_shared_files_are_read_in_full(validator):
     assert all(cut_down(case.work) == case.work for case in plain)
     assert plain[2].metrics[0].amount == 2 * 128 * 56 * 56 * 64
     validator.validate(json.loads((WORKLOADS / "qlinearconv.json").read_text()))
+    for path in WORKLOADS.parent.glob("faults/family.*.json"):
+        validator.validate(json.loads(path.read_text()))
     for path in WORKLOADS.glob("*_rows.txt"):
         spec = read_specs([path])
         rows = {

@@ -5,16 +5,18 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxopt.errors import InvalidInputError
 from onnxopt.workloads.building import geometry, onnx_layers
-from onnxopt.workloads.building.data import integer_range
+from onnxopt.workloads.building.data import Array, integer_range
 from onnxopt.workloads.building.graph import Graph, Operand
 from onnxopt.workloads.building.onnx_parameters import LAYERS, input_parameter, parameters
 from onnxopt.workloads.building.schemas import Schema, all_schemas
 from onnxopt.workloads.building.signature import (
     OUTPUT_COUNT,
+    OUTPUT_DTYPE,
     Arguments,
     Axis,
     Operator,
@@ -57,7 +59,9 @@ def _tensors(
         value = arguments.get(parameter.name)
         if value is not None and not isinstance(value, Operand):
             dtype = dtypes.get(parameter.type_name, parameter.dtype)
-            value = _literal(graph, parameter, value, dtype)
+            data = _array(parameter.name, value, dtype)
+            is_list = parameter.is_sizes and not parameter.is_fed
+            value = graph.literal(np.atleast_1d(data) if is_list else data, dtype)
         tensors[parameter.name] = value
     members = {name: operand for name, operand in given.items() if name not in tensors}
     if members and tensors[formals[-1].name] is None:
@@ -65,14 +69,15 @@ def _tensors(
     return tensors | members
 
 
-def _literal(graph: Graph, parameter: Parameter, value: Any, dtype: str) -> Operand:
-    numbers = value if isinstance(value, tuple) else (value,)
+def _array(name: str, value: Any, dtype: str) -> Array:
+    """Return the number, or the numbers, that `attrs` has under `name`."""
     if not dtype.startswith("float"):
         low, high = integer_range(dtype)
+        numbers = value if isinstance(value, tuple) else (value,)
         if not all(low <= number <= high and number == int(number) for number in numbers):
-            raise InvalidInputError(f"attrs.{parameter.name}: expected {dtype}, got {value}")
-    is_list = parameter.is_sizes and parameter.kind == "setting"
-    return graph.literal(numbers if is_list else value, dtype)
+            raise InvalidInputError(f"attrs.{name}: expected {dtype}, got {value}")
+    with np.errstate(over="ignore"):
+        return np.array(value, dtype)
 
 
 def _attributes(
@@ -90,7 +95,8 @@ def _attributes(
             case "FLOATS":
                 attributes[name] = tuple(map(float, value))
             case "TENSOR":
-                attributes[name] = ir.tensor([float(value)], ir.DataType.FLOAT)
+                dtype = arguments.get(OUTPUT_DTYPE, "float32")
+                attributes[name] = ir.tensor(_array(name, (value,), dtype))
             case _:
                 attributes[name] = value
     return {name: value for name, value in attributes.items() if value != ()}

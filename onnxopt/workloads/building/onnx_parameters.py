@@ -90,7 +90,8 @@ def _kind(schema: Schema, formal: Formal) -> Kind:
     names = {other.name for other in schema.inputs}
     if schema.op_type in LAYERS:
         return "input" if formal == schema.inputs[0] else "constant"
-    if any(formal.name in pair and pair <= names for pair in ({"A", "B"}, {"X", "Y"})):
+    is_binary = formal.name in ("A", "B") and {"A", "B"} <= names
+    if is_binary or (schema.op_type == "Where" and formal.name != "condition"):
         return "operand"
     if formal == schema.inputs[0] or formal.variadic:
         return "input"

@@ -12,7 +12,8 @@ from onnxopt.workloads.case import Attribute, Call, Fill
 
 # By parameter: an Operand for each tensor and an Attribute for the rest. What is absent has no key.
 Arguments = Mapping[str, Any]
-OUTPUT_COUNT = "number of outputs"  # a further key: how many the case declares, at least 1
+# Two further keys, which come from the outputs that a case declares.
+OUTPUT_COUNT, OUTPUT_DTYPE = "outputs.count", "outputs.dtype"
 
 Kind = Literal[
     "input",  # a tensor that is fed to the model

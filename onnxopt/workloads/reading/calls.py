@@ -64,7 +64,11 @@ def _input_names(
     if operator.member:
         if len(strangers) > limits.LIST_ATTRIBUTE:
             raise inputs.expected(f"at most {limits.LIST_ATTRIBUTE} tensors")
-        return meant | {key: Field(key, inputs.where, inputs.document).text() for key in strangers}
+        taken = {parameter.name for parameter in operator.parameters}
+        for key in strangers:
+            if key in taken or not key.isidentifier():
+                raise inputs.error(f"{key!r:.60} cannot be the name of an input")
+        return meant | {key: key for key in strangers}
     if operator.schema and not chained:
         given = {*meant.values(), *attributes}
         unfilled = [p.name for p in operator.inputs if p.required and p.name not in given]

@@ -16,8 +16,8 @@ from onnxopt.workloads.reading import expressions, limits
 _NON_FINITE = {"nan": math.nan, "inf": math.inf, "-inf": -math.inf}
 _NON_FINITE |= {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 # Keys with which specs steer another runtime.
-FOREIGN_KEYS = ("skipGpu", "requires", "tunables")
-_MISSPELT = 0.8  # the likeness from which a key is taken for one of ours
+FOREIGN_KEYS = ("skipGpu", "requires", "tunables", "args")
+_MISSPELT = 0.75  # the likeness from which a key is taken for one of ours
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from onnxopt.workloads.building.graph import onnx_type
+from onnxopt.workloads.building.signature import OUTPUT_DTYPE
 from onnxopt.workloads.case import Attribute, Call, TensorSpec
 
 
@@ -20,6 +21,8 @@ def implied_attributes(call: Call, outputs: Sequence[TensorSpec]) -> dict[str, A
         case "DequantizeLinear" if "x_scale" in call.inputs and "output_dtype" not in given:
             if call.inputs["x_scale"].dtype != y.dtype:
                 return {"output_dtype": onnx_type(y.dtype).value}
+        case "ConstantOfShape":
+            return {"value": call.attrs.get("value", 0), OUTPUT_DTYPE: y.dtype}
         case "Reshape" if "shape" not in call.inputs.keys() | given:
             return {"shape": y.shape, "allowzero": 1}
         case "Expand" if "shape" not in call.inputs.keys() | given:

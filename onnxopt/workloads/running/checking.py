@@ -10,18 +10,16 @@ from onnxopt.errors import InvalidInputError, OnnxOptError
 from onnxopt.models.external_data import byte_count
 from onnxopt.models.model_files import Model
 from onnxopt.models.regions import read_regions
-from onnxopt.pipeline.inspection import InspectReport, inspect
-from onnxopt.pipeline.optimizer import optimize_model
-from onnxopt.runtime import session
-from onnxopt.validation.interpretation import interpret
-from onnxopt.validation.report import MOSTLY_SATURATED, ValidationReport
-from onnxopt.validation.validator import validate
+from onnxopt.pipeline import optimizer
+from onnxopt.pipeline.analysis import analyze
+from onnxopt.pipeline.inspection import InspectReport
 from onnxopt.workloads.building.data import Array
 from onnxopt.workloads.case import METRIC_UNITS, Case, ModelFile, TensorSpec
 from onnxopt.workloads.messages import unknown
 from onnxopt.workloads.results import CaseResult, MetricValue
-from onnxopt.workloads.running import measuring, pytorch
+from onnxopt.workloads.running import measuring
 from onnxopt.workloads.running.machine import Machine
+from onnxopt.workloads.running.references import check_results
 from onnxopt.workloads.running.settings import Settings
 from onnxopt.workloads.running.subjects import Subject, make_subject
 
@@ -31,12 +29,13 @@ def run_case(case: Case, machine: Machine, settings: Settings) -> CaseResult:
     cut = not (machine.on_gpu or settings.full_size)
     subject = make_subject(case, cut=cut, device_bytes=machine.device_bytes)
     shapes = {name: feed.shape for name, feed in subject.feeds.items() if feed.size}
-    optimized = optimize_model(subject.model, arch=None if machine.on_gpu else (), shape=shapes)
+    compiling = optimizer.Settings(arch=machine.archs, shape=shapes)
+    optimized = optimizer.optimize_analysis(analyze(subject.model), compiling)
     result = _check(case, subject, optimized, machine)
     if result.verdict != "pass" or machine.ceilings is None:
         return result
     try:
-        result = measuring.add_our_times(result, subject, optimized, settings.seconds)
+        result = measuring.add_our_times(result, subject, optimized.model, settings.seconds)
         result = measuring.add_rates(result, case.metrics, machine.ceilings)
         if settings.tune:
             result = replace(result, sweep=sweep_direct(subject.model, case.tiles, shapes))
@@ -45,9 +44,12 @@ def run_case(case: Case, machine: Machine, settings: Settings) -> CaseResult:
     return measuring.add_rival_times(result, subject, settings.seconds)
 
 
-def _check(case: Case, subject: Subject, optimized: Model, machine: Machine) -> CaseResult:
-    inspection = inspect(optimized)
+def _check(
+    case: Case, subject: Subject, optimized: optimizer.Optimized, machine: Machine
+) -> CaseResult:
+    inspection = optimized.inspect()
     steps = [step for region in inspection.regions for step in region.steps if step.launches]
+    left = _left_on_stock(inspection)
     result = replace(
         CaseResult.of(case, "fail"),
         inputs={name: feed.shape for name, feed in subject.feeds.items()},
@@ -58,26 +60,19 @@ def _check(case: Case, subject: Subject, optimized: Model, machine: Machine) -> 
         ),
     )
     # A whole model may keep nodes on the stock runtime, but an operator there has not been run.
-    left = _left_on_stock(inspection)
     if not inspection.regions or (left and subject.graph):
         return replace(result, detail=left or "the model computes nothing")
-    validation = validate(subject.model, optimized, inputs=subject.feeds)
-    failures = list(validation.failures)
-    if not failures and not validation.kernels:
-        failures.append("no kernel ran")
-    mismatches = sum(kernel.mismatches for kernel in validation.kernels)
-    wrong = None if failures else _ask_pytorch(subject, optimized, machine)
-    if wrong:
-        failures.append(f"{wrong:,} elements differ from PyTorch's")
-    operations, bytes_moved = _amount_of_work(case, subject, optimized)
+    operations, bytes_moved = _amount_of_work(case, subject, optimized.model)
+    findings = check_results(subject, optimized.model, machine.executor, case.stated)
     return replace(
         result,
-        verdict="fail" if failures else "pass",
-        detail="; ".join(failures),
-        elements=sum(kernel.elements for kernel in validation.kernels),
-        mismatches=mismatches if mismatches or validation.passed else None,
-        pytorch_mismatches=wrong,
-        warnings=tuple(filter(None, [left, *_weaknesses(validation, subject)])),
+        verdict="fail" if findings.failures else "pass",
+        detail="; ".join(findings.failures),
+        elements=findings.elements,
+        mismatches=findings.mismatches,
+        stated_mismatches=findings.stated_mismatches,
+        pytorch_mismatches=findings.pytorch_mismatches,
+        warnings=tuple(filter(None, [left, *findings.warnings])),
         operations=operations,
         bytes_moved=bytes_moved,
     )
@@ -89,27 +84,6 @@ def _left_on_stock(inspection: InspectReport) -> str:
     named = [f"{node.op_type} {node.name!r}: {node.reason}" for node in inspection.stock[:3]]
     rest = [f"and {len(inspection.stock) - 3} more"] if inspection.stock[3:] else []
     return f"left on the stock runtime: {'; '.join(named + rest)}"
-
-
-def _ask_pytorch(subject: Subject, optimized: Model, machine: Machine) -> int | None:
-    if subject.graph is None or not pytorch.is_oracle(subject.calls) or not pytorch.is_installed():
-        return None
-    feeds = subject.feeds
-    (ours,) = session(optimized).run(None, feeds) if machine.on_gpu else interpret(optimized, feeds)
-    return pytorch.count_mismatches(subject.calls[0], subject.graph, feeds, ours)
-
-
-def _weaknesses(validation: ValidationReport, subject: Subject) -> tuple[str, ...]:
-    if subject.graph is not None and subject.graph.result.size == 1:
-        return ()
-    warnings = []
-    for output in validation.outputs:
-        label = "the output" if len(validation.outputs) == 1 else f"output {output.name!r}"
-        if output.constant:
-            warnings.append(f"{label} is constant, so the case proves little")
-        elif (share := output.saturated_share or 0) > MOSTLY_SATURATED:
-            warnings.append(f"{share:.0%} of {label} is saturated, so the case proves little")
-    return tuple(warnings)
 
 
 def _amount_of_work(case: Case, subject: Subject, optimized: Model) -> tuple[int, int]:

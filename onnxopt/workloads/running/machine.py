@@ -5,26 +5,33 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from onnxopt.benchmark.roofline import Ceilings
-from onnxopt.custom_ops.devices.cuda_device import CudaDevice, gpus
-from onnxopt.custom_ops.devices.interpreter import Interpreter
+from onnxopt.custom_ops.devices.cuda_device import CudaDevice
+from onnxopt.custom_ops.devices.executors import Executor, open_device, resolve_executor
 
 
 @dataclass(frozen=True)
 class Machine:
-    """The first GPU, or the interpreter, which has no `ceilings` or `device_bytes`."""
+    """An executor and its name. Only a GPU has `ceilings` and `device_bytes`."""
 
-    executor: str
+    executor: Executor
+    name: str
     ceilings: Ceilings | None = None
     device_bytes: int | None = None
 
     @property
     def on_gpu(self) -> bool:
-        return self.ceilings is not None
+        return self.executor == "gpu"
+
+    @property
+    def archs(self) -> tuple[str, ...] | None:
+        """What to compile for. None means the GPUs that are present."""
+        return {"gpu": None, "simulator": ("sm_80",), "interpreter": ()}[self.executor]
 
 
-def measure_machine() -> Machine:
+def measure_machine(wanted: Executor | None = None) -> Machine:
     """Find the executor, and measure its ceilings if it is a GPU."""
-    if not gpus():
-        return Machine(Interpreter.name)
-    with CudaDevice() as device:
-        return Machine(device.name, Ceilings.of(device), device.free_memory())
+    executor = resolve_executor(wanted)
+    with open_device(executor) as device:
+        if isinstance(device, CudaDevice):
+            return Machine(executor, device.name, Ceilings.of(device), device.free_memory())
+        return Machine(executor, device.name)

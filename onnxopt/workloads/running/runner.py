@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator
 from dataclasses import replace
 from pathlib import Path
 
+from onnxopt.custom_ops.devices.executors import BLIND_SPOTS
 from onnxopt.errors import UnavailableError
 from onnxopt.support.worker import WorkerEndedError
-from onnxopt.workloads.case import Case
+from onnxopt.workloads.case import Case, Spec
 from onnxopt.workloads.gaps import find_gap, read_gaps
 from onnxopt.workloads.results import CaseResult, RunReport
 from onnxopt.workloads.running.machine import Machine
@@ -16,21 +17,27 @@ from onnxopt.workloads.running.process import CaseProcess
 from onnxopt.workloads.running.settings import Settings
 
 
-def run_cases(
-    cases: Sequence[Case], left_out: dict[str, int], gaps_file: Path, settings: Settings
-) -> Generator[RunReport]:
+def run_cases(spec: Spec, gaps_file: Path, settings: Settings) -> Generator[RunReport]:
     """Yield the report before the first case, and again after each."""
     with CaseProcess() as process:
-        machine: Machine = process.call("machine")
+        machine: Machine = process.call("machine", settings.executor)
         if settings.tune and not machine.on_gpu:
             raise UnavailableError(
                 "--tune times kernels, and with no GPU nothing can be timed; "
-                "leave it out to check the cases on the interpreter"
+                f"leave it out to check the cases on the {machine.executor}"
             )
         gaps = read_gaps(gaps_file, on_gpu=machine.on_gpu)
-        report = RunReport(machine.executor, machine.ceilings, len(cases), left_out, ())
+        report = RunReport(
+            machine.name,
+            machine.ceilings,
+            len(spec.cases),
+            spec.left_out,
+            results=(),
+            blind_spots=BLIND_SPOTS[machine.executor],
+            ignored=spec.ignored,
+        )
         yield report
-        for case in cases:
+        for case in spec.cases:
             gap = find_gap(gaps, case)
             if gap and gap.expect == "skip":
                 result = CaseResult.of(case, "skip", gap.reason)
@@ -42,6 +49,8 @@ def run_cases(
 
 
 def _run(process: CaseProcess, case: Case, machine: Machine, settings: Settings) -> CaseResult:
+    if case.error:
+        return CaseResult.of(case, "invalid", case.error)
     try:
         result: CaseResult = process.call("run", case, machine, settings, timeout=settings.timeout)
     except TimeoutError:

@@ -33,6 +33,21 @@ class Subject:
     cut: str
     calls: tuple[Call, ...] = ()
     graph: Graph | None = None
+    generated: tuple[str, ...] = ()  # the tensors whose elements the spec does not state
+
+    @property
+    def output_names(self) -> dict[str, str]:
+        """The model's name for each output, by the name that the case has for it."""
+        if self.graph is not None:
+            return {written: output.name for written, output in self.graph.outputs.items()}
+        return {output.name: output.name for output in self.model.proto.graph.output}
+
+    @property
+    def why_not_as_stated(self) -> str:
+        """Why outputs that the spec states need not hold for this data, if so."""
+        if self.generated:
+            return f"the elements of {self.generated[0]!r} are not stated"
+        return "it was cut down; --full-size runs it whole" if self.cut else ""
 
     def stock_values(self, names: Sequence[str]) -> list[Array]:
         """Return tensors of the model as the stock runtime computes them."""
@@ -55,7 +70,9 @@ def make_subject(case: Case, *, cut: bool, device_bytes: int | None) -> Subject:
     made = sum(max(value.nbytes, 4 * value.size) for value in graph.made())
     memory.check_fits(sum(t.nbytes for t in graph.inputs.values()) + made, weights, device_bytes)
     description = describe_cut(case.work[0].inputs, calls[0].inputs)
-    return Subject(Model(graph.model()), graph.feeds(), description, calls, graph)
+    sources = graph.inputs | graph.constants
+    generated = tuple(name for name, tensor in sources.items() if not tensor.is_stated)
+    return Subject(Model(graph.model()), graph.feeds(), description, calls, graph, generated)
 
 
 def _from_file(file: ModelFile, cut: bool, device_bytes: int | None) -> Subject:
@@ -77,7 +94,8 @@ def _from_file(file: ModelFile, cut: bool, device_bytes: int | None) -> Subject:
             )
         if tensor.fill or tensor.seed is not None:
             feeds[name] = generate(name, tensor)
-    return Subject(model, feeds, describe_cut(file.inputs, inputs))
+    generated = tuple(name for name in feeds if name not in inputs or not inputs[name].is_stated)
+    return Subject(model, feeds, describe_cut(file.inputs, inputs), generated=generated)
 
 
 def _cut_batch(

@@ -6,6 +6,7 @@ import traceback
 
 import onnxruntime as ort
 
+from onnxopt.custom_ops.devices.executors import Executor
 from onnxopt.errors import InvalidInputError, OnnxOptError, UnavailableError
 from onnxopt.support.worker import serve
 from onnxopt.workloads.case import Case
@@ -21,8 +22,8 @@ class Service:
     def ready(self) -> None:
         """Answer once everything is imported."""
 
-    def machine(self) -> Machine:
-        return measure_machine()
+    def machine(self, wanted: Executor | None) -> Machine:
+        return measure_machine(wanted)
 
     def run(self, case: Case, machine: Machine, settings: Settings) -> CaseResult:
         try:
