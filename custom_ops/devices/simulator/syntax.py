@@ -118,7 +118,7 @@ def _read_body(module: Module, body: str) -> None:
             module.labels[label] = len(module.instructions)
         elif opcode == ".reg":
             module.declared.update(_declared(text))
-        elif opcode != ".pragma":
+        elif opcode not in (".pragma", ".local"):  # any use of local memory is still refused
             operands = [_operand(operand) for operand in _OPERAND.findall(text)]
             module.instructions.append(Instruction(guard, opcode, operands, text))
     if rest := body[position:].strip("{} \t\r\n"):
