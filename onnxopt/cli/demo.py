@@ -26,8 +26,9 @@ from onnxopt.cli.validate import ExecutorChoice, print_validation
 from onnxopt.custom_ops.devices.executors import resolve_executor
 from onnxopt.errors import OnnxOptError
 from onnxopt.models.model_files import load, save
-from onnxopt.pipeline.inspection import InspectReport, inspect
-from onnxopt.pipeline.optimizer import optimize_model
+from onnxopt.pipeline.analysis import analyze
+from onnxopt.pipeline.inspection import InspectReport
+from onnxopt.pipeline.optimizer import Settings, optimize_analysis
 from onnxopt.validation.report import ValidationReport
 from onnxopt.validation.validator import validate
 from onnxopt.workloads.demo import demo_model
@@ -57,10 +58,11 @@ def demo_command(
     executor = resolve_executor(executor)
     original = load(demo_model())
     with progress_bars() as progress:
-        optimized = optimize_model(original, arch=arch or None, progress=progress)
+        result = optimize_analysis(analyze(original), Settings(arch=arch or None), progress)
+    optimized = result.model
     for model, path in zip((original, optimized), files, strict=False):
         save(model, path)
-    inspection = inspect(optimized)
+    inspection = result.inspect()
     print_inspection(inspection)
     with progress_bars() as progress:
         validation = validate(original, optimized, executor=executor, progress=progress)

@@ -56,9 +56,8 @@ ExecutorChoice = Annotated[
 def validate_command(
     original: Original,
     optimized: Optimized,
-    inputs: Annotated[
-        Path | None, typer.Option(metavar="FILE.npz", help="Real data, an array for each input.")
-    ] = None,
+    inputs: InputData = None,
+    samples: SampleLimit = None,
     shape: InputShapes = None,
     seed: Annotated[int, typer.Option(help="The seed of the data, without --inputs.")] = 0,
     executor: ExecutorChoice = None,
@@ -67,10 +66,16 @@ def validate_command(
 ) -> None:
     """Check that an optimized model gives the original's results, kernel by kernel."""
     shapes, models = one_shape_set(shape), (load(original), load(optimized))
-    check_outputs([json, html], [original, optimized, inputs], models)
+    check_outputs([json, html], [original, optimized, *(inputs or ())], models)
     with progress_bars() as progress:
         report = validate(
-            *models, inputs=inputs, shape=shapes, seed=seed, executor=executor, progress=progress
+            *models,
+            inputs=inputs or None,
+            samples=samples,
+            shape=shapes,
+            seed=seed,
+            executor=executor,
+            progress=progress,
         )
     write_json(json, "validate", report)
     write_html(html, report)
@@ -84,13 +89,14 @@ def print_validation(report: ValidationReport) -> None:
         headers = ("step", "makes", "rule", ">elements", ">differ", ">largest", ">mismatches")
         print_table(f"Kernels, run by {report.executor}", headers, map(_kernel_row, report.kernels))
     if report.outputs:
-        headers_ = ("output", "against stock", ">identical", ">largest difference", ">top-1")
+        headers_ = ("output", "compared", ">identical", ">largest difference", ">top-1")
         print_table("End to end", headers_, _output_rows(report))
     if report.shapes:
         source = "given" if report.seed is None else f"from seed {report.seed}"
-        say(f"Inputs {source}: {shapes_text(report.shapes)}.")
-    if report.blind_spots:
-        say(report.blind_spots)
+        batches = f", in {report.batches} batches" if report.batches > 1 else ""
+        say(f"Inputs {source}: {shapes_text(report.shapes)}{batches}.")
+    if report.kernels:
+        say(f"{report.coverage} {report.blind_spots}", "yellow" if report.kernels_not_run else "")
     for note in report.notes:
         say(note, "yellow")
     for failure in report.failures:
@@ -104,15 +110,20 @@ def tally(report: ValidationReport) -> str:
     if not report.kernels:
         return "both models hold the same graph and weights"
     identical = sum(not kernel.different for kernel in report.kernels)
-    return (
+    checked = (
         f"{count(len(report.kernels), 'step')} checked on {report.executor}, "
-        f"{identical} identical to the stock runtime and none beyond its rule"
+        f"{identical} identical to the reference and none beyond its rule"
     )
+    if report.default_differs:
+        return f"{checked}; but a default CPU session gives other outputs, as noted above"
+    if report.outputs and all(output.default_session for output in report.outputs):
+        return f"{checked}; a default CPU session gives the same outputs"
+    return checked
 
 
 def _kernel_row(kernel: KernelResult) -> tuple[object, ...]:
     return (
-        kernel.kind,
+        f"{kernel.kind}, forced" if kernel.forced else kernel.kind,
         kernel.output,
         kernel.rule,
         f"{kernel.elements:,}",
@@ -124,9 +135,11 @@ def _kernel_row(kernel: KernelResult) -> tuple[object, ...]:
 
 def _output_rows(report: ValidationReport) -> Iterator[tuple[str, ...]]:
     for output in report.outputs:
-        yield output.name, "onnxopt", *_agreement_cells(output.ours)
+        yield output.name, "onnxopt with the reference", *_agreement_cells(output.ours)
+        if output.default_session:
+            yield "", "onnxopt with a default session", *_agreement_cells(output.default_session)
         if output.stock_spread:
-            yield "", "stock, unoptimized", *_agreement_cells(output.stock_spread)
+            yield "", "unoptimized stock with the reference", *_agreement_cells(output.stock_spread)
 
 
 def _agreement_cells(agreement: Agreement) -> tuple[str, str, str]:

@@ -113,12 +113,15 @@ def _timing_rows(contender: Contender) -> Iterator[Markup]:
 
 def _validation(report: ValidationReport) -> Iterator[Markup]:
     verdict, style = ("Passed", "good") if report.passed else ("Failed", "bad")
+    if report.passed and report.default_differs:
+        verdict += ", but a default CPU session gives other outputs"
     data = "given data" if report.seed is None else f"data from seed {report.seed}"
     yield tag("p", f"{verdict}. Executor: {report.executor}.", class_=style)
     yield from (tag("p", failure) for failure in report.failures)
     yield tag("p", f"Inputs: {_shapes(report.shapes)}, with {data}.", class_="faint")
-    if report.blind_spots:
-        yield tag("p", report.blind_spots, class_="faint")
+    if report.kernels_in_file:
+        style = "warn" if report.kernels_not_run else "faint"
+        yield tag("p", f"{report.coverage} {report.blind_spots}", class_=style)
     yield from (tag("p", note, class_="warn") for note in report.notes)
     if report.outputs:
         rows = (line for output in report.outputs for line in _output_rows(output))
@@ -131,9 +134,14 @@ def _validation(report: ValidationReport) -> Iterator[Markup]:
 
 
 def _output_rows(output: OutputResult) -> Iterator[Markup]:
-    yield row([_name(output.name), "ours with stock", *_agreement(output.ours)], range(2, 6))
+    yield row(
+        [_name(output.name), "onnxopt with the reference", *_agreement(output.ours)], range(2, 6)
+    )
+    if output.default_session:
+        compared = "onnxopt with a default session"
+        yield row(["", compared, *_agreement(output.default_session)], range(2, 6))
     if output.stock_spread:
-        compared = "stock, optimizations off with on"
+        compared = "unoptimized stock with the reference"
         yield row(["", compared, *_agreement(output.stock_spread)], range(2, 6))
 
 
@@ -153,7 +161,8 @@ def _kernel_rows(kernel: KernelResult) -> Iterator[Markup]:
     rule = tag("span", kernel.rule, title=kernel.tolerance)
     counts = (f"{kernel.elements:,}", f"{kernel.different:,}", mismatches)
     largest = f"{kernel.largest_difference:.3g}"
-    yield row([_name(kernel.output), kernel.kind, nodes, rule, *counts, largest], range(4, 8))
+    kind = f"{kernel.kind}, forced" if kernel.forced else kernel.kind
+    yield row([_name(kernel.output), kind, nodes, rule, *counts, largest], range(4, 8))
     if kernel.mismatches:
         text = f"expected {kernel.tolerance}; would pass: {kernel.would_pass}"
         yield note_row(f"{', '.join(kernel.nodes)}: {text}", len(_KERNEL_TITLES), "bad")

@@ -8,7 +8,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import onnx
 
-from onnxopt.validation.tracing import Array, attribute
+from onnxopt.validation.agreement import largest
+from onnxopt.validation.replay import Replay
+from onnxopt.validation.tracing import MOVEMENT, Array, attribute, producer, source
 
 RunNode = Callable[[onnx.NodeProto, Sequence[Array | None]], Array]
 
@@ -47,6 +49,30 @@ def slack(
     if node.op_type == "Softmax":
         return np.asarray((relative + _TRANSCENDENTAL) * size + 2.0**-24)
     return np.asarray(relative * _summed_magnitudes(node, operands, run).astype(np.float64))
+
+
+def bias_rounding(replay: Replay, node: onnx.NodeProto) -> float:
+    """Return how far a product of quantized tensors moves where its bias joins the integer sum."""
+    if node.op_type not in _PRODUCTS or not any(node.input[2:3]):
+        return 0
+    x, weights, stored_bias = (_dequantized(replay, name) for name in node.input[:3])
+    if x is None or weights is None:
+        return 0
+    units = attribute(node, "alpha", 1.0) * np.ravel(x[1]).max() * np.ravel(weights[1])
+    bias = attribute(node, "beta", 1.0) * np.ravel(np.asarray(replay.operands(node)[2], np.float64))
+    if bias.size != units.size and 1 not in (bias.size, units.size):
+        return float(np.abs(units).max() / 2)
+    with np.errstate(all="ignore"):
+        integers = np.rint(bias / units) if stored_bias is None else np.ravel(stored_bias[0])
+        return largest(np.abs(integers * units - bias))
+
+
+def _dequantized(replay: Replay, name: str) -> list[Array] | None:
+    """Return the integers and the scale that a tensor comes from."""
+    node = producer(replay.index, source(replay.index, name, MOVEMENT | {"Cast", "Relu"}))
+    if node is None or node.op_type != "DequantizeLinear":
+        return None
+    return [np.asarray(operand, np.float64) for operand in replay.operands(node)[:2]]
 
 
 def _terms(node: onnx.NodeProto, operands: Sequence[Array | None], y: Array) -> float:

@@ -4,24 +4,28 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
+import numpy.typing as npt
 import onnxruntime as ort
 
-from onnxopt.custom_ops.devices.device import Device
 from onnxopt.custom_ops.devices.execution import PlanRun
 from onnxopt.custom_ops.devices.executors import open_device
 from onnxopt.custom_ops.ir.tensor import Array
 from onnxopt.errors import InvalidInputError
-from onnxopt.models.graph_index import GraphIndex, tensor_type
+from onnxopt.models.graph_index import GraphIndex, label, tensor_type
 from onnxopt.models.model_files import Model, ModelSource, load
-from onnxopt.models.regions import read_regions
+from onnxopt.models.regions import PackagedRegion, read_regions
+from onnxopt.validation.declared import as_array, inputs_by_name, required_inputs
+from onnxopt.validation.file_checks import wiring_fault
 from onnxopt.validation.relowering import LOWERED_AGAIN, is_for_other_kernels, lower_again
 
+RunRegion = Callable[[PackagedRegion, Sequence[Array]], list[Array]]
 Stock = Callable[[GraphIndex, Mapping[str, Array], Sequence[str]], Mapping[str, Array]]
 """Runs the nodes outside the regions: from the known tensors, it computes the wanted ones."""
 
 
-def interpret(model: ModelSource | Model, feeds: Mapping[str, Array]) -> list[Array]:
+def interpret(model: ModelSource | Model, feeds: Mapping[str, npt.ArrayLike]) -> list[Array]:
     """Return what `session(model).run(None, feeds)` would. It is exact, and slow."""
     loaded = load(model)
     regions = read_regions(loaded)
@@ -31,34 +35,54 @@ def interpret(model: ModelSource | Model, feeds: Mapping[str, Array]) -> list[Ar
         regions = read_regions(loaded)
     if not regions:
         raise InvalidInputError("the model has no region of onnxopt's; `inspect` says why")
+    for region in regions:
+        if fault := wiring_fault(region):
+            raise InvalidInputError(f"region {label(region.node)!r} {fault}")
+    checked = _checked(loaded, feeds)
     with open_device("interpreter") as device:
-        return run_on(device, loaded, feeds, _plain_session)
+
+        def run_region(region: PackagedRegion, inputs: Sequence[Array]) -> list[Array]:
+            with PlanRun(region.plan, region.blobs, device, inputs) as run:
+                return run.run()
+
+        outputs = run_on(regions, checked, run_region, _plain_session)
+    return [outputs[value.name] for value in loaded.proto.graph.output]
 
 
-def run_on(device: Device, model: Model, feeds: Mapping[str, Array], stock: Stock) -> list[Array]:
-    """Return the outputs of an optimized model, whose plans run on `device`."""
-    index = GraphIndex(model)
-    known = _checked(index, feeds)
+def run_on(
+    regions: Sequence[PackagedRegion], feeds: Mapping[str, Array], run: RunRegion, stock: Stock
+) -> dict[str, Array]:
+    """Return the outputs of the model that holds `regions`, which are wired as in the provider."""
+    index, known = regions[0].index, dict(feeds)
 
     def values(names: Sequence[str]) -> list[Array]:
         if wanted := [name for name in dict.fromkeys(names) if name not in known]:
             known.update(stock(index, known, wanted))
         return [known[name] for name in names]
 
-    for region in read_regions(model):
-        inputs = values([port.name for port in region.plan.inputs])
-        with PlanRun(region.plan, region.blobs, device, inputs) as run:
-            known.update(zip(region.node.output, run.run(), strict=True))
-    return values([value.name for value in model.proto.graph.output])
+    for region in regions:
+        node, plan = region.node, region.plan
+        results = run(region, values([node.input[port.position] for port in plan.inputs]))
+        for port, result in zip(plan.outputs, results, strict=True):
+            known[node.output[port.position]] = result
+    names = [value.name for value in index.model.proto.graph.output]
+    return dict(zip(names, values(names), strict=True))
 
 
-def _checked(index: GraphIndex, feeds: Mapping[str, Array]) -> dict[str, Array]:
-    names = [value.name for value in index.model.proto.graph.input]
-    if unknown := [name for name in feeds if name not in names]:
-        raise InvalidInputError(f"the model has no input {unknown[0]!r}; its inputs are {names}")
-    if missing := [name for name in names if name not in feeds and name not in index.stored]:
+def _checked(model: Model, feeds: Mapping[str, npt.ArrayLike]) -> dict[str, Array]:
+    """Return the feeds as a session would take them."""
+    if not isinstance(feeds, Mapping):
+        raise InvalidInputError(
+            f"the feeds are a mapping of input names to arrays, not {type(feeds).__name__}"
+        )
+    declared = inputs_by_name(model, feeds)
+    if missing := [value.name for value in required_inputs(model) if value.name not in feeds]:
         raise InvalidInputError(f"no data is given for the input {missing[0]!r}")
-    return dict(feeds)
+    checked: dict[str, Any] = dict(feeds)
+    for name, data in feeds.items():
+        if declared[name].type.HasField("tensor_type"):
+            checked[name] = as_array(declared[name], data)
+    return checked
 
 
 def _plain_session(

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import onnx
 import onnxruntime as ort
 
-from onnxopt.custom_ops.devices.device import Device
-from onnxopt.custom_ops.devices.execution import PlanRun
-from onnxopt.models.graph_index import GraphIndex, label, tensor_type
+from onnxopt.models.graph_index import label, tensor_type
 from onnxopt.models.model_files import Model, fits_one_file
 from onnxopt.models.regions import PackagedRegion
 from onnxopt.runtime import session
@@ -36,15 +34,13 @@ def run_provider(model: Model, feeds: Mapping[str, Array]) -> list[Array]:
 
 
 def check_provider(
-    optimized: GraphIndex, region: PackagedRegion, inputs: Mapping[str, Array], device: Device
+    region: PackagedRegion, inputs: Sequence[Array], planned: Sequence[Array]
 ) -> None:
-    """Raise unless the provider gives the bits that the region's plan gives on `device`."""
+    """Raise unless the provider gives the bits that the region's plan gave."""
     plan, node = region.plan, region.node
-    with PlanRun(plan, region.blobs, device, [inputs[port.name] for port in plan.inputs]) as run:
-        planned = run.run()
-    feeds = {node.input[port.position]: inputs[port.name] for port in plan.inputs}
-    names = [node.output[port.position] for port in plan.outputs]
-    alone = optimized.extract_for(feeds, names)
+    feeds = {port.name: array for port, array in zip(plan.inputs, inputs, strict=True)}
+    names = [port.name for port in plan.outputs]
+    alone = region.index.extract_for(feeds, names)
     for output, array in zip(alone.graph.output, planned, strict=True):
         output.CopyFrom(onnx.helper.make_value_info(output.name, tensor_type(array)))
     for name, a, b in zip(names, run_provider(Model(alone), feeds), planned, strict=True):

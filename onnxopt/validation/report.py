@@ -27,6 +27,7 @@ class KernelResult:
     mismatches: int  # elements that break the rule
     largest_difference: float  # among finite values; in steps for an integer tensor
     would_pass: str  # the tolerance that would pass; empty where there is no mismatch
+    forced: bool = False  # the figures are of a variant for another size, which did worst
 
 
 @dataclass(frozen=True)
@@ -42,13 +43,22 @@ class Agreement:
 
 @dataclass(frozen=True)
 class OutputResult:
-    """One output of the model, end to end. These figures inform, and are no gate."""
+    """One output of the model, end to end."""
 
     name: str
     ours: Agreement  # the optimized model against the stock runtime
     stock_spread: Agreement | None  # the stock runtime, optimizations off against on
     constant: bool  # every element of the stock result is the same
     saturated_share: float | None  # of elements at an end of the quantized range
+    default_session: Agreement | None = None  # the optimized model against a plain CPU session
+
+
+@dataclass(frozen=True)
+class DefaultCause:
+    """One reason why a CPU session with no options gives other results."""
+
+    cause: str
+    setting: str  # what removes it, as was found by running the stock runtime so
 
 
 @dataclass(frozen=True)
@@ -66,6 +76,22 @@ class ValidationReport:
     saturating_cpu: bool  # stock uint8 x int8 kernels saturate here; the reference avoids them
     notes: tuple[str, ...]
     blind_spots: str = ""  # what the executor cannot see
+    batches: int = 1
+    kernels_in_file: int = 0
+    kernels_not_run: int = 0
+    targets_not_run: tuple[str, ...] = ()  # their code was only checked to be well formed
+    default_differs: bool = False  # a CPU session with no options gives other outputs than ours
+    default_causes: tuple[DefaultCause, ...] = ()
+
+    @property
+    def coverage(self) -> str:
+        """What ran and what did not, in words."""
+        ran = self.kernels_in_file - self.kernels_not_run
+        text = f"Kernels that ran: {ran} of {self.kernels_in_file}."
+        if self.targets_not_run:
+            targets = ", ".join(self.targets_not_run)
+            text += f" The code for {targets} did not run, and was only checked to be well formed."
+        return text
 
     @property
     def first_divergence(self) -> KernelResult | None:

@@ -1,35 +1,64 @@
-"""The reference: the stock runtime's CPU kernels, arranged to be right on every CPU."""
+"""Run a model on the stock runtime's CPU kernels, with chosen settings."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
 import onnxruntime as ort
 
 from onnxopt.errors import InvalidInputError
-from onnxopt.models.graph_index import GraphIndex, tensor_type
+from onnxopt.models.graph_index import tensor_type
 from onnxopt.models.model_files import Model, embed, fits_one_file, save
-from onnxopt.validation.misreadings import misreads_a_bias
 from onnxopt.validation.tracing import Array
-from onnxopt.validation.unsigned import unsigned
 
-_FUSION_SETTINGS = {
-    "session.qdqisint8allowed": "1",  # int8 groups fuse too, on every CPU
-    "session.disable_double_qdq_remover": "1",  # it would merge two roundings into one
-    "session.qdq_matmulnbits_accuracy_level": "1",  # the default quantizes float activations
-    "session.optimized_model_external_initializers_file_name": "fused.data",
-}
-# These change what a graph computes, or hide one float operator within another.
-_UNWANTED_REWRITES = (
-    "WeightBiasQuantization", "ConvActivationFusion", "GemmActivationFusion", "ConvAddFusion",
-    "ConvMulFusion", "ConvBNFusion", "DivMulFusion", "GemmSumFusion", "MatMulScaleFusion",
-)  # fmt: skip
+_Level = ort.GraphOptimizationLevel
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The options of a session that can change its results."""
+
+    level: _Level = _Level.ORT_ENABLE_ALL
+    config: tuple[tuple[str, str], ...] = ()
+    disabled_optimizers: tuple[str, ...] = ()
+
+    def plus(self, other: Settings) -> Settings:
+        """Return both settings together."""
+        return Settings(
+            min(self.level, other.level, key=int),
+            self.config + other.config,
+            self.disabled_optimizers + other.disabled_optimizers,
+        )
+
+    def __str__(self) -> str:
+        parts = [f"{key}={value}" for key, value in self.config]
+        if self.level != _Level.ORT_ENABLE_ALL:
+            parts.append(f"graph_optimization_level={self.level.name}")
+        if self.disabled_optimizers:
+            parts.append(f"disabled_optimizers={list(self.disabled_optimizers)}")
+        return ", ".join(parts)
+
+
+DEFAULT = Settings()
+AS_WRITTEN = Settings(_Level.ORT_DISABLE_ALL)
+NO_LAYOUTS = Settings(_Level.ORT_ENABLE_EXTENDED)
+FUSE_INT8 = Settings(config=(("session.qdqisint8allowed", "1"),))
+KEEP_DOUBLE_QDQ = Settings(config=(("session.disable_double_qdq_remover", "1"),))
+FLOAT_ACTIVATIONS = Settings(config=(("session.qdq_matmulnbits_accuracy_level", "1"),))
+KEEP_FLOAT_WEIGHTS = Settings(disabled_optimizers=("WeightBiasQuantization",))
+KEEP_FLOAT_OPERATORS = Settings(disabled_optimizers=(
+    "ConvActivationFusion", "GemmActivationFusion", "ConvAddFusion", "ConvMulFusion",
+    "ConvBNFusion", "DivMulFusion", "GemmSumFusion", "MatMulScaleFusion",
+))  # fmt: skip
 
 
 class StockError(InvalidInputError):
@@ -55,30 +84,34 @@ def session_source(model: Model) -> Iterator[bytes | str]:
         yield str(Path(folder, "model.onnx"))
 
 
-def _session(model: Model, fused_file: Path | None = None) -> ort.InferenceSession:
+def _session(model: Model, settings: Settings, saved: Path | None = None) -> ort.InferenceSession:
     options = ort.SessionOptions()
     options.log_severity_level = 4
     options.enable_cpu_mem_arena = False
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    if fused_file:
-        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
-        options.optimized_model_filepath = str(fused_file)
-        for key, value in _FUSION_SETTINGS.items():
-            options.add_session_config_entry(key, value)
+    options.graph_optimization_level = settings.level
+    for key, value in settings.config:
+        options.add_session_config_entry(key, value)
+    if saved:
+        options.optimized_model_filepath = str(saved)
+        options.add_session_config_entry(
+            "session.optimized_model_external_initializers_file_name", f"{saved.name}.data"
+        )
     with session_source(model) as source, _stock_errors():
         return ort.InferenceSession(
             source,
             options,
             ["CPUExecutionProvider"],
-            disabled_optimizers=list(_UNWANTED_REWRITES),
+            disabled_optimizers=list(settings.disabled_optimizers),
             enable_fallback=False,
         )
 
 
-def run(model: Model, feeds: Mapping[str, Array]) -> dict[str, Array]:
-    """Run `model` just as it is written, and return its outputs by name."""
-    session = _session(model)
+def run(
+    model: Model, feeds: Mapping[str, Array], settings: Settings = AS_WRITTEN
+) -> dict[str, Array]:
+    """Run `model`, and return its outputs by name."""
+    session = _session(model, settings)
     names = list(dict.fromkeys(output.name for output in model.proto.graph.output))
     needed = {x.name: feeds[x.name] for x in model.proto.graph.input if x.name in feeds}
     options = ort.RunOptions()
@@ -87,65 +120,19 @@ def run(model: Model, feeds: Mapping[str, Array]) -> dict[str, Array]:
         return dict(zip(names, session.run(names, needed, options), strict=True))
 
 
-def part(index: GraphIndex, given: Mapping[str, Array], wanted: Sequence[str]) -> Model:
-    """Return the piece of a graph that computes `wanted`, in a form that cannot saturate."""
-    return unsigned(Model(index.extract_for(given, list(dict.fromkeys(wanted)))))
+def add_outputs(model: Model, names: Iterable[str]) -> None:
+    """Make more tensors of `model` its outputs."""
+    outputs = model.proto.graph.output
+    present = {"", *(value.name for value in outputs)}
+    outputs.extend(onnx.ValueInfoProto(name=n) for n in dict.fromkeys(names) if n not in present)
 
 
-def _with_open_sizes(model: Model) -> Model:
-    """ONNX infers some sizes wrongly, and the runtime then refuses a graph that it could run."""
-    for value in model.proto.graph.input:
-        for dim in value.type.tensor_type.shape.dim:
-            dim.Clear()
-    return model
-
-
-def fused(model: Model) -> Model:
-    """Return `model` with each QDQ group as the integer operator that the runtime makes of it."""
+def optimized(model: Model, settings: Settings) -> Model:
+    """Return the graph that the runtime makes of `model`."""
     with tempfile.TemporaryDirectory(prefix="onnxopt-") as folder:
-        path = Path(folder, "fused.onnx")
-        _session(model, path)
-        proto = embed(Model(onnx.load(path, load_external_data=False), path.parent))
-    if misreads_a_bias(GraphIndex(model), GraphIndex(Model(proto))):
-        raise StockError("its fusion ignores the scale of a bias")
-    return unsigned(Model(proto))
-
-
-class Reference:
-    """What the stock runtime gives for some tensors of a graph, and the graph that it ran."""
-
-    def __init__(
-        self,
-        index: GraphIndex,
-        given: Mapping[str, Array],
-        wanted: Sequence[str],
-        *,
-        keep_intermediates: bool = False,
-    ) -> None:
-        def evaluate(model: Model) -> None:
-            self.graph = model.proto.graph
-            self.model = model
-            if keep_intermediates:
-                made = (name for node in self.graph.node for name in node.output)
-                names = [name for name in made if name and name not in wanted]
-                self.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
-            self.values = {**given, **run(model, given)}
-
-        written = part(index, given, wanted)
-        try:
-            evaluate(fused(written))
-        except StockError:
-            # The runtime fuses some groups that its integer kernels then refuse or misread. They
-            # have no integer equivalent, so they mean what is written.
-            evaluate(_with_open_sizes(written))
-
-
-def with_values(
-    index: GraphIndex, known: Mapping[str, Array], names: Sequence[str]
-) -> Mapping[str, Array]:
-    """Return `known`, and the reference's value for each of `names` that it lacks."""
-    missing = [name for name in names if name not in known]
-    return Reference(index, known, missing).values if missing else known
+        path = Path(folder, "optimized.onnx")
+        _session(model, settings, path)
+        return Model(embed(Model(onnx.load(path, load_external_data=False), path.parent)))
 
 
 @functools.cache
@@ -171,3 +158,10 @@ def cpu_saturates() -> bool:
     opsets = [onnx.helper.make_opsetid("", 13)]
     model = Model(onnx.helper.make_model(graph, opset_imports=opsets, ir_version=8))
     return bool((run(model, {"x": x})["y"] != 127).any())
+
+
+def __getattr__(name: str) -> Any:
+    """These have moved to `reference`."""
+    if name not in ("Reference", "fused", "part", "with_values"):
+        raise AttributeError(name)
+    return getattr(importlib.import_module("onnxopt.validation.reference"), name)

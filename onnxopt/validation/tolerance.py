@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 import onnx
 
-from onnxopt.models.graph_index import GraphIndex, tensor_type
-from onnxopt.models.model_files import Model
-from onnxopt.validation import float_bounds, stock
+from onnxopt.validation import float_bounds
 from onnxopt.validation.agreement import differs, distance, largest
+from onnxopt.validation.reference import Reference
+from onnxopt.validation.replay import Change, Operands, Replay, shifted
 from onnxopt.validation.report import Rule
 from onnxopt.validation.tracing import MOVEMENT, Array, attribute
 
@@ -23,6 +23,7 @@ _EXACT = MOVEMENT | {
     "Round", "Sign", "Where",
 }  # fmt: skip
 _MOST_NUDGES = 3**5
+_LEAST_ERROR = 2.0**-10  # in steps: some 64 roundings of float32 at the far end of a byte's range
 
 
 class Comparison(NamedTuple):
@@ -71,38 +72,39 @@ def _last_place(values: Array) -> Array:
     return np.asarray(np.nan_to_num(spacing, nan=0, posinf=0))
 
 
+def _last_half_place(values: Array) -> Array:
+    with np.errstate(over="ignore"):
+        return _last_place(values.astype(np.float16))
+
+
 class Tolerance:
     """The rule for one tensor of a reference that kept its intermediates."""
 
-    def __init__(self, reference: stock.Reference, output: str) -> None:
-        self._model, self._values, self._output = reference.model, reference.values, output
-        self._index = GraphIndex(reference.model)
-        order = self._index.between((), [output])
-        self._nodes = [self._index.nodes[position] for position in order]
+    def __init__(self, reference: Reference, output: str) -> None:
+        self.expected = reference.values[output]
+        self._output, self._values = output, reference.values
+        self._replay = Replay(reference, output)
+        nodes = self._replay.nodes
 
         # For each tensor that depends on the data: the float operators since its last
         # quantization, and the quantizations before it that ended float arithmetic.
-        floats: dict[str, set[int]] = {value.name: set() for value in reference.graph.input}
+        floats: dict[str, set[int]] = {v.name: set() for v in reference.model.proto.graph.input}
         roundings: dict[str, set[int]] = {name: set() for name in floats}
-        for position, node in enumerate(self._nodes):
+        for position, node in enumerate(nodes):
             sources = [name for name in node.input if name in floats]
             if not sources or node.op_type in ("Shape", "Size"):
                 continue
             open_floats = set().union(*(floats[name] for name in sources))
             rounded = set().union(*(roundings[name] for name in sources))
-            makes_floats = self._values[node.output[0]].dtype.kind == "f"
-            if node.op_type == "Resize":
-                inexact = attribute(node, "mode", b"nearest") != b"nearest"
-            else:
-                inexact = makes_floats and node.op_type not in _EXACT
-            if inexact:
+            if self._values[node.output[0]].dtype.kind == "f" and not _is_exact(node):
                 open_floats.add(position)
-            if open_floats and not makes_floats and node.op_type in ("QuantizeLinear", "Resize"):
+            if open_floats and node.op_type == "QuantizeLinear":
                 open_floats, rounded = set(), rounded | {position}
             for name in node.output:
                 floats[name], roundings[name] = open_floats, rounded
-        self._floats = [self._nodes[i] for i in sorted(floats.get(output, ()))]
-        self._roundings = [self._nodes[i] for i in sorted(roundings.get(output, ()))]
+        self._floats_before = {name: [nodes[i] for i in sorted(floats[name])] for name in floats}
+        self._floats = self._floats_before.get(output, [])
+        self._roundings = [nodes[i] for i in sorted(roundings.get(output, ()))]
         self._half = any(value.dtype == np.float16 for value in self._values.values())
 
     @property
@@ -115,7 +117,8 @@ class Tolerance:
         clauses = []
         if self._roundings:
             last = [node.output[0] for node in self._roundings] == [self._output]
-            clauses.append("one step" if last else "one step at a quantization within the kernel")
+            where = "" if last else " at a quantization within the kernel"
+            clauses.append(f"one step across a nearby tie{where}")
         if operators:
             clauses.append("one unit in the last place")
         if operators & float_bounds.TRANSCENDENTALS:
@@ -128,12 +131,12 @@ class Tolerance:
 
     def compare(self, ours: Array) -> Comparison:
         """Compare a kernel's result with the reference."""
-        expected = self._values[self._output]
+        expected = self.expected
         if (problem := _other_kind(ours, expected)) is not None:
             return problem
         wrong = different = differs(ours, expected)
         if different.any():
-            spread = self._float_spread()
+            spread = self._spread(self._output, self._float_bound)
             for candidate in self._candidates():
                 allowed = spread
                 if self._floats and expected.dtype.kind == "f":
@@ -141,86 +144,94 @@ class Tolerance:
                 wrong = wrong & differs(ours, candidate) & ~(distance(ours, candidate) <= allowed)
                 if not wrong.any():
                     break
-        return _summary(ours, expected, different, wrong)
+        summary = _summary(ours, expected, different, wrong)
+        if summary.mismatches and self._roundings and expected.dtype.kind in "iu":
+            mean = np.mean(ours.astype(np.float64) - expected)
+            remark = (
+                f", wherever the ties lie ({summary.different} moved, by {mean:+.2g} on average)"
+            )
+            return summary._replace(would_pass=summary.would_pass + remark)
+        return summary
 
     def _candidates(self) -> Iterator[Array]:
-        """Yield the reference, then what it becomes as rounded tensors move by one step."""
-        yield self._values[self._output]
-        names = [node.output[0] for node in self._roundings]
-        nudges = (
-            dict(zip(moved, signs, strict=True))
-            for count in range(1, len(names) + 1)
-            for moved in itertools.combinations(names, count)
-            for signs in itertools.product((-1, 1), repeat=count)
-        )
-        for nudge in itertools.islice(nudges, _MOST_NUDGES):
-            yield self._replay(nudge)
+        """Yield the reference, then what it becomes as values near a tie round the other way."""
+        yield self.expected
+        # The least error explains most differences, and costs far less to find than the whole.
+        for error_before in (self._least_error, self._honest_error):
+            errors = [(node, error_before(node)) for node in self._roundings]
+            nudges = (
+                {
+                    node.output[0]: self._rounding(node, sign * error)
+                    for (node, error), sign in zip(moved, signs, strict=True)
+                }
+                for count in range(1, len(errors) + 1)
+                for moved in itertools.combinations(errors, count)
+                for signs in itertools.product((-1, 1), repeat=count)
+            )
+            for nudge in itertools.islice(nudges, _MOST_NUDGES):
+                yield self._replay.result(nudge, self._output)
 
-    def _float_spread(self) -> Array:
-        """Return how far the output moves as each float operator moves by its own bound."""
-        expected = self._values[self._output]
-        spread = np.zeros(expected.shape if self._floats else ())
-        for node in self._floats:
-            if node.op_type in float_bounds.TRANSCENDENTALS | float_bounds.SUMS:
-                name = node.output[0]
-                result, operands = self._values[name], self._operands(node, self._values)
-                with np.errstate(all="ignore"):
-                    bound = float_bounds.slack(node, operands, result, self._half, self._first)
-                bound = np.nan_to_num(bound, nan=0, posinf=0) + _last_place(result)
-                spread += self._effect(name, bound)
+    def _rounding(self, node: onnx.NodeProto, error: Array) -> Change:
+        """Quantize a value that is off by `error`, but move no element by more than a step."""
+
+        def change(operands: Operands, result: Array) -> Array:
+            value = shifted(np.asarray(operands[0]), error)
+            moved = self._replay.first_result(node, [value, *operands[1:]])
+            wide = result.astype(np.int32)
+            return np.asarray(np.clip(moved, wide - 1, wide + 1), result.dtype)
+
+        return change
+
+    def _steps(self, rounding: onnx.NodeProto) -> Array:
+        return np.abs(np.asarray(self._replay.operands(rounding)[1], np.float64))
+
+    def _least_error(self, rounding: onnx.NodeProto) -> Array:
+        return np.asarray(_LEAST_ERROR * np.min(self._steps(rounding), initial=np.inf))
+
+    def _honest_error(self, rounding: onnx.NodeProto) -> Array:
+        """Return how far a right kernel's value may be from the one that `rounding` reads."""
+        half_step = np.max(self._steps(rounding), initial=0) / 2
+
+        def bound(node: onnx.NodeProto) -> Array:
+            result = self._values[node.output[0]]
+            own = _last_half_place(result) if self._half else _last_place(result)
+            bias = float_bounds.bias_rounding(self._replay, node)
+            if bias > half_step * (1 + _LEAST_ERROR):  # such a bias must be added as a float
+                bias = 0
+            more = self._float_bound(node)
+            return np.asarray(own + bias + (0 if more is None else more))
+
+        value = rounding.input[0]
+        spread = self._spread(value, bound) + _last_place(self._values[value])
+        return np.asarray(spread + self._least_error(rounding))
+
+    def _float_bound(self, node: onnx.NodeProto) -> Array | None:
+        """Return the bound of a transcendental or a sum."""
+        if node.op_type not in float_bounds.TRANSCENDENTALS | float_bounds.SUMS:
+            return None
+        result, operands = self._values[node.output[0]], self._replay.operands(node)
+        with np.errstate(all="ignore"):
+            bound = float_bounds.slack(
+                node, operands, result, self._half, self._replay.first_result
+            )
+        return np.asarray(np.nan_to_num(bound, nan=0, posinf=0) + _last_place(result))
+
+    def _spread(self, name: str, bound_of: Callable[[onnx.NodeProto], Array | None]) -> Array:
+        """Return how far a tensor moves as each float operator before it moves by its own bound."""
+        floats = self._floats_before.get(name, [])
+        bounds = {node.output[0]: bound_of(node) for node in floats}
         # The runtime rounds a dequantized value to float16 or does not, as its neighbours have it.
-        for node in self._nodes if self._floats and self._half else ():
-            if node.op_type == "DequantizeLinear" and (name := node.output[0]) in self._values:
-                spread += self._effect(name, _last_place(self._values[name].astype(np.float16)))
+        for node in self._replay.nodes if floats and self._half else ():
+            if node.op_type == "DequantizeLinear":
+                bounds[node.output[0]] = _last_half_place(self._values[node.output[0]])
+        spread = np.zeros(self._values[name].shape if floats else ())
+        for moved, bound in bounds.items():
+            if bound is not None:
+                spread += self._replay.effect(moved, bound, name)
         return spread
 
-    def _effect(self, name: str, bound: Array) -> Array:
-        """Return how far the output moves as one tensor moves by `bound`, up or down."""
-        expected = self._values[self._output]
-        down, up = (distance(self._replay({name: b}), expected) for b in (-bound, bound))
-        return np.asarray(np.nan_to_num(np.fmax(down, up), nan=0, posinf=0))
 
-    def _replay(self, changes: Mapping[str, Array | int]) -> Array:
-        """Return the output when each of `changes` is added to the tensor that it names."""
-        values, changed = dict(self._values), set[str]()
-        for node in self._nodes:
-            if changed.intersection(node.input):
-                values.update(self._run(node, self._operands(node, values)))
-                changed.update(filter(None, node.output))
-            if (name := node.output[0]) in changes:
-                values[name] = _add(values[name], changes[name])
-                changed.add(name)
-        return values[self._output]
-
-    def _operands(self, node: onnx.NodeProto, values: Mapping[str, Array]) -> list[Array | None]:
-        initializers = self._index.initializers
-        return [
-            self._model.array(initializers[name]) if name in initializers else values.get(name)
-            for name in node.input
-        ]
-
-    def _run(self, node: onnx.NodeProto, operands: Sequence[Array | None]) -> dict[str, Array]:
-        pairs = zip(node.input, operands, strict=True)
-        feeds = {name: np.asarray(array) for name, array in pairs if array is not None}
-        graph = onnx.helper.make_graph(
-            [node],
-            "node",
-            [onnx.helper.make_value_info(name, tensor_type(x)) for name, x in feeds.items()],
-            [onnx.ValueInfoProto(name=name) for name in node.output if name],
-        )
-        source = self._model.proto
-        proto = onnx.ModelProto(
-            ir_version=source.ir_version, opset_import=source.opset_import, graph=graph
-        )
-        return stock.run(Model(proto), feeds)
-
-    def _first(self, node: onnx.NodeProto, operands: Sequence[Array | None]) -> Array:
-        return self._run(node, operands)[node.output[0]]
-
-
-def _add(array: Array, change: Array | int) -> Array:
-    if array.dtype.kind == "f":
-        with np.errstate(over="ignore"):
-            return np.asarray(array + change, array.dtype)
-    limits = np.iinfo(array.dtype)
-    return np.asarray(np.clip(array.astype(np.int32) + change, limits.min, limits.max), array.dtype)
+def _is_exact(node: onnx.NodeProto) -> bool:
+    if node.op_type == "Resize":
+        return bool(attribute(node, "mode", b"nearest") == b"nearest")
+    return node.op_type in _EXACT

@@ -7,6 +7,8 @@ some mixes of types have no kernel at all.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
@@ -29,10 +31,19 @@ _PRODUCTS: dict[str, tuple[tuple[tuple[int, int], ...], int | None]] = {
 
 def unsigned(model: Model) -> Model:
     """Return an equivalent model. No initializer of `model` may be overridable."""
+    return _rewritten(model, _Rewriter.add_unsigned)
+
+
+def with_zero_points(model: Model) -> Model:
+    """Return an equivalent model. The runtime's optimizer takes int8 with none for uint8."""
+    return _rewritten(model, _Rewriter.add_with_zero_point)
+
+
+def _rewritten(model: Model, add: Callable[[_Rewriter, onnx.NodeProto], None]) -> Model:
     index = GraphIndex(model)
     rewriter = _Rewriter(index)
     for node in index.nodes:
-        rewriter.add(node)
+        add(rewriter, node)
     if not rewriter.initializers:
         return model
     proto = onnx.ModelProto()
@@ -40,7 +51,7 @@ def unsigned(model: Model) -> Model:
     proto.graph.ClearField("node")
     proto.graph.node.extend(rewriter.nodes)
     proto.graph.initializer.extend(rewriter.initializers)
-    return Model(proto, model.folder)
+    return Model(proto, model.folder, model.held)
 
 
 class _Rewriter:
@@ -51,9 +62,11 @@ class _Rewriter:
         self.taken = {*index.producers, *index.initializers}
         self.taken.update(value.name for value in index.model.proto.graph.input)
 
-    def add(self, source: onnx.NodeProto) -> None:
-        if source.op_type == "DequantizeLinear" and not _input(source, 2):
-            source = self._with_zero_point(source)
+    def add_with_zero_point(self, source: onnx.NodeProto) -> None:
+        lacks_one = source.op_type == "DequantizeLinear" and not _input(source, 2)
+        self.nodes.append(self._with_zero_point(source) if lacks_one else source)
+
+    def add_unsigned(self, source: onnx.NodeProto) -> None:
         if source.op_type not in _PRODUCTS or source.domain not in ("", "ai.onnx", "com.microsoft"):
             self.nodes.append(source)
             return
@@ -75,7 +88,6 @@ class _Rewriter:
             self._shift(node.output[0], -128, TensorProto.INT8, source.output[0])
 
     def _with_zero_point(self, source: onnx.NodeProto) -> onnx.NodeProto:
-        """With none, the runtime's optimizer takes int8 for uint8 and clips it at zero."""
         scale = constant(self.index, _input(source, 1))
         if scale is None or scale.size > 1:
             return source

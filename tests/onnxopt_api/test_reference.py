@@ -10,6 +10,7 @@ from numpy.testing import assert_array_equal
 from onnxopt.models.graph_index import GraphIndex
 from onnxopt.models.model_files import Model
 from onnxopt.validation import stock
+from onnxopt.validation.reference import Reference
 from onnxopt.validation.tolerance import Tolerance
 from tests.builders import GraphBuilder
 
@@ -18,7 +19,7 @@ BYTES = (np.uint8, np.int8)
 
 def reference(b, output):
     index = GraphIndex(Model(b.model(output)))
-    found = stock.Reference(index, b.feeds, [output], keep_intermediates=True)
+    found = Reference(index, b.feeds, [output], keep_intermediates=True)
     return found.values[output], Tolerance(found, output)
 
 
@@ -46,7 +47,7 @@ def test_omitted_zero_points_and_run_time_weights_are_shifted_too():
     b = GraphBuilder()
     x, w = b.input(np.uint8, (8, 64)), b.input(np.int8, (64, 8))
     index = GraphIndex(Model(b.model(y := b.MatMulInteger(x, w))))
-    found = stock.Reference(index, b.feeds, [y]).values[y]
+    found = Reference(index, b.feeds, [y]).values[y]
     assert_array_equal(found, b.feeds[x].astype(int) @ b.feeds[w].astype(int))
 
 
@@ -121,12 +122,36 @@ def test_the_rule_follows_from_the_graph(rule, make):
     assert tolerance.compare(expected).different == 0
 
     def mismatches(steps):
-        ours = expected.copy()
-        ours.flat[5] = int(ours.flat[5]) + (steps if ours.flat[5] < 100 else -steps)
+        ours = (expected + np.where(expected < 100, steps, -steps)).astype(expected.dtype)
         return tolerance.compare(ours).mismatches
 
-    assert mismatches(1) == (rule == "exact")
-    assert mismatches(2) == 1
+    assert mismatches(1) > expected.size / 2  # only what lies near a tie may move
+    assert mismatches(2) == expected.size
+    if rule == "exact":
+        assert mismatches(1) == expected.size
+
+
+def test_one_step_is_allowed_only_across_a_tie():
+    b = GraphBuilder()
+    x = b.input(np.float32, [4], data=[2.5, 3.4999998, 4.45, 7])
+    expected, tolerance = reference(b, b.q(b.Mul(x, 0.5), 0.5, np.uint8(0)))
+    assert (expected.tolist(), tolerance.rule) == ([2, 3, 4, 7], "one step")
+    assert tolerance.compare(np.uint8([3, 4, 4, 7]))[:2] == (2, 0)
+    for ours in ([1, 3, 4, 7], [2, 3, 5, 7], [2, 3, 4, 6], [4, 3, 4, 7]):
+        assert tolerance.compare(np.uint8(ours)).mismatches == 1
+    assert "4 moved, by +1 on average" in tolerance.compare(expected + 1).would_pass
+
+
+def test_a_bias_may_join_the_integer_sum_and_no_more():
+    def conv(bias):
+        b = GraphBuilder()
+        x = b.dq(b.input(np.uint8, (8, 8, 6, 6)), 0.05)
+        return reference(b, b.q(b.Conv(x, b.weights((8, 8, 1, 1), 0.002), [bias] * 8), 0.007))
+
+    _, tolerance = conv(0.01004)  # 100.4 units of the sum
+    joined, biased = (tolerance.compare(conv(bias)[0]) for bias in (0.01, 0.0105))
+    assert (joined.different > 0, joined.mismatches) == (True, 0)
+    assert (biased.largest_difference, biased.mismatches > 0) == (1, True)
 
 
 def test_a_bias_keeps_its_own_scale_though_the_runtime_would_drop_it():
@@ -137,15 +162,16 @@ def test_a_bias_keeps_its_own_scale_though_the_runtime_would_drop_it():
 def test_after_a_rounding_only_the_neighbouring_results_pass():
     b = GraphBuilder()
     expected, tolerance = reference(b, mean_then_table(b))  # one step in makes three steps out
-    assert str(tolerance) == "one step at a quantization within the kernel"
-    place = np.flatnonzero((expected > 20) & (expected < 230))[0]
+    assert str(tolerance) == "one step across a nearby tie at a quantization within the kernel"
+    sums = b.feeds["x0"].sum(axis=3, keepdims=True, dtype=int)
+    place = np.flatnonzero((sums % 6 == 3) & (expected > 20) & (expected < 230))[0]  # at a tie
     verdicts = {}
     for steps in (-6, -3, -1, 1, 2, 3, 6):
         ours = expected.copy()
         ours.flat[place] = int(ours.flat[place]) + steps
         verdicts[steps] = tolerance.compare(ours)
-    assert [steps for steps, verdict in verdicts.items() if not verdict.mismatches] == [-3, 3]
-    assert verdicts[6].would_pass == "6 steps"
+    assert [steps for steps, verdict in verdicts.items() if not verdict.mismatches] in ([-3], [3])
+    assert verdicts[6].would_pass.startswith("6 steps")
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])

@@ -13,8 +13,11 @@ from onnxopt.custom_ops.devices.cuda_device import gpus
 from onnxopt.custom_ops.devices.execution import PlanRun
 from onnxopt.errors import InvalidInputError, OnnxOptError
 from onnxopt.models.model_files import Model
-from onnxopt.models.regions import PackagedRegion, read_regions
 from onnxopt.passes.normalizing.normal_form import Quantization
+from onnxopt.validation import samples
+from onnxopt.validation.inputs import make_inputs
+from onnxopt.validation.report import NOTHING_COMPARED
+from onnxopt.validation.stepwise import StepChecker
 from tests.builders import GraphBuilder
 
 
@@ -56,29 +59,6 @@ def test_a_right_model_passes_with_every_kernel_exact():
     assert output.stock_spread.samples == 2
     assert not output.constant
     assert any(stage == "Checking kernels" and done == total for stage, done, total in stages)
-
-
-def test_one_wrong_packed_weight_is_traced_to_its_kernel(monkeypatch):
-    fast = optimized()
-    region = read_regions(Model(fast))[0]
-    step = next(step for step in region.plan.steps if step.output == "qlinearconv2")
-    launch = step.launches[0]
-    parameters = [p.name for p in region.plan.kernels[launch.kernel].parameters]
-    buffer = region.plan.buffers[launch.arguments[parameters.index("weights")].buffer]
-    span = region.plan.constants[buffer.index]
-
-    def flip(blob):
-        blob[span.offset] ^= 0x40
-
-    change(fast, region.node.input[span.position], flip)
-    assert "edited after" in onnxopt.validate(network(), fast).failures[0]
-
-    # As if the optimizer itself had packed it so.
-    monkeypatch.setattr(PackagedRegion, "intact", True)
-    report = onnxopt.validate(network(), fast)
-    assert not report.passed
-    assert [kernel.output for kernel in report.kernels if kernel.mismatches] == ["qlinearconv2"]
-    assert "'qlinearconv2'" in report.failures[0]
 
 
 def after_step(monkeypatch, output, action):
@@ -202,9 +182,80 @@ def test_quantizations_that_were_wrongly_merged_fail(monkeypatch):
     assert report.first_divergence.output == "quantizelinear1"
 
 
+def test_a_run_that_compared_nothing_does_not_pass():
+    empty = {"x0": np.zeros((0, 8, 4, 4), np.float32)}
+    b = GraphBuilder()
+    model = b.model(b.qlinear_conv(b.q(b.input(np.float32, [1], declared=["n", 8, 4, 4])), 8, 8))
+    fast = onnxopt.optimize(model, arch=())
+    report = onnxopt.validate(model, fast, inputs=empty)
+    assert (report.passed, report.failures) == (False, (NOTHING_COMPARED,))
+    assert report.kernels_not_run == report.kernels_in_file > 0
+    assert onnxopt.validate(model, fast, inputs=[empty, make_inputs(Model(model))]).passed
+
+
+def test_identical_steps_must_give_identical_outputs(monkeypatch):
+    run_whole = StepChecker.run_whole
+
+    def with_samples_swapped(checker, region, inputs):
+        outputs = run_whole(checker, region, inputs)
+        return [y[::-1] for y in outputs] if region.node.name == "Region0" else outputs
+
+    monkeypatch.setattr(StepChecker, "run_whole", with_samples_swapped)
+    (failure,) = onnxopt.validate(network(), optimized()).failures
+    assert "every step is identical to the reference, but the output" in failure
+
+
+def test_a_plan_runs_once_where_nothing_is_replaced(monkeypatch):
+    runs = []
+    after_step(monkeypatch, "qlinearconv1", lambda run, _: runs.append(run))
+    report = onnxopt.validate(
+        network(), onnxopt.optimize(network(), arch=(), shape={"x0": (2, 8, 4, 4)})
+    )
+    assert (report.passed, len(runs)) == (True, 1)
+
+
+def test_many_samples_are_checked_in_batches(monkeypatch):
+    monkeypatch.setattr(samples, "_FIRST_BATCH_ELEMENTS", 128)
+    monkeypatch.setattr(samples, "_BATCH_ELEMENTS", 3 * 128)
+    x = make_inputs(Model(network()), batch=9)["x0"]
+    report = onnxopt.validate(network(), optimized(), inputs=x, samples=6)
+    assert (report.passed, report.batches, report.shapes) == (True, 3, {"x0": (6, 8, 4, 4)})
+    assert report.kernels[0].elements == 6 * 128
+    assert dataclasses.astuple(report.outputs[0].ours) == (6, 6, 0, 0, 6)
+
+
+def test_a_first_axis_that_is_no_batch_is_not_cut(monkeypatch):
+    monkeypatch.setattr(samples, "_FIRST_BATCH_ELEMENTS", 4)
+    b = GraphBuilder()
+    x = b.Transpose(b.input(np.uint8, (9, 4, 1), declared=["time", 4, 1]))
+    model = b.model(b.qlinear_conv(x, 4, 2, kernel=(3,)))
+    report = onnxopt.validate(model, onnxopt.optimize(model, arch=()), inputs=b.feeds)
+    assert (report.passed, report.batches) == (True, 1)
+
+
+def test_interpret_takes_what_a_session_takes():
+    x = make_inputs(Model(network()))["x0"]
+    found, expected = (onnxopt.interpret(optimized(), {"x0": data}) for data in (x.tolist(), x))
+    np.testing.assert_array_equal(found, expected, strict=True)
+    for feeds, message in [
+        ([x], "a mapping of input names to arrays, not list"),
+        ({"x0": [[1.0], []]}, "'x0' is no array of float32"),
+        ({"x0": None}, "not float32"),
+        ({"x0": "text"}, "no array of float32"),
+        ({"x0": [1.0]}, "has rank 1"),
+        ({"x0": x.astype(np.float64)}, "is float64, expected float32"),
+    ]:
+        with pytest.raises(InvalidInputError, match=message):
+            onnxopt.interpret(optimized(), feeds)
+
+
 def test_mistaken_calls_are_refused():
     with pytest.raises(InvalidInputError, match="give the original first"):
         onnxopt.validate(optimized(), network())
+    with pytest.raises(InvalidInputError, match="needs inputs"):
+        onnxopt.validate(network(), optimized(), samples=3)
+    with pytest.raises(InvalidInputError, match="no compiled code for the simulator"):
+        onnxopt.validate(network(), optimized(), executor="simulator")
     with pytest.raises(InvalidInputError, match="not both"):
         onnxopt.validate(network(), optimized(), inputs={}, shape={"x0": (1, 8, 4, 4)})
 

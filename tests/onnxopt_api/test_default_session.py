@@ -1,0 +1,122 @@
+"""The report says where a session with no options differs, why, and what makes it agree."""
+
+import numpy as np
+import onnxruntime as ort
+import pytest
+from numpy.testing import assert_array_equal
+
+import onnxopt
+from onnxopt.cli.validate import tally
+from onnxopt.html_report import render
+from onnxopt.models.graph_index import GraphIndex
+from onnxopt.models.model_files import Model
+from onnxopt.validation import stock
+from onnxopt.validation.reference import Original, Reference
+from tests.builders import GraphBuilder
+
+
+def run(model, feeds, *settings):
+    options = ort.SessionOptions()
+    for setting in settings:
+        options.add_session_config_entry(*setting.split("="))
+    session = ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    return session.run(None, feeds)[0]
+
+
+def small_weights(b, shape):
+    """They are too small to saturate on any CPU."""
+    return b.dq(b.random(np.int8, shape) // 4, 0.002, np.int8(0))
+
+
+def two_quantizations(b):
+    x = b.qdq(b.qdq(b.input(np.float32, (2, 8, 6, 6)), 0.07), 0.05, np.uint8(100))
+    return b.q(b.Conv(x, small_weights(b, (8, 8, 3, 3))))
+
+
+def int8_groups(b):
+    x = b.dq(b.input(np.int8, (2, 8, 16, 16)), 0.05, np.int8(3))
+    pooled = b.AveragePool(x, kernel_shape=[2, 2])
+    return b.q(
+        b.Conv(b.qdq(pooled, 0.05, np.int8(3)), small_weights(b, (8, 8, 1, 1))), 0.01, np.int8(0)
+    )
+
+
+def large_weights(b):
+    return b.qlinear_conv(b.input(np.uint8, (2, 64, 4, 4)), 64, 8)
+
+
+@pytest.mark.parametrize(
+    ("make", "cause", "setting"),
+    [
+        (two_quantizations, "merges two quantizations", "session.disable_double_qdq_remover=1"),
+        (int8_groups, "int8 QDQ groups in float", "session.qdqisint8allowed=1"),
+        (large_weights, "saturate", "session.x64quantprecision=1"),
+    ],
+)
+def test_a_difference_has_its_cause_and_a_setting_that_works(make, cause, setting):
+    b = GraphBuilder()
+    model = b.model(make(b))
+    fast = onnxopt.optimize(model, arch=())
+    (ours,) = onnxopt.interpret(fast, b.feeds)
+    different = np.count_nonzero(ours != run(model, b.feeds))
+    report = onnxopt.validate(model, fast, inputs=b.feeds)
+    assert (report.passed, report.default_differs) == (True, different > 0)
+    if make is large_weights and not stock.cpu_saturates():
+        assert (different, report.default_causes) == (0, ())
+        return
+    (found,) = report.default_causes
+    assert (cause in found.cause, found.setting) == (True, setting)
+    assert_array_equal(run(model, b.feeds, setting), ours)
+    assert f"in {different:,} of {ours.size:,} elements" in report.notes[0]
+    assert setting in report.notes[0]
+    assert report.outputs[0].default_session.identical_samples < 2
+    for verdict in (tally(report), render(report)):
+        assert "but a default CPU session gives other outputs" in verdict
+
+
+def test_agreement_is_said_too():
+    b = GraphBuilder()
+    model = b.model(
+        b.q(b.Conv(b.dq(b.input(np.uint8, (2, 8, 6, 6))), small_weights(b, (8, 8, 3, 3))))
+    )
+    report = onnxopt.validate(model, onnxopt.optimize(model, arch=()))
+    assert (report.default_differs, report.notes) == (False, ())
+    assert report.outputs[0].default_session.identical_samples == 2
+    assert tally(report).endswith("a default CPU session gives the same outputs")
+
+
+def exact_conv(b, x, channels):
+    weights, zero = b.random(np.uint8, (channels, channels, 1, 1)), np.uint8(120)
+    return b.QLinearConv(x, 0.05, zero, weights, 0.003, np.uint8(128), 0.05, zero)
+
+
+def resize(b, x):
+    corners = {"coordinate_transformation_mode": "align_corners"}
+    return b.Resize(x, None, np.float32([1, 1, 2, 2]), mode="linear", **corners)
+
+
+def resize_by_sizes(b, x):
+    return b.Resize(x, None, None, np.int64([2, 16, 23, 37]), mode="linear")
+
+
+def broadcast_add(b, x):
+    pooled = b.MaxPool(x, kernel_shape=[16, 16])
+    scales = [(0.01, np.uint8(203)), (0.09, np.uint8(111)), (0.1, np.uint8(77))]
+    return b.QLinearAdd(pooled, *scales[0], x, *scales[1], *scales[2])
+
+
+@pytest.mark.parametrize("make", [resize, resize_by_sizes, broadcast_add])
+def test_one_node_is_computed_as_a_default_session_does_in_the_whole_graph(make):
+    b = GraphBuilder()
+    before = exact_conv(b, b.input(np.uint8, (2, 16, 16, 16)), 16)
+    after = make(b, before)
+    identity = np.eye(16, dtype=np.uint8).reshape(16, 16, 1, 1)
+    zero = np.uint8(0)
+    model = b.model(b.QLinearConv(after, 1.0, zero, identity, 1.0, zero, 1.0, zero))
+    default = run(model, b.feeds)
+    assert (default != stock.run(Model(model), b.feeds).popitem()[1]).any()
+
+    index = GraphIndex(Model(model))
+    given = Reference(index, b.feeds, [before]).values
+    assert_array_equal(Reference(index, given, [after]).values[after], default)
+    assert_array_equal(*Original(index, b.feeds).outputs.values(), default)
