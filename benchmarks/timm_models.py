@@ -12,11 +12,12 @@ import onnx
 import timm
 import torch
 from onnxruntime import quantization
-from onnxruntime.transformers.onnx_model import OnnxModel
+
+from onnxopt.benchmark.rivals import fp16_copy
+from onnxopt.models.model_files import Model
 
 INPUT, OUTPUT = "input", "logits"
 IMAGE = (3, 224, 224)
-FORMATS = ("qoperator", "qdq")
 
 
 def images(count: int) -> Any:
@@ -41,12 +42,14 @@ def network(name: str) -> Any:
     return model.eval()
 
 
-def build(name: str, int8_format: str, int8_path: Path, fp16_path: Path) -> None:
-    """Write the network, quantized by ONNX Runtime's own tools, and its fp16 twin."""
+def build(name: str, int8_format: str) -> dict[str, Model]:
+    """Return the network as "float", "fp16" and, by ONNX Runtime's own tools, "int8"."""
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     with tempfile.TemporaryDirectory() as folder:
-        exported, prepared = Path(folder, "exported.onnx"), Path(folder, "prepared.onnx")
+        exported, prepared, int8_path = (
+            Path(folder, f"{step}.onnx") for step in ("exported", "prepared", "int8")
+        )
         torch.onnx.export(
             network(name),
             (images(1),),
@@ -71,10 +74,8 @@ def build(name: str, int8_format: str, int8_path: Path, fp16_path: Path) -> None
             activation_type=quantization.QuantType.QUInt8,
             weight_type=quantization.QuantType.QInt8,
         )
-        half = OnnxModel(onnx.load(prepared))
-        half.convert_float_to_float16(use_symbolic_shape_infer=False, keep_io_types=True)
-        half.topological_sort()
-        onnx.save(half.model, fp16_path)
+        plain = Model(onnx.load(prepared))
+        return {"float": plain, "fp16": fp16_copy(plain), "int8": Model(onnx.load(int8_path))}
 
 
 class _Calibration:

@@ -15,15 +15,11 @@ from onnxopt.custom_ops.ir.tensor import Array
 from onnxopt.errors import UnavailableError
 from onnxopt.models.graph_index import is_name
 from onnxopt.models.model_files import Model
-from onnxopt.runtime import load_cuda_libraries
+from onnxopt.runtime import cuda_provider_problem
 from onnxopt.validation.stock import session_source
 
 CPU, CUDA, TENSORRT = (f"{name}ExecutionProvider" for name in ("CPU", "CUDA", "Tensorrt"))
 STOCK_PROVIDERS = {"cpu": [CPU], "cuda": [CUDA, CPU], "tensorrt": [TENSORRT, CUDA, CPU]}
-_LIBRARIES = {
-    "cuda": "install CUDA's and cuDNN's with onnxopt's extra `cuda`",
-    "tensorrt": "install the TensorRT that this ONNX Runtime was built for",
-}
 
 
 def is_installed(provider: Provider) -> bool:
@@ -33,29 +29,26 @@ def is_installed(provider: Provider) -> bool:
 
 def require(provider: Provider) -> None:
     """Raise, with what to install, unless a stock provider loads."""
-    if provider in _LIBRARIES and (cause := _why_missing(provider)):
-        raise UnavailableError(f"{STOCK_PROVIDERS[provider][0]} is missing: {cause}")
+    if provider in ("cuda", "tensorrt") and (problem := cuda_provider_problem()):
+        raise UnavailableError(problem)
+    if provider == "tensorrt" and (problem := _tensorrt_problem()):
+        raise UnavailableError(problem)
 
 
 @functools.cache
-def _why_missing(provider: Provider) -> str | None:
-    if not is_installed(provider):
-        return "this build of ONNX Runtime lacks it; install onnxruntime-gpu in its place"
-    load_cuda_libraries()
-    if provider == "tensorrt":
-        # TensorRT's wheel keeps its libraries where no loader looks, and loads them on import.
-        with contextlib.suppress(ImportError):
-            importlib.import_module("tensorrt_libs")
+def _tensorrt_problem() -> str | None:
+    if not is_installed("tensorrt"):
+        return f"{TENSORRT} is missing from this build of ONNX Runtime"
+    # TensorRT's wheel keeps its libraries where no loader looks, and loads them on import.
+    with contextlib.suppress(ImportError):
+        importlib.import_module("tensorrt_libs")
     probe = onnx.parser.parse_model(
         '<ir_version: 8, opset_import: ["": 13]> probe (float[n] x) => (float[n] y) {y = Relu(x)}'
     )
-    try:
-        loaded = open_stock(Model(probe), provider, (), {}).get_providers()
-    except Exception as error:  # the runtime's exceptions share no narrower base
-        return f"it does not start ({' '.join(str(error).split())}); {_LIBRARIES[provider]}"
-    if STOCK_PROVIDERS[provider][0] not in loaded:
-        return f"its libraries do not load; {_LIBRARIES[provider]}"
-    return None
+    with contextlib.suppress(Exception):  # the runtime's exceptions share no narrower base
+        if TENSORRT in open_stock(Model(probe), "tensorrt", (), {}).get_providers():
+            return None
+    return f"{TENSORRT} cannot start; install the TensorRT that this ONNX Runtime was built for"
 
 
 def settings_to_try(model: Model, provider: Provider) -> list[tuple[str, ...]]:

@@ -53,6 +53,7 @@ def time_model(
     feeds: Mapping[str, Array],
     *,
     seconds: float = 1.0,
+    open_ours: Callable[[Model], ort.InferenceSession] = open_session,
 ) -> Timing:
     """Time `model` at the provider's best settings, spending about `seconds` on each figure.
 
@@ -60,7 +61,7 @@ def time_model(
     """
     loaded = load(model)
     providers.require(provider)
-    trials = _Trials(loaded, provider, feeds, seconds)
+    trials = _Trials(loaded, provider, feeds, seconds, open_ours)
     if provider == "cpu":
         return trials.on_cpu()
     if provider == "onnxopt":
@@ -89,8 +90,14 @@ class _Trials:
     """Sessions for one model, provider and input, each with other settings."""
 
     def __init__(
-        self, model: Model, provider: Provider, feeds: Mapping[str, Array], seconds: float
+        self,
+        model: Model,
+        provider: Provider,
+        feeds: Mapping[str, Array],
+        seconds: float,
+        open_ours: Callable[[Model], ort.InferenceSession],
     ) -> None:
+        self.open_ours = open_ours
         self.model, self.provider, self.seconds = model, provider, seconds
         self.feeds = {name: np.asarray(array, order="C") for name, array in feeds.items()}
         self.results: list[Array] = []  # of the latest plain run
@@ -137,7 +144,7 @@ class _Trials:
         """Return a session, the milliseconds that it took, and its nodes on the CPU."""
         start = time.perf_counter()
         if self.provider == "onnxopt":
-            session = open_session(self.model)
+            session = self.open_ours(self.model)
         else:
             session = providers.open_stock(self.model, self.provider, settings, self.feeds)
         startup = 1000 * (time.perf_counter() - start)

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -95,7 +96,7 @@ def test_bench_validates_on_the_gpu_and_times_our_kernels(fast):
     assert cpu.speedup == cpu.timing.resident.median_ms / ours.resident.median_ms
     on_cuda = [r.model for r in others if r.provider == "cuda"]
     assert on_cuda == ["original", "baseline 1", "baseline 1 as fp16"]
-    assert "CUDAExecutionProvider is missing: " in report.verdict
+    assert onnxopt.runtime.cuda_provider_problem() in report.verdict
     assert all(r.timing is None and r.reason for r in others)
 
     with pytest.raises(OnnxOptError, match=r"nothing was timed.*other weights"):
@@ -184,10 +185,13 @@ def test_a_tensorrt_wheel_is_loaded_before_its_provider(monkeypatch, tmp_path):
     monkeypatch.setattr(providers, "is_installed", lambda provider: True)
 
     def open_stock(*arguments):
-        raise RuntimeError(f"loaded: {sys.modules.pop('tensorrt_libs').__file__}")
+        loaded = [providers.TENSORRT] if sys.modules.pop("tensorrt_libs", None) else []
+        return SimpleNamespace(get_providers=lambda: loaded)
 
     monkeypatch.setattr(providers, "open_stock", open_stock)
-    assert f"loaded: {tmp_path}" in providers._why_missing.__wrapped__("tensorrt")
+    assert providers._tensorrt_problem.__wrapped__() is None
+    monkeypatch.setitem(sys.modules, "tensorrt_libs", None)
+    assert "install the TensorRT" in providers._tensorrt_problem.__wrapped__()
 
 
 def test_a_copy_that_cannot_be_made_costs_only_its_row():

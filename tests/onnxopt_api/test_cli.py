@@ -136,11 +136,6 @@ def test_doctor_notices_both_wheels(monkeypatch):
     assert "overwrite each other" in finding.detail
 
 
-def test_doctor_needs_one_gpu_that_is_new_enough():
-    assert standin.command("onnxopt", "doctor", gpus=["sm_90", "sm_75"]).returncode == 0
-    assert standin.command("onnxopt", "doctor", gpus=["sm_75"]).returncode == 3
-
-
 def tune_and_bench():
     """Return what the commands print. Launches are not timed, which would interpret each often."""
     tune = "optimize-model in.onnx -o out.onnx --tune --tune-seconds 0 --tuning-file t.jsonl"

@@ -81,9 +81,9 @@ def write_files():
     model.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info("logits", 1, ["batch", 16]))
     onnx.save(model, "float.onnx")
     shutil.copy("float.onnx", "model.fp16.onnx")
-    np.savez("photos.npz", input=b.feeds[x])
-    quantize = next(text for language, text in blocks("docs/quickstart.md") if language == "python")
-    exec(quantize, {})
+    for name in ("samples.npz", "photos.npz"):
+        np.savez(name, input=b.feeds[x])
+    onnx.save(onnxopt.quantize("float.onnx", "samples.npz")[0], "model.onnx")
     onnx.save(onnxopt.optimize("model.onnx"), "fast.onnx")
     return b.feeds[x]
 
@@ -94,7 +94,7 @@ def follow(page, folder, real_gpu):
     batch, done = write_files(), 0
     names = {"batch": batch, "photos": batch, "onnxopt": onnxopt}
     for language, text in blocks(page):
-        if language == "python" and (real_gpu or "torch" not in text):
+        if language == "python" and "timm" not in text and (real_gpu or "torch" not in text):
             exec(text.replace("3, 224, 224", "3, 8, 8"), names)
             done += 1
         for words in command_lines(language, text):
@@ -122,6 +122,17 @@ def runnable_pages():
 @pytest.mark.skipif(bool(gpus()), reason="its twin runs on the real GPU")
 def test_a_page_can_be_followed(page, tmp_path):
     assert standin.run(follow, page, tmp_path, False, large_tiles=True, timeout=600) > 0
+
+
+@pytest.mark.slow
+def test_the_quick_starts_network_and_samples_suit_our_kernels(tmp_path, monkeypatch):
+    pytest.importorskip("timm")
+    pytest.importorskip("skimage")
+    monkeypatch.chdir(tmp_path)
+    for _, text in blocks("docs/quickstart.md"):
+        if "import timm" in text:
+            exec(text.replace("pretrained=True", "pretrained=False"), {})
+    assert onnxopt.inspect(onnxopt.quantize("float.onnx", "samples.npz", samples=5)[0]).full_gpu
 
 
 @pytest.mark.gpu

@@ -1,0 +1,202 @@
+"""The outcomes so far, as Markdown that is ready for the docs."""
+
+from __future__ import annotations
+
+import statistics
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from benchmarks.gpu_check import kernel_jobs, suite
+from benchmarks.gpu_check.job import Job, Outcome
+from benchmarks.gpu_check.network_jobs import (
+    DEPENDENT,
+    FIRST_RIVAL,
+    FUSED,
+    OTHER_RIVALS,
+    VARIANTS,
+    Row,
+)
+
+_NOTHING = "-"
+_DETAIL_SHOWN = 200
+_NAMES_SHOWN = 3
+
+
+class Tables:
+    """Each method returns one section, or nothing while it has no figure."""
+
+    def __init__(self, rows: Sequence[Row], outcomes: Mapping[str, Outcome]) -> None:
+        self._rows, self._outcomes = rows, outcomes
+
+    def value(self, job: Job) -> Any:
+        """Return the result of a job that passed, and else None."""
+        outcome = self._outcomes.get(job.name)
+        return outcome.value if outcome and outcome.status == "passed" else None
+
+    def ours(self, row: Row, form: str = FUSED, launch: str = DEPENDENT) -> Any:
+        """Return our timing, if the file that was timed is known to be right."""
+        timed = self.value(row.timing(form, launch))
+        is_right = self.value(row.validating(form)) and row not in self.disagreements()
+        return timed["timing"] if timed and is_right else None
+
+    def disagreements(self) -> list[Row]:
+        """Return the rows whose validated variants gave different outputs."""
+
+        def outputs(row: Row) -> set[str]:
+            valid = [(form, how) for form, how in VARIANTS if self.value(row.validating(form))]
+            timings = (self.value(row.timing(*variant)) for variant in valid)
+            return {timed["outputs"] for timed in timings if timed}
+
+        return [row for row in self._rows if len(outputs(row)) > 1]
+
+    def summary(self) -> str:
+        """Return every section but the launches, which are many."""
+        sections = self.kernels, self.networks, self.variants, self.profiles, self.tests
+        return "".join(section() for section in (*sections, self.problems))
+
+    def kernels(self) -> str:
+        lines = []
+        for name, outcome in sorted(self._outcomes.items()):
+            if name.startswith(kernel_jobs.PREFIX):
+                steps = outcome.value["kernels"] if outcome.value else []
+                lines.append({
+                    "Kernel": name.removeprefix(kernel_jobs.PREFIX),
+                    "Result": outcome.status,
+                    "Elements compared": f"{sum(step['elements'] for step in steps):,}",
+                    "Not identical": f"{sum(step['different'] for step in steps):,}",
+                })  # fmt: skip
+        return _section("Kernels", "Each on a small model, against the stock runtime.", lines)
+
+    def networks(self) -> str:
+        lines = []
+        for row in self._rows:
+            ours = self.ours(row)
+            line = {
+                "Validation": self._status(row.validating(FUSED)),
+                "onnxopt": _milliseconds(ours and ours["resident"]),
+                "onnxopt MB": f"{ours['device_bytes'] / 1e6:.0f}" if ours else _NOTHING,
+            }
+            latencies = {"torch.compile fp16": self.value(row.torch_compile())}
+            for kind, provider in (FIRST_RIVAL, *OTHER_RIVALS):
+                timing = self.value(row.rival(kind, provider))
+                latencies[f"{kind} on {provider}"] = timing and timing["resident"]
+            for column, latency in latencies.items():
+                line[column] = _milliseconds(latency)
+                if latency and ours:
+                    line[column] += (
+                        f" ({latency['median_ms'] / ours['resident']['median_ms']:.2f}x)"
+                    )
+            lines += _for_row(row, line)
+        caption = "Median milliseconds with data in place, and how many times as fast onnxopt is."
+        return _section("Networks", caption, lines)
+
+    def variants(self) -> str:
+        lines = []
+        for row in self._rows:
+            timings = {", ".join(variant): self.ours(row, *variant) for variant in VARIANTS}
+            if sum(map(bool, timings.values())) > 1:
+                cells = {name: _milliseconds(t and t["resident"]) for name, t in timings.items()}
+                lines += _for_row(row, cells)
+        return _section("What fusing and dependent launch gain", "Median milliseconds.", lines)
+
+    def profiles(self) -> str:
+        lines = []
+        for row in self._rows:
+            if launches := self._launches(row):
+                line = {"Launches": str(len(launches))} | {
+                    column: f"{sum(launch[key] for launch in launches):.1f}"
+                    for column, key in _TIMES.items()
+                    if key in launches[0]
+                }
+                if "estimate" in launches[0]:
+                    errors = [abs(x["estimate"] / x["microseconds"] - 1) for x in launches]
+                    line["Median error of the estimate"] = f"{statistics.median(errors):.0%}"
+                lines += _for_row(row, line)
+        return _section("Profiles", "Sums over the launches, each alone, in microseconds.", lines)
+
+    def launches(self) -> str:
+        text = ""
+        for row in self._rows:
+            lines = [
+                {
+                    "Launch": str(launch["position"]),
+                    "Kernel": launch["kernel"],
+                    "Tile": "x".join(map(str, launch["tile"])),
+                    "First node": next(iter(launch["nodes"]), ""),
+                    **{name: f"{launch[key]:.1f}" for name, key in _TIMES.items() if key in launch},
+                }
+                for launch in self._launches(row)
+            ]
+            title = f"Launches of {row.network.name} at batch {row.batch}"
+            text += _section(title, "In microseconds, the most time lost first.", lines)
+        return text
+
+    def _launches(self, row: Row) -> list[dict[str, Any]]:
+        """Return each measured launch, with its estimates where they are known."""
+        profile, estimates = self.value(row.profiling()), self.value(row.estimating())
+        launches: list[dict[str, Any]] = profile["launches"] if profile else []
+        if estimates and len(estimates) == len(launches):
+            return [launch | estimates[launch["position"]] for launch in launches]
+        return launches
+
+    def tests(self) -> str:
+        outcomes = self._outcomes.items()
+        counts = Counter(found.status for name, found in outcomes if name.startswith(suite.PREFIX))
+        lines = [{"Result": status, "Tests": str(count)} for status, count in counts.items()]
+        return _section("Tests", "Those that need a GPU, each in a process of its own.", lines)
+
+    def problems(self) -> str:
+        groups: dict[tuple[str, str], list[str]] = {}
+        for name, outcome in self._outcomes.items():
+            if outcome.status != "passed":
+                groups.setdefault((outcome.status, outcome.detail[:_DETAIL_SHOWN]), []).append(name)
+        for row in self.disagreements():
+            reason = "the variants give different outputs"
+            groups.setdefault(("failed", reason), []).append(
+                f"{row.network.name}/batch {row.batch}"
+            )
+        lines = []
+        for (status, detail), names in sorted(groups.items(), key=lambda g: g[0][0] != "failed"):
+            more = f"; {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+            jobs = "; ".join(names[:_NAMES_SHOWN]) + more
+            lines.append({"Result": status, "Jobs": jobs, "Why": detail})
+        return _section("What did not pass", "The log has what each job printed.", lines)
+
+    def _status(self, job: Job) -> str:
+        return self._outcomes[job.name].status if job.name in self._outcomes else _NOTHING
+
+
+_TIMES = {
+    "Measured": "microseconds",
+    "Floor": "floor_microseconds",
+    "Estimated for an H100": "estimate",
+    "Cautious estimate": "cautious",
+}
+
+
+def _milliseconds(latency: Mapping[str, float] | None) -> str:
+    return f"{latency['median_ms']:.3f}" if latency else _NOTHING
+
+
+def _for_row(row: Row, cells: dict[str, str]) -> list[dict[str, str]]:
+    is_empty = all(cell == _NOTHING for cell in cells.values())
+    return [] if is_empty else [{"Network": row.network.name, "Batch": str(row.batch), **cells}]
+
+
+def _section(title: str, caption: str, lines: Sequence[Mapping[str, str]]) -> str:
+    """Return a heading and a table, which leaves out the columns that hold nothing."""
+    if not lines:
+        return ""
+    names = dict.fromkeys(name for line in lines for name in line)
+    columns = [n for n in names if any(line.get(n, _NOTHING) != _NOTHING for line in lines)]
+    cells = [[line.get(name, _NOTHING) for name in columns] for line in lines]
+    table = "".join(
+        f"| {' | '.join(map(_escaped, row))} |\n"
+        for row in (columns, ["---"] * len(columns), *cells)
+    )
+    return f"\n## {title}\n\n{caption}\n\n{table}"
+
+
+def _escaped(cell: str) -> str:
+    return " ".join(cell.split()).replace("|", "\\|")

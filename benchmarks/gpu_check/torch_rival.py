@@ -1,0 +1,55 @@
+"""Time torch.compile at its best: fp16, frozen, channels last, in one CUDA graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch._inductor.config
+
+from benchmarks import timm_models
+from benchmarks.gpu_check.job import wait_for_turn
+from onnxopt.benchmark.report import Latency
+from onnxopt.benchmark.timing import measure
+
+
+def compiled(model: Any, before_first_run: Callable[[], None]) -> Any:
+    """Return `model` from float32 to float32. Call it under `torch.no_grad`.
+
+    Compiling takes a minute and hardly uses the GPU. Only the first run has cuDNN pick its
+    algorithms and Inductor its tiles, and `before_first_run` is called between the two.
+    """
+    torch.backends.cudnn.benchmark = True
+    torch._inductor.config.freezing = True  # the tracer reads it too, so it is no mere option
+    model = model.half().to(memory_format=torch.channels_last)
+
+    def forward(x: Any) -> Any:
+        return model(x.half().contiguous(memory_format=torch.channels_last)).float()
+
+    def backend(graph: Any, examples: list[Any]) -> Any:
+        function = torch._inductor.compile(graph, examples)
+        before_first_run()
+        return function
+
+    return torch.compile(forward, backend=backend, dynamic=False, fullgraph=True)
+
+
+def time_network(name: str, batch: int, seconds: float) -> Latency:
+    """Compile beside other jobs, and do the rest alone."""
+    run = compiled(timm_models.network(name).cuda(), wait_for_turn)
+    x = timm_models.images(batch).cuda()
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.no_grad():
+        with torch.cuda.stream(stream):
+            for _ in range(3):
+                run(x)
+        with torch.cuda.graph(graph, stream=stream):
+            run(x)
+
+    def replay() -> None:
+        graph.replay()
+        torch.cuda.synchronize()
+
+    return measure(replay, seconds)

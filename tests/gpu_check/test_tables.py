@@ -1,0 +1,61 @@
+"""The tables show no figure that the results do not bear out."""
+
+from pathlib import Path
+
+from benchmarks.gpu_check.job import Outcome
+from benchmarks.gpu_check.network_jobs import DEPENDENT, FUSED, ORDINARY, UNFUSED, Network, Row
+from benchmarks.gpu_check.tables import Tables
+
+ROW = Row(Network("net", Path(), "qdq", (1,), False, 0, 1), 1)
+
+
+def timing(milliseconds):
+    return {"resident": {"median_ms": milliseconds}, "device_bytes": 5e6}
+
+
+def tables(*changes):
+    values = [
+        (ROW.validating(FUSED), {"passed": True}),
+        (ROW.validating(UNFUSED), {"passed": True}),
+        (ROW.timing(FUSED, DEPENDENT), {"timing": timing(0.25), "outputs": "a"}),
+        (ROW.timing(UNFUSED, ORDINARY), {"timing": timing(0.5), "outputs": "a"}),
+        (ROW.rival("fp16", "cuda"), timing(1.0)),
+        (ROW.torch_compile(), {"median_ms": 0.2}),
+    ]
+    outcomes = {job.name: Outcome("passed", value=value) for job, value in values}
+    return Tables([ROW], outcomes | {job.name: outcome for job, outcome in changes})
+
+
+def test_rivals_and_variants_stand_beside_our_time():
+    assert "| net | 1 | passed | 0.250 | 5 | 0.200 (0.80x) | 1.000 (4.00x) |" in tables().networks()
+    assert "| fused, dependent launch | unfused, ordinary launch |" in tables().variants()
+    assert "| net | 1 | 0.250 | 0.500 |" in tables().variants()
+
+
+def test_a_model_that_fails_validation_has_no_time():
+    text = tables((ROW.validating(FUSED), Outcome("failed", "a | b\nc"))).summary()
+    assert "0.250" not in text
+    assert "| net | 1 | failed | 0.200 | 1.000 |" in text
+    assert r"| a \| b c |" in text
+
+
+def test_variants_that_give_different_outputs_fail():
+    other = Outcome("passed", value={"timing": timing(0.3), "outputs": "b"})
+    found = tables((ROW.timing(FUSED, ORDINARY), other))
+    assert found.disagreements() == [ROW]
+    assert "0.250" not in found.summary()
+    assert "the variants give different outputs" in found.summary()
+
+
+def test_each_launch_gets_its_own_estimate():
+    launches = [
+        {"position": n, "kernel": "conv", "tile": [], "nodes": [], "microseconds": time}
+        for n, time in ((1, 8.0), (0, 2.0))
+    ]
+    estimates = [{"estimate": 3.0}, {"estimate": 8.0}]
+    found = tables(
+        (ROW.profiling(), Outcome("passed", value={"launches": launches})),
+        (ROW.estimating(), Outcome("passed", value=estimates)),
+    )
+    assert "| 8.0 | 8.0 |\n| 0 | conv |  |  | 2.0 | 3.0 |" in found.launches()
+    assert "| net | 1 | 2 | 10.0 | 11.0 | 25% |" in found.profiles()
