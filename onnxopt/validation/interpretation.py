@@ -9,6 +9,7 @@ from typing import Any
 import numpy.typing as npt
 import onnxruntime as ort
 
+from onnxopt.custom_ops.devices.device import Device
 from onnxopt.custom_ops.devices.execution import PlanRun
 from onnxopt.custom_ops.devices.executors import open_device
 from onnxopt.custom_ops.ir.tensor import Array
@@ -35,21 +36,28 @@ def interpret(model: ModelSource | Model, feeds: Mapping[str, npt.ArrayLike]) ->
         regions = read_regions(loaded)
     if not regions:
         raise InvalidInputError("the model has no region of onnxopt's; `inspect` says why")
-    for region in regions:
-        if fault := wiring_fault(region):
-            raise InvalidInputError(f"region {label(region.node)!r} {fault}")
-    checked = _checked(loaded, feeds)
     with open_device("interpreter") as device:
-
-        def run_region(region: PackagedRegion, inputs: Sequence[Array]) -> list[Array]:
-            with PlanRun(region.plan, region.blobs, device, inputs) as run:
-                return run.run()
-
-        outputs = run_on(regions, checked, run_region, _plain_session)
-    return [outputs[value.name] for value in loaded.proto.graph.output]
+        return run_on(device, loaded, feeds, _plain_session)
 
 
 def run_on(
+    device: Device, model: Model, feeds: Mapping[str, npt.ArrayLike], stock: Stock
+) -> list[Array]:
+    """Return the outputs of an optimized model, whose plans run on `device`."""
+    regions = read_regions(model)
+    for region in regions:
+        if fault := wiring_fault(region):
+            raise InvalidInputError(f"region {label(region.node)!r} {fault}")
+
+    def run_region(region: PackagedRegion, inputs: Sequence[Array]) -> list[Array]:
+        with PlanRun(region.plan, region.blobs, device, inputs) as run:
+            return run.run()
+
+    outputs = run_regions(regions, _checked(model, feeds), run_region, stock)
+    return [outputs[value.name] for value in model.proto.graph.output]
+
+
+def run_regions(
     regions: Sequence[PackagedRegion], feeds: Mapping[str, Array], run: RunRegion, stock: Stock
 ) -> dict[str, Array]:
     """Return the outputs of the model that holds `regions`, which are wired as in the provider."""

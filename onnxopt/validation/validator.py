@@ -22,7 +22,7 @@ from onnxopt.validation import file_checks, sameness, stock
 from onnxopt.validation.declared import inputs_by_name
 from onnxopt.validation.end_to_end import EndToEnd
 from onnxopt.validation.inputs import Shapes, make_inputs
-from onnxopt.validation.interpretation import run_on
+from onnxopt.validation.interpretation import run_regions
 from onnxopt.validation.on_gpu import check_provider, run_provider
 from onnxopt.validation.reference import Original
 from onnxopt.validation.relowering import LOWERED_AGAIN, is_for_other_kernels, lower_again
@@ -273,7 +273,7 @@ def _run_plans(
     regions: Sequence[PackagedRegion], original: Original, checker: StepChecker
 ) -> Feeds:
     try:
-        return run_on(
+        return run_regions(
             regions,
             original.feeds,
             checker.run_whole,

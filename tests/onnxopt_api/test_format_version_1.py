@@ -56,8 +56,9 @@ def test_the_interpreter_lowers_it_again_and_says_so():
     assert_array_equal(found, onnxopt.interpret(onnxopt.optimize(FIXTURE, arch=()), FEEDS)[0])
 
 
-@standin.child(large_tiles=True)
-def test_the_provider_runs_its_plan():
+@standin.child(gpus=["sm_120"])
+def test_the_provider_runs_its_own_code():
+    """No cubin fits this card, so the driver is given the PTX."""
     assert_valid(FIXTURE, on_gpu=True)
     assert standin.count("cuGraphLaunch") > 0
 
