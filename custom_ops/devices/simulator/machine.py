@@ -18,7 +18,7 @@ from onnxopt.errors import InvalidInputError
 from onnxopt.support.progress import Progress, silent
 
 # A batch is large enough to hide Python's overhead, and small enough for the processor's cache.
-_BATCH_THREADS = 1 << 15
+_BATCH_THREADS = 1 << 14
 _BATCH_SHARED_BYTES = 8 << 20
 _MOST_THREADS, _MOST_SHARED_BYTES = 1024, 227 << 10  # of a block, on any GPU
 _SPARE_TURNS = 10_000  # beyond one for each byte that a kernel is given

@@ -1,18 +1,19 @@
 """Carry counts over from PTX, which the simulator runs, to SASS, which it cannot.
 
-The assembler may unroll a loop a few times, add a loop for the remainder, or unroll it away. What
-it cannot change is the work that the loop does, so parts of the two are matched by their work.
+The assembler may move a loop, unroll it and add a loop for the remainder, or unroll it away. It
+cannot change the work that the loop does, so parts of the two are matched by their work.
 """
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self
 
-_SPLIT_PENALTY = 1.0  # of taking two loops of SASS for one of PTX
+# How unlikely each thing is that the assembler may do to a loop, in the units of `_difference`.
+_REORDERED, _REMAINDER, _COPIED = 0.3, 0.5, 3.0
 _WORST_SKIP_MATCH = 2.5
+_BEAM = 32
 
 
 class Work(NamedTuple):
@@ -81,24 +82,37 @@ def _outermost(parts: Sequence[Part]) -> list[Part]:
     return [part for part in parts if not any(other.holds(part) for other in parts)]
 
 
+def _choose(loops: Sequence[Part], candidates: Sequence[Part]) -> tuple[Part, ...]:
+    """Return the likeliest origin of each loop of SASS, by a beam search."""
+
+    def cost(earlier: tuple[Part, ...], ptx: Part) -> float:
+        sass = loops[len(earlier)]
+        unrolling = _unrolling(sass.work, ptx.work)
+        total = _difference(sass.work, ptx.work, unrolling)
+        total += _REORDERED * sum(ptx.start < other.start for other in earlier)
+        if ptx in earlier:
+            previous = loops[len(earlier) - 1]
+            is_remainder = earlier[-1] == ptx and _unrolling(previous.work, ptx.work) > unrolling
+            total += _REMAINDER if is_remainder else _COPIED
+        return total
+
+    beam: list[tuple[float, tuple[Part, ...]]] = [(0, ())]
+    for _ in loops:
+        longer = [
+            (so_far + cost(choice, ptx), (*choice, ptx))
+            for so_far, choice in beam
+            for ptx in candidates
+        ]
+        beam = sorted(longer)[:_BEAM]
+    return beam[0][1]
+
+
 def _match_loops(loops: Sequence[Part], turns: Mapping[Part, float]) -> list[tuple[Part, float]]:
-    """Match the outermost loops in their order, and then those within each pair."""
-    outer, candidates = _outermost(loops), sorted(_outermost(list(turns)))
-    if not outer or not candidates:
+    """Match the outermost loops, and then those within each pair."""
+    outer, candidates = _outermost(loops), _outermost(list(turns))
+    if not candidates:
         return []
-    differences = {
-        (sass, ptx): _difference(sass.work, ptx.work, _unrolling(sass.work, ptx.work))
-        for sass in outer
-        for ptx in candidates
-    }
-
-    def cost(choice: tuple[Part, ...]) -> float:
-        repeats = len(choice) - len(set(choice))
-        return sum(map(differences.__getitem__, zip(outer, choice, strict=True))) + (
-            _SPLIT_PENALTY * repeats
-        )
-
-    choice = min(itertools.combinations_with_replacement(candidates, len(outer)), key=cost)
+    choice = _choose(outer, candidates)
     factors = []
     for ptx in dict.fromkeys(choice):
         pieces = [sass for sass, chosen in zip(outer, choice, strict=True) if chosen == ptx]

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import collections
 import itertools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -93,22 +94,9 @@ def _summary(code: PortableCode, recorder: _Recorder, row: int, share: float) ->
     for loop in code.loops:
         inside = range(loop.start, loop.stop)
         entries = sum(n for (a, b), n in moves.items() if a not in inside and b in inside)
-        turns[loop] = visits[loop.start] / entries if entries else 1
+        turns[loop] = visits[loop.start] / entries if entries else 0
 
-    def share_that_runs(place: int) -> float:
-        passes = float(recorder.shape[1])
-        for loop, count in turns.items():
-            if loop.start <= place < loop.stop:
-                passes *= count
-        return round(visits[place] / passes, 6) if passes else 1
-
-    shares, stretches = {}, code.program.stretches
-    for runs, places in itertools.groupby(stretches, share_that_runs):
-        starts = list(places)
-        part = Part.of(code.work, starts[0], stretches[starts[-1]].end)
-        if runs < 1 and any(part.work[:-1]):  # with no work to know it by, it is charged in full
-            shares[part] = runs
-
+    stretches = code.program.stretches
     operations = sum(
         visits[start] * sum(work.operations for work in code.work[start : stretch.end])
         for start, stretch in stretches.items()
@@ -116,4 +104,34 @@ def _summary(code: PortableCode, recorder: _Recorder, row: int, share: float) ->
     traffic = count_traffic(
         code, recorder.global_accesses, recorder.shared_accesses, row, recorder.shape[1]
     )
-    return Sample(share, turns, shares, operations, traffic)
+    return Sample(
+        share, turns, _shares(code, visits, turns, recorder.shape[1]), operations, traffic
+    )
+
+
+def _shares(
+    code: PortableCode, visits: Mapping[int, int], turns: Mapping[Part, float], warps: int
+) -> dict[Part, float]:
+    """Return the parts that a branch sometimes passes over, with how often they run."""
+
+    def loops_around(place: int) -> list[Part]:
+        return [loop for loop in turns if loop.start <= place < loop.stop]
+
+    def share_that_runs(place: int) -> float:
+        passes = warps * math.prod(turns[loop] or 1 for loop in loops_around(place))
+        return round(visits[place] / passes, 6)
+
+    shares, stretches = {}, code.program.stretches
+    for share, places in itertools.groupby(stretches, share_that_runs):
+        if share >= 1:
+            continue
+        starts = list(places)
+        part = Part.of(code.work, starts[0], stretches[starts[-1]].end)
+        # A loop that never runs already has no turns. Other code is known by its work.
+        is_recognizable = any(
+            any(code.work[place][:-1]) and all(turns[loop] for loop in loops_around(place))
+            for place in range(part.start, part.stop)
+        )
+        if is_recognizable:
+            shares[part] = share
+    return shares
