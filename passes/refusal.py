@@ -1,24 +1,59 @@
 """Why a node stays on the stock runtime."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator
 
-UNREADABLE = "its inputs or attributes are not what onnxopt expects"
+import numpy as np
+
+INTERNAL_ERROR = "internal error"
+_BUGS = (
+    ArithmeticError, AssertionError, AttributeError, LookupError, NameError, RuntimeError,
+    TypeError, ValueError,
+)  # fmt: skip
 
 
 class Refusal(Exception):
     """Raised by a pass that will not take a node. `reason` completes "It stays because ..."."""
 
     def __init__(self, reason: str, *, advice: str = "", malformed: bool = False) -> None:
-        """`advice` says what to change. `malformed` marks a node that breaks ONNX's rules."""
+        """`advice` says what to change. `malformed` marks a node that seems to break ONNX's rules.
+
+        Whether it does is for the stock runtime to say: see `trial_run`.
+        """
         super().__init__(reason)
         self.reason, self.advice, self.malformed = reason, advice, malformed
 
 
+class InternalError(Refusal):
+    """A bug of ours, which costs the user one node's speed and nothing more."""
+
+
+class InternalErrorWarning(UserWarning):
+    """Comes with every `InternalError`. The tests make it an error."""
+
+
+class SavedByOptimizer(Refusal):
+    """The refusal of a node that only ONNX Runtime's own optimizer writes."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "ONNX Runtime's optimizer wrote it, for the kernels of one CPU",
+            advice="Use the model from before ONNX Runtime's optimizer saved it.",
+        )
+
+
 @contextlib.contextmanager
 def reading_a_node() -> Iterator[None]:
-    """Refuse a node on which a rule stumbles, so that one odd node cannot stop a whole model."""
+    """Keep a bug in the work on one node from stopping a whole model.
+
+    That work repeats the stock kernels' float arithmetic, which overflows in silence.
+    """
     try:
-        yield
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-        raise Refusal(f"{UNREADABLE} ({error})", malformed=True) from error
+        with np.errstate(all="ignore"):
+            yield
+    except _BUGS as error:
+        reason = f"{INTERNAL_ERROR} ({type(error).__name__}: {error})"
+        warnings.warn(f"onnxopt left a node out: {reason}", InternalErrorWarning, stacklevel=3)
+        advice = "Please report the internal error, with the model if you can."
+        raise InternalError(reason, advice=advice) from error

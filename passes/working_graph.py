@@ -16,11 +16,13 @@ import onnx_ir as ir
 
 from onnxopt.custom_ops.ir.ops import SourceNode
 from onnxopt.custom_ops.ir.tensor import Array
-from onnxopt.models.graph_index import GraphIndex, label, subgraphs
+from onnxopt.models.graph_index import GraphIndex, label
 from onnxopt.passes.constants import Constants
 from onnxopt.passes.graph_text import graph_text
 from onnxopt.passes.manager import Property
 from onnxopt.passes.refusal import Refusal
+from onnxopt.passes.schemas import schema_violation
+from onnxopt.passes.stock_layouts import StockLayouts
 
 OURS = "ai.onnxopt.normal"
 """The domain of the normal form's operators, which never reach a file."""
@@ -47,9 +49,7 @@ class WorkingGraph:
         self.opsets = {"": 13}  # for a model that has only operators of com.microsoft
         self.opsets.update((_domain(entry.domain), entry.version) for entry in proto.opset_import)
         self.input_types = {x.name: x.type.tensor_type.elem_type for x in proto.graph.input}
-        self._schemas = onnx.checker.C.CheckerContext()
-        self._schemas.ir_version = max(proto.ir_version, 3)
-        self._schemas.opset_imports = self.opsets
+        self.layouts = StockLayouts(index)
         self._names: dict[str | None, str] = {}
         self._values: dict[str, ir.Value] = {}
         self._skipped: dict[str, tuple[SourceNode, ...]] = {}  # Identity nodes, for their readers
@@ -92,7 +92,7 @@ class WorkingGraph:
         if (domain, node.op_type) == ("", "Constant"):
             return
         inputs = [self._value(name) if name else None for name in node.input]
-        refusal = self._schema_violation(node)
+        refusal = schema_violation(node, self.opsets)
         sources = tuple(source for name in reads for source in self._skipped.pop(name, ()))
         if not all(name in self.constants for name in node.output):
             sources += (SourceNode(position, label(node), node.op_type),)
@@ -115,16 +115,6 @@ class WorkingGraph:
             mirrored.domain = _INVALID
             mirrored.meta["refusal"] = refusal
         self.graph.append(mirrored)
-
-    def _schema_violation(self, node: onnx.NodeProto) -> Refusal | None:
-        if node.domain or any(subgraphs(node)) or not onnx.defs.has(node.op_type):
-            return None
-        try:
-            onnx.checker.check_node(node, self._schemas)
-        except onnx.checker.ValidationError as error:
-            first_line = str(error).partition("\n")[0]
-            return Refusal(f"it breaks its operator's schema: {first_line}", malformed=True)
-        return None
 
     def _value(self, name: str) -> ir.Value:
         if name not in self._values:
@@ -167,6 +157,14 @@ def operand(node: ir.Node, position: int) -> ir.Value | None:
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
     """Return the value of an attribute."""
     return node.attributes[name].value if name in node.attributes else default
+
+
+def permutation(transpose: ir.Node, rank: int) -> list[int]:
+    """Return the order of a Transpose whose input has this rank."""
+    order = list(attribute(transpose, "perm", range(rank)[::-1]))
+    if sorted(order) != list(range(rank)):
+        raise Refusal(f"its perm {order} does not fit an input of rank {rank}", malformed=True)
+    return order
 
 
 def is_op(node: ir.Node | None, domain: str, *op_types: str) -> bool:

@@ -1,9 +1,9 @@
-"""Try a malformed node on the stock runtime, in another process, since it may crash there."""
+"""Ask the stock runtime whether a node that seems malformed is, in a process that it may crash."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import onnx
@@ -11,6 +11,7 @@ import onnx
 from onnxopt.custom_ops.ir.tensor import Array
 from onnxopt.errors import InvalidInputError, OnnxOptError
 from onnxopt.models.graph_index import GraphIndex, label
+from onnxopt.models.model_files import fits_one_file
 from onnxopt.passes import stock
 from onnxopt.passes.constants import is_pure
 from onnxopt.passes.refusal import Refusal
@@ -21,37 +22,43 @@ _EXTENT = 32  # of an open dimension
 
 
 def reject_what_cannot_run(values: Values, reasons: Mapping[int, Refusal]) -> None:
-    """A node that breaks ONNX's rules may stay, but only if the stock runtime can run it."""
+    """Raise the error for the first malformed node that a default session refuses too.
+
+    The session must refuse both the node alone and the model, whose optimizer may mend or drop it.
+    """
     index = values.graph.index
-    malformed = [(index.nodes[i], reason) for i, reason in reasons.items() if reason.malformed]
-    if not malformed:
+    suspects = [(index.nodes[i], reason) for i, reason in reasons.items() if reason.malformed]
+    if not suspects:
         return
     with contextlib.closing(Worker(__name__, ONE_THREAD)) as worker:
-        for node, reason in malformed:
-            feeds = _zeros_for(values, node)
-            if feeds is not None and not _runs(worker, index, feeds, node.output[0]):
-                raise InvalidInputError(
-                    f"node {label(node)!r} ({node.op_type}) is not valid: {reason.reason}"
-                )
+        for node, reason in suspects:
+            if _fails_alone(worker, values, node) and _model_fails(worker, values):
+                message = f"node {label(node)!r} ({node.op_type}) is not valid: {reason.reason}"
+                raise InvalidInputError(". ".join(filter(None, [message, reason.advice])))
 
 
-def _runs(worker: Worker, index: GraphIndex, feeds: Mapping[str, Array], name: str) -> bool:
-    try:
-        worker.call("run", index.extract_for(feeds, [name]).SerializeToString(), feeds)
-    except OnnxOptError:
-        return False
-    return True
-
-
-def _zeros_for(values: Values, node: onnx.NodeProto) -> dict[str, Array] | None:
-    """Return inputs on which to try a node, or None if a failure would prove nothing."""
-    index = values.graph.index
-    part = index.between(values.named, node.output[:1])
+def _fails_alone(worker: Worker, values: Values, node: onnx.NodeProto) -> bool:
+    index, outputs = values.graph.index, [name for name in node.output if name]
+    part = index.between(values.named.keys() - outputs, outputs)
     if not all(is_pure(index.nodes[position]) for position in part):
-        return None
+        return False  # a failure would prove nothing
+    feeds = _zeros(values, index.free_names(part))
+    return feeds is not None and _fails(worker, index, feeds, outputs)
+
+
+def _model_fails(worker: Worker, values: Values) -> bool:
+    index = values.graph.index
+    feeds = _zeros(values, (value.name for value in index.model.proto.graph.input))
+    if feeds is None or not fits_one_file(index.model):
+        return True  # it cannot be tried, so the node's own failure decides
+    return _fails(worker, index, feeds, list(values.graph.outputs))
+
+
+def _zeros(values: Values, names: Iterable[str]) -> dict[str, Array] | None:
+    """Return data for the tensors that are not stored, or None if a type is unknown."""
     feeds = {}
-    for name in index.free_names(part):
-        if name not in index.stored:
+    for name in names:
+        if name not in values.graph.index.stored:
             try:
                 tensor = values.by_name(name)
             except Refusal:
@@ -61,9 +68,21 @@ def _zeros_for(values: Values, node: onnx.NodeProto) -> dict[str, Array] | None:
     return feeds
 
 
+def _fails(
+    worker: Worker, index: GraphIndex, feeds: Mapping[str, Array], wanted: Sequence[str]
+) -> bool:
+    part = index.extract_for(feeds, wanted)
+    needed = {value.name: feeds[value.name] for value in part.graph.input}
+    try:
+        worker.call("run", part.SerializeToString(), needed)
+    except OnnxOptError:
+        return True
+    return False
+
+
 class _Runtime:
     def run(self, model: bytes, feeds: Mapping[str, Array]) -> None:
-        stock.session(model, fused=False).run(None, feeds)
+        stock.default_session(model).run(None, feeds)
 
 
 if __name__ == "__main__":

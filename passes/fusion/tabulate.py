@@ -33,7 +33,7 @@ def _tabulate(op: FusedOp, index: GraphIndex) -> FusedOp:
             continue
         for source in sources[stage.output] if stage.output.dtype in BYTES else ():
             if (table := _table(op.stages, source, stage.output, index)) is not None:
-                stage = Stage(stage.output, _lookup(table, source))
+                stage = Stage(stage.output, _lookup(table, source), exact=True)
                 break
         needed.update(load.tensor for load in stage.loads)
         stages.append(stage)

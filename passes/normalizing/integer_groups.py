@@ -25,8 +25,8 @@ from onnxopt.passes.normalizing.normal_form import (
     quantization_of,
 )
 from onnxopt.passes.normalizing.spell_as_qdq import ONE_SPELLING
-from onnxopt.passes.normalizing.weights import quantized_constant, read_bias
-from onnxopt.passes.refusal import Refusal, reading_a_node
+from onnxopt.passes.normalizing.weights import VIEWS, quantized_constant, read_bias
+from onnxopt.passes.refusal import InternalError, Refusal, reading_a_node
 from onnxopt.passes.working_graph import (
     ALL_READ,
     OURS,
@@ -76,13 +76,14 @@ class _Rule(RewriteRuleClassBase):
 
     def check(self, context: Any, inner: ir.Value, **_: Any) -> MatchResult:
         self.root, self.inner = context.root, _node_of(inner)
-        if len(self.inner.outputs) != 1 or self.graph.is_constant(inner):
-            return MatchResult().fail("it has several outputs, or is a constant")
+        if self.graph.is_constant(inner) or any("refusal" in node.meta for node in context.nodes):
+            return MatchResult().fail("it is a constant, or stays on the stock runtime")
         try:
             with reading_a_node():
                 self.require()
         except Refusal as refusal:
-            self.inner.meta["no group"] = refusal
+            is_bug = isinstance(refusal, InternalError)
+            self.inner.meta["refusal" if is_bug else "no group"] = refusal
             return MatchResult().fail(refusal.reason)
         return MatchResult()
 
@@ -201,6 +202,11 @@ class _RoundTrip(_Rule):
     def pattern(self, op: Any, x: Any) -> Any:
         return self._operator(op, x, OURS)
 
+    def check(self, context: Any, inner: ir.Value, **bindings: Any) -> MatchResult:
+        if not dequantized(bindings["x"]):  # the usual case, which deserves no remark
+            return MatchResult().fail("it quantizes floats")
+        return super().check(context, inner)
+
     def require(self) -> None:
         self.integers, before = _per_tensor_source(self.inner.inputs[0])
         # Far from float's limits, the two roundings stay within a fraction of a step.
@@ -278,6 +284,8 @@ def _per_tensor_output(quantize: ir.Node) -> Quantization:
 def _refusal_before(value: ir.Value | None, reason: str) -> Refusal:
     """A DequantizeLinear that could not be read tells more than that it is missing."""
     node = value.producer() if value else None
+    while node and is_op(node, "", *VIEWS) and (viewed := node.inputs[0]):
+        node = viewed.producer()
     if node and node.op_type == "DequantizeLinear" and "refusal" in node.meta:
         refusal: Refusal = node.meta["refusal"]
         return Refusal(f"of its DequantizeLinear: {refusal.reason}", advice=refusal.advice)

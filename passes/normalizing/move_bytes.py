@@ -17,7 +17,7 @@ from onnxopt.passes.normalizing.normal_form import (
     quantization_of,
 )
 from onnxopt.passes.normalizing.spell_as_qdq import ONE_SPELLING
-from onnxopt.passes.refusal import Refusal, reading_a_node
+from onnxopt.passes.refusal import Refusal
 from onnxopt.passes.working_graph import ALL_READ, OURS, WorkingGraph, attribute, inherit, is_op
 
 _READ_ALL = (
@@ -60,6 +60,8 @@ def _raise(graph: WorkingGraph) -> None:
         count, fill = _data_inputs(graph, before)
         if not count or (before.op_type in _READ_PART and _is_shared(before.inputs[0])):
             continue
+        if before.op_type == "ReduceMax" and not _is_a_number(before.inputs[0]):
+            continue  # a NaN may be its result, whereas the lowest byte never wins
         raised = [quantization_node("Quantize", v, quantization) for v in before.inputs[:count]]
         moved = _on_bytes(before, [n.outputs[0] for n in raised], int(quantization.quantize(fill)))
         if count == 1:
@@ -80,6 +82,12 @@ raise_quantize = Pass(
 
 def _commutes(quantization: Quantization) -> bool:
     return quantization.may_be_bytes and quantization.is_per_tensor and bool(quantization.scale > 0)
+
+
+def _is_a_number(value: ir.Value | None) -> bool:
+    """Tell whether a value is computed from bytes alone, and so is never NaN."""
+    node = value.producer() if value else None
+    return node is not None and node.domain == OURS
 
 
 def _is_shared(value: ir.Value | None) -> bool:
@@ -103,10 +111,12 @@ def _data_inputs(graph: WorkingGraph, node: ir.Node) -> tuple[int, float]:
         return 0, 0
     if node.op_type == "Pad":
         try:
-            with reading_a_node():
-                fill = graph.constant(node, 2, "value")
-                return 1, attribute(node, "value", 0.0) if fill is None else float(fill.item())
+            fill = graph.constant(node, 2, "value")
         except Refusal:
             return 0, 0
-    has_indices = node.op_type == "MaxPool" and len(node.outputs) > 1
-    return len(node.inputs) if node.op_type == "Concat" else int(not has_indices), 0
+        if fill is None:
+            return 1, attribute(node, "value", 0.0)
+        return (1, float(fill.item())) if fill.size == 1 and fill.dtype.kind == "f" else (0, 0)
+    if node.op_type == "MaxPool" and len(node.outputs) > 1:  # equal bytes would change its indices
+        return 0, 0
+    return len(node.inputs) if node.op_type == "Concat" else 1, 0

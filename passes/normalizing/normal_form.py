@@ -54,20 +54,27 @@ class Quantization:
 
     def same_as(self, other: Quantization) -> bool:
         """Tell whether both have one scale, and read the same integers as the same floats."""
-        a, b = ((q.integer_type, q.float_type, q.scale, q.zero_point) for q in (self, other))
-        return self.is_per_tensor and other.is_per_tensor and a == b
+        if not (self.is_per_tensor and other.is_per_tensor):
+            return False
+        same_types = (self.integer_type, self.float_type) == (other.integer_type, other.float_type)
+        return same_types and bool(
+            self.scale == other.scale and self.zero_point == other.zero_point
+        )
 
     def quantize(self, numbers: Array | float) -> Array:
         """Return what QuantizeLinear makes of floats, given one scale."""
         limits: Any = np.iinfo(self.integer_type or UINT8)
-        with np.errstate(over="ignore"):
+        with np.errstate(all="ignore"):
             steps = np.rint(np.asarray(numbers, FLOAT32) / self.scale) + self.zero_point
         return np.asarray(np.fmin(np.fmax(steps, limits.min), limits.max), limits.dtype)
 
     def dequantize(self, integers: Array) -> Array:
         """Return what DequantizeLinear makes of integers, in float32."""
         scale, zero_point = self.along(integers.ndim)
-        return np.asarray((integers.astype(np.int64) - zero_point).astype(FLOAT32) * scale)
+        if {scale.size, zero_point.size} - {1, *integers.shape[self.axis :][:1]}:
+            raise Refusal("its scales do not match their axis", malformed=True)
+        with np.errstate(all="ignore"):
+            return np.asarray((integers.astype(np.int64) - zero_point).astype(FLOAT32) * scale)
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,6 +83,7 @@ class QuantizedConstant:
 
     values: Array
     quantization: Quantization
+    is_viewed: bool = False  # through a Transpose or the like, which ORT's fusion does not pass
 
     def __str__(self) -> str:
         return f"{_shape_text(self.values)}{self.quantization}"

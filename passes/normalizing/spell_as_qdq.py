@@ -24,7 +24,7 @@ from onnxopt.passes.normalizing.normal_form import (
     quantization_of,
     read_quantization,
 )
-from onnxopt.passes.refusal import Refusal, reading_a_node
+from onnxopt.passes.refusal import Refusal, SavedByOptimizer, reading_a_node
 from onnxopt.passes.working_graph import OURS, WorkingGraph, attribute, inherit, is_op, operand
 
 
@@ -59,7 +59,8 @@ spell_as_qdq = Pass("spell_as_qdq", _spell, ensures=(ONE_SPELLING,))
 
 def _read_input(graph: WorkingGraph, node: ir.Node, position: int, axis: int = 1) -> Quantization:
     """Read the quantization of an input. With no zero point, its source may tell its type."""
-    quantization, x = read_quantization(graph, node, position + 1, axis), node.inputs[position]
+    quantization = read_quantization(graph, node, position + 1, axis)
+    x = node.inputs[position]
     if quantization.integer_type is not None or x is None:
         return quantization
     source = x.producer()
@@ -88,8 +89,10 @@ def _group(
     node: ir.Node, inputs: Sequence[tuple[int, Quantization]], output: Quantization | None
 ) -> list[ir.Node]:
     """Return the group of `node`, given the position and the quantization of each input."""
+    if not inputs or not all(node.inputs[position] for position, _ in inputs):
+        raise Refusal("it lacks an input", malformed=True)
     if attribute(node, "channels_last", 0):
-        raise Refusal("it has channels_last set")
+        raise SavedByOptimizer()
     for quantization in (inputs[0][1], output):
         if quantization and not quantization.is_per_tensor:
             raise Refusal("its input or output has more than one scale", malformed=True)

@@ -10,36 +10,31 @@ import onnx_ir as ir
 from onnxopt.custom_ops.ir.tensor import Array
 from onnxopt.passes.normalizing.normal_form import QuantizedConstant, dequantized
 from onnxopt.passes.refusal import Refusal
-from onnxopt.passes.working_graph import WorkingGraph, attribute, is_op
+from onnxopt.passes.working_graph import WorkingGraph, is_op, permutation
+
+VIEWS = ("Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 
 
 def quantized_constant(
     graph: WorkingGraph, value: ir.Value | None, what: str
 ) -> QuantizedConstant | None:
     """Return the integers that a constant is dequantized from, or None if it is not."""
+    if source := dequantized(value):
+        return QuantizedConstant(graph.constants.value(graph.name(source[0]), what), source[1])
     node = value.producer() if value else None
-    if node and is_op(node, "", "Transpose"):
-        if not (before := quantized_constant(graph, node.inputs[0], what)):
-            return None
-        rank = before.values.ndim
-        order = list(attribute(node, "perm", range(rank)[::-1]))
-        axis = order.index(before.quantization.axis % rank)
-        values = before.values.transpose(order)
-        return QuantizedConstant(values, replace(before.quantization, axis=axis))
-    if value and node and is_op(node, "", "Reshape", "Flatten", "Squeeze", "Unsqueeze"):
-        if not (before := quantized_constant(graph, node.inputs[0], what)):
-            return None
-        shape, quantization = (
-            graph.constants.value(graph.name(value), what).shape,
-            before.quantization,
-        )
-        if not quantization.is_per_tensor:
-            quantization = replace(quantization, axis=_same_axis(before, shape))
-        return QuantizedConstant(before.values.reshape(shape), quantization)
-    source = dequantized(value)
-    if not source:
+    if not (value and node and is_op(node, "", *VIEWS)):
         return None
-    return QuantizedConstant(graph.constants.value(graph.name(source[0]), what), source[1])
+    if not (before := quantized_constant(graph, node.inputs[0], what)):
+        return None
+    axis, rank = before.quantization.axis, before.values.ndim
+    if node.op_type == "Transpose":
+        order = permutation(node, rank)
+        values = before.values.transpose(order)
+        axis = order.index(axis % rank) if rank else axis
+    else:
+        values = before.values.reshape(graph.constants.value(graph.name(value), what).shape)
+        axis = axis if before.quantization.is_per_tensor else _same_axis(before, values.shape)
+    return QuantizedConstant(values, replace(before.quantization, axis=axis), is_viewed=True)
 
 
 def _same_axis(constant: QuantizedConstant, shape: tuple[int, ...]) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,6 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from onnxopt.custom_ops.ir.expressions import Expr, Operand, apply, as_expr, clip, where
+from onnxopt.custom_ops.ir.sizes import product
 from onnxopt.custom_ops.ir.tensor import (
     BOOL,
     BYTES,
@@ -20,6 +22,7 @@ from onnxopt.custom_ops.ir.tensor import (
     FLOATS,
     INDICES,
     INT8,
+    INT32,
     INT64,
     DType,
     Tensor,
@@ -121,6 +124,15 @@ _LOGIC = {name: _instruction(name.lower()) for name in ("And", "Or", "Xor", "Not
 _NUMBERS = (*BYTES, *INDICES, *FLOATS)
 
 
+def _require_arguments(
+    function: Callable[..., Expr], inputs: list[Tensor], attributes: dict[str, object]
+) -> None:
+    try:
+        inspect.signature(function).bind(*inputs, **attributes)
+    except TypeError:
+        raise Refusal("it has inputs or attributes that onnxopt does not know") from None
+
+
 def _function(
     function: Callable[..., Expr], dtypes: tuple[DType, ...], result: DType | None = None
 ) -> Translator:
@@ -129,12 +141,11 @@ def _function(
         if len({x.dtype for x in inputs}) > 1:
             raise Refusal("its inputs differ in type", malformed=True)
         attributes = {name: site.attribute(name) for name in site.node.attributes}
-        try:
-            expression = function(*map(as_expr, inputs), **attributes)
-        except TypeError:
-            raise Refusal("it has inputs or attributes that onnxopt does not know") from None
+        _require_arguments(function, inputs, attributes)
+        expression = function(*map(as_expr, inputs), **attributes)
         shape = site.broadcast(*(x.shape for x in inputs))
-        return site.emit(expression, result or inputs[0].dtype, shape)
+        exact = site.node.op_type in _ORDER_FUNCTIONS
+        return site.emit(expression, result or inputs[0].dtype, shape, exact=exact)
 
     return translate
 
@@ -147,13 +158,14 @@ def _clip(site: Site) -> Tensor:
         bounds[0] = zero
     elif x.dtype in FLOATS:  # an omitted bound is the type's limit, which infinity passes
         largest = float(np.finfo(x.dtype).max)
-        bounds = [b if b is not None else s * largest for b, s in zip(bounds, (-1, 1), strict=True)]
+        bounds = [site.attribute("min", -largest), site.attribute("max", largest)]
     for position in (1, 2):
         if site.has_input(position):
             bound = bounds[position - 1] = site.input(position, [x.dtype])
-            site.require(-len(set(bound.shape) - {1}), "a bound is not one number")
-            site.require(x.rank - bound.rank if bound.data is None else 0, "a bound has axes")
-    return site.emit(clip(x, *bounds), x.dtype, x.shape)
+            site.require_equal(product(bound.shape), 1, "a bound is not one number")
+            if bound.data is None and bound.rank > x.rank:
+                raise Refusal("a bound has more axes than its input")
+    return site.emit(clip(x, *bounds), x.dtype, x.shape, exact=True)
 
 
 def _where(site: Site) -> Tensor:
@@ -179,7 +191,8 @@ def _batch_normalization(site: Site) -> Tensor:
     scale, bias, mean, variance = (
         np.asarray(p, FLOAT32).reshape(-1, *[1] * (x.rank - 2)) for p in parameters
     )
-    site.require_equal(x.shape[1], len(scale), "its parameters do not match the channels")
+    for parameter in (scale, bias, mean, variance):
+        site.require_equal(x.shape[1], len(parameter), "its parameters do not match the channels")
     gain = 1 / np.sqrt(variance + np.float32(site.attribute("epsilon", 1e-5))) * scale
     return site.emit(as_expr(x) * gain + (bias - mean * gain), x.dtype, x.shape)
 
@@ -191,12 +204,22 @@ def rounded(x: Expr, dtype: DType) -> Expr:
 
 def _identity(site: Site) -> Tensor:
     x = site.input(0, DTYPES)
-    if site.node.op_type == "Dropout" and (training := site.constant(2, "mode")) and training.any():
+    training = site.constant(2, "mode") if site.node.op_type == "Dropout" else None
+    if training is not None and training.any():
         raise Refusal("it is in training mode")
-    y = site.emit(as_expr(x), x.dtype, x.shape, role="copy")
+    y = site.emit(as_expr(x), x.dtype, x.shape, role="copy", exact=True)
     if padding := site.values.paddings.get(x):
         site.values.paddings[y] = replace(padding, nodes=(*padding.nodes, *site.source_nodes))
     return y
+
+
+def _to_integer(value: Expr, source: DType, target: DType) -> Expr:
+    """On x86 a NaN, or a float that does not fit, gives the lowest integer. A GPU saturates."""
+    instruction = "to_long" if target == INT64 else "to_int"
+    if source not in FLOATS:
+        return apply(instruction, value)
+    value, lowest = rounded(value, source), float(np.iinfo(target).min)
+    return apply(instruction, where(apply("abs", value) < -lowest, value, lowest))
 
 
 def _cast(site: Site) -> Tensor:
@@ -214,9 +237,9 @@ def _cast(site: Site) -> Tensor:
     elif target in FLOATS:
         value = rounded(rounded(apply("to_float", value), x.dtype), target)
     else:
-        value = apply("to_long" if target == INT64 else "to_int", rounded(value, x.dtype))
+        value = _to_integer(value, x.dtype, INT64 if target == INT64 else INT32)
         if target in BYTES:
-            shift = 128 * (target == INT8)
+            shift = 128 if target == INT8 else 0
             value = ((value + shift) & 255) - shift
     return site.emit(value, target, x.shape)
 

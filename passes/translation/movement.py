@@ -13,6 +13,7 @@ from onnxopt.custom_ops.ir.sizes import (
     Shape,
     ceil_div,
     is_nonnegative,
+    is_positive,
     maximum,
     minimum,
     product,
@@ -20,8 +21,10 @@ from onnxopt.custom_ops.ir.sizes import (
 from onnxopt.custom_ops.ir.tensor import Tensor
 from onnxopt.passes.refusal import Refusal
 from onnxopt.passes.translation.site import Site, Translator, checked_axis
+from onnxopt.passes.working_graph import permutation
 
 _ENDLESS = 2**31 - 1  # exporters write "to the end" as this or more
+_LARGEST_INTEGERS = (2**31 - 1, 2**63 - 1)
 
 
 def reshaped(site: Site, shape: Shape) -> list[Dim]:
@@ -41,7 +44,8 @@ def reshaped(site: Site, shape: Shape) -> list[Dim]:
         return [1 if axis in added else next(rest) for axis in range(rank)]
     if not axes and not all(isinstance(extent, int) for extent in shape):
         raise Refusal("the rank of its output depends on the input's shape")
-    dropped = {checked_axis(a, rank) for a in axes or [a for a in range(rank) if shape[a] == 1]}
+    ones = [axis for axis, extent in enumerate(shape) if extent == 1]
+    dropped = {checked_axis(axis, rank) for axis in axes or ones}
     for axis in dropped:
         site.require_equal(shape[axis], 1, "an axis that it drops is not of size 1")
     return [extent for axis, extent in enumerate(shape) if axis not in dropped]
@@ -49,16 +53,22 @@ def reshaped(site: Site, shape: Shape) -> list[Dim]:
 
 def _reshape_target(site: Site, shape: Shape) -> list[Dim]:
     target = site.sizes(1, "shape") or []
+    zero_copies = not site.attribute("allowzero", 0)
     message = "its input does not have as many elements as its shape asks for"
     for axis, extent in enumerate(target):
-        if extent == 0 and not site.attribute("allowzero", 0):
+        if extent == 0 and zero_copies:
             target[axis] = shape[checked_axis(axis, len(shape))]
         elif extent != -1:
             site.require(extent, "its shape has a negative size")
-    site.require(1 - target.count(-1), "its shape has more than one -1")
+            varies = not isinstance(extent, int)
+            if zero_copies and varies and axis < len(shape) and extent != shape[axis]:
+                # To follow that in every run would hide from later nodes which sizes are equal.
+                copies = "a size in its shape is 0 in this run, which would mean the input's size"
+                site.require(extent - is_positive(shape[axis]), copies)
+    site.require_that(target.count(-1) <= 1, "its shape has more than one -1")
     if -1 in target:
         others = product(extent for extent in target if extent != -1)
-        site.require(others - 1 if isinstance(others, int) else 0, message)
+        site.require_that(others != 0, message)
         target[target.index(-1)] = product(shape) // others
     site.require_equal(product(target), product(shape), message)
     return target
@@ -72,9 +82,7 @@ def _reshape(site: Site) -> Tensor:
 def _transpose(site: Site) -> Tensor:
     given = site.attribute("perm")
     x = site.input(0, None, None if given is None else len(given))
-    order = list(range(x.rank)[::-1] if given is None else given)
-    if sorted(order) != list(range(x.rank)):
-        raise Refusal(f"its perm {order} does not fit an input of rank {x.rank}", malformed=True)
+    order = permutation(site.node, x.rank)
     y = site.transpose(x, order)
     if padding := site.values.paddings.get(x):
         before, after = (tuple(pads[i] for i in order) for pads in (padding.before, padding.after))
@@ -83,14 +91,30 @@ def _transpose(site: Site) -> Tensor:
     return y
 
 
-def _slice_bound(site: Site, bound: Dim, extent: Dim, low: int, high: Dim) -> Dim:
-    if not isinstance(bound, int):
-        site.require(bound, "a bound that follows from the input's shape is negative")
-    elif abs(bound) >= _ENDLESS:
-        return high if bound > 0 else low
-    elif bound < 0:
-        return maximum(bound + extent, low)
-    return minimum(bound, high)
+def _slice_bound(bound: Dim, extent: Dim, low: int, high: Dim) -> Dim:
+    """Count a negative bound from the end, and limit it. On an empty axis `high` wins."""
+    if isinstance(bound, int) and abs(bound) >= _ENDLESS:
+        return high if bound > 0 else minimum(low, high)
+    if is_nonnegative(bound):
+        return minimum(bound, high)
+    place = bound + extent * is_positive(-bound)
+    if is_nonnegative(place - high):
+        return high
+    is_below = is_nonnegative(high - place) and is_nonnegative(high - low)
+    return maximum(place, low) if is_below else minimum(maximum(place, low), high)
+
+
+def _slice_axis(extent: Dim, start: Dim, end: Dim, step: int) -> tuple[Dim, Dim]:
+    """Return the first index that a Slice takes from an axis, and how many it takes."""
+    if step > 0:
+        first = _slice_bound(start, extent, 0, extent)
+        length = _slice_bound(end, extent, 0, extent) - first
+    else:
+        first = _slice_bound(start, extent, 0, extent - 1)
+        # To ORT the largest integers mean "to the end" in either direction.
+        last = -1 if end in _LARGEST_INTEGERS else _slice_bound(end, extent, -1, extent - 1)
+        length = first - last
+    return maximum(first, 0), ceil_div(maximum(length, 0), abs(step))
 
 
 def sliced(site: Site, shape: Shape) -> tuple[ops.Slice, list[Dim]]:
@@ -100,18 +124,15 @@ def sliced(site: Site, shape: Shape) -> tuple[ops.Slice, list[Dim]]:
     steps = site.integers(4, "steps") or [1] * len(starts)
     if len({len(starts), len(ends), len(axes), len(steps)}) > 1 or 0 in steps:
         raise Refusal("its starts, ends, axes and steps do not agree", malformed=True)
+    axes = [checked_axis(axis, len(shape)) for axis in axes]
+    site.require_that(len(set(axes)) == len(axes), "it repeats an axis")
     firsts: list[Dim] = [0] * len(shape)
     strides, counts = [1] * len(shape), list(shape)
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        axis = checked_axis(axis, len(shape))
-        extent, back = shape[axis], int(step < 0)
-        first = _slice_bound(site, start, extent, 0, extent - back)
-        length = (_slice_bound(site, end, extent, -back, extent - back) - first) * (1 - 2 * back)
-        length = length if is_nonnegative(length) else maximum(length, 0)
         step = max(-_ENDLESS, min(step, _ENDLESS))
-        counts[axis] = ceil_div(length, abs(step))
+        first, counts[axis] = _slice_axis(shape[axis], start, end, step)
         # An empty slice may start past the end, and one element needs no step.
-        firsts[axis] = 0 if counts[axis] == 0 else maximum(first, 0)
+        firsts[axis] = 0 if counts[axis] == 0 else first
         strides[axis] = 1 if counts[axis] in (0, 1) else step
     return ops.Slice(tuple(firsts), tuple(strides)), counts
 
@@ -163,23 +184,24 @@ def _concat(site: Site) -> Tensor:
 
 
 def _expand(site: Site) -> Tensor:
-    x = site.input(0)
-    return site.move(
-        ops.Expand(), [x], site.broadcast(x.shape, tuple(site.sizes(1, "shape") or ()))
-    )
+    x, wanted = site.input(0), tuple(site.sizes(1, "shape") or ())
+    for extent in wanted:
+        site.require(extent, "its shape has a negative size")
+    return site.move(ops.Expand(), [x], site.broadcast(x.shape, wanted))
 
 
 def _constant_of_shape(site: Site) -> Tensor:
     fill, shape = site.attribute("value"), site.sizes(0, "shape") or []
     for extent in shape:
         site.require(extent, "its shape has a negative size")
+    site.require_that(fill is None or fill.size == 1, "its value is not one number")
     data = np.zeros((), np.float32) if fill is None else fill.numpy().reshape(())
     return site.move(ops.Expand(), [Tensor.of(data)], shape)
 
 
 def _shuffle_blocks(site: Site) -> Tensor:
     x, block = site.input(0, None, 4), site.attribute("blocksize", 0)
-    site.require(min(block - 1, -abs(x.rank - 4)), "it needs four axes and a block size")
+    site.require_that(block > 0 and x.rank == 4, "it needs four axes and a block size")
     n, c, h, w = x.shape
     by_channel = site.attribute("mode", "DCR") == "CRD"
     if site.node.op_type == "SpaceToDepth":

@@ -81,11 +81,39 @@ def _split_bias(site: Site, scale: Array) -> tuple[Array, Array | None]:
     if not (is_vector or real.size == 1):
         return zeros, real * beta
     real = real.reshape(-1) * beta
-    with np.errstate(all="ignore"):
-        steps = stored.values.reshape(-1) if stored else np.rint(real / scale).clip(-(2**30), 2**30)
-        error = abs(steps.astype(FLOAT32) * scale - real)
-    slack = group.output.scale / 2 if group.output else abs(real) * 2.0**-21 * bool(stored)
-    return (zeros + steps.astype(INT32), None) if (error <= slack).all() else (zeros, real)
+    steps = stored.values.reshape(-1) if stored else np.rint(real / scale).clip(-(2**30), 2**30)
+    error = abs(steps.astype(FLOAT32) * scale - real)
+    if group.output:
+        slack = group.output.scale / 2
+    else:  # only the rounding of a stored bias's scale
+        slack = abs(real) * 2.0**-21 if stored else np.zeros(())
+    if (error <= slack).all():
+        return zeros + steps.astype(INT32), None
+    return zeros, real
+
+
+def _is_integer_operator(site: Site, x: Tensor, filters: _Filters, scale: Array) -> bool:
+    """Tell whether the stock runtime is sure to run the group as one integer operator."""
+    group, weights = _group(site)
+    source, bias = group.inputs[0], group.bias
+    if not (site.is_as_written and group.output and source.is_per_tensor) or weights.is_viewed:
+        return False
+    if site.node.op_type == "ConvTranspose" or site.attribute("beta", 1.0) != 1:
+        return False
+    has_kernel = (
+        group.output.integer_type == x.dtype
+        and weights.values.dtype in (INT8, x.dtype)
+        and len(set(filters.zero_point)) == 1
+    )
+    if bias is None or not has_kernel:
+        return has_kernel
+    return (
+        site.node.op_type != "MatMul"
+        and isinstance(bias, QuantizedConstant)
+        and bias.values.dtype == INT32
+        and not bias.is_viewed
+        and np.allclose(bias.quantization.scale, scale, rtol=1e-6, atol=0)
+    )
 
 
 def _emit(
@@ -137,7 +165,9 @@ def _emit(
         value = value / y.scale if y else value
     if y:
         value, dtype = round_to_byte(value, byte_type(y), y.zero_point), byte_type(y)
-    return site.emit(value, dtype, shape, conv if window else ops.MatrixProduct(conv), [x])
+    producer = conv if window else ops.MatrixProduct(conv)
+    exact = float_bias is None and _is_integer_operator(site, x, filters, scale)
+    return site.emit(value, dtype, shape, producer, [x], exact=exact)
 
 
 def _spatial_operands(site: Site, weights: QuantizedConstant) -> tuple[Tensor, int]:
@@ -197,7 +227,7 @@ def _conv_transpose(site: Site) -> Tensor:
     extra, mode = per_axis(site, "output_padding", rank, 0), auto_pad(site)
     pads = per_axis(site, "pads", 2 * rank, 0) if mode == "NOTSET" else (0,) * 2 * rank
     wanted = tuple(site.attribute("output_shape", ()))[-rank:]
-    site.require(0 if len(wanted) in (0, rank) else -1, "its output_shape lacks axes")
+    site.require_that(len(wanted) in (0, rank), "its output_shape lacks axes")
     axes: list[tuple[Dim, Dim, Dim]] = []
     for axis, extent in enumerate(x.shape[2:]):
         span = (kernel[axis] - 1) * dilations[axis]
@@ -208,7 +238,8 @@ def _conv_transpose(site: Site) -> Tensor:
         if wanted or mode.startswith("SAME"):
             count = wanted[axis] if wanted else extent * strides[axis]
             total = maximum(full - count, 0)
-            before, count = split_padding(total, mode)[0], count if wanted else full - total
+            before = split_padding(total, mode)[0]
+            count = count if wanted else full - total
         site.require(count - 1, "its output would be empty")
         axes.append((span - before, count + before - spread, count))
     pads_before, pads_after, size = zip(*axes, strict=True)
@@ -224,7 +255,7 @@ def _batch_of_products(site: Site, x: Tensor, weights: QuantizedConstant) -> Ten
     *stack, depth, columns = weights.values.shape
     x = _with_channels(site, x, x.rank - 1, depth)
     leading, rows = site.broadcast(x.shape[:-2], tuple(stack)), x.shape[-2]
-    stack = list(itertools.dropwhile((1).__eq__, stack))
+    stack = list(itertools.dropwhile(lambda extent: extent == 1, stack))
     outer, groups = leading[: len(leading) - len(stack)], math.prod(stack)
     if leading != (*outer, *stack):
         raise Refusal("its weights are broadcast along an inner axis")

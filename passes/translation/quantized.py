@@ -6,12 +6,15 @@ import numpy as np
 
 from onnxopt.custom_ops.ir.expressions import Expr, apply, as_expr, byte_to_float, round_to_byte
 from onnxopt.custom_ops.ir.ops import Conversion
-from onnxopt.custom_ops.ir.sizes import Shape
+from onnxopt.custom_ops.ir.sizes import Dim, Shape, is_positive, maximum, product
 from onnxopt.custom_ops.ir.tensor import BYTES, FLOAT32, FLOATS, Array, DType, Tensor
 from onnxopt.passes.normalizing.normal_form import Quantization, quantization_of
 from onnxopt.passes.refusal import Refusal
 from onnxopt.passes.translation.elementwise import rounded
+from onnxopt.passes.translation.run_time import choose
 from onnxopt.passes.translation.site import Role, Site, Translator
+
+_Operand = tuple[Expr, Quantization]
 
 
 def byte_type(quantization: Quantization) -> DType:
@@ -34,7 +37,7 @@ def _converted(site: Site, x: Tensor, value: Expr, dtype: DType, role: Role) -> 
     quantization, conversion = quantization_of(site.node), None
     if quantization.is_per_tensor:
         conversion = Conversion(x, float(quantization.scale), int(quantization.zero_point))
-    return site.emit(value, dtype, x.shape, role=role, conversion=conversion)
+    return site.emit(value, dtype, x.shape, role=role, conversion=conversion, exact=True)
 
 
 def _quantize(site: Site) -> Tensor:
@@ -56,36 +59,74 @@ def _twin(site: Site) -> Tensor:
     return site.whole(x, x.shape, role="twin")
 
 
-def _is_broadcast_innermost(x: Tensor, shape: Shape) -> bool:
-    """Tell whether ORT's inner loop sees `x` as one number."""
-    aligned = (1,) * (len(shape) - x.rank) + x.shape
-    varying = [axis for axis, extent in enumerate(shape) if extent != 1]
-    return not varying or aligned[varying[-1]] == 1
+def require_int32(largest: float | Array) -> None:
+    """Refuse an operator whose stock kernel would convert to int32 a float that does not fit.
+
+    It then gives the lowest byte, where the operator's definition gives the highest.
+    """
+    if not largest < 2**31 - 2**10:
+        raise Refusal("its stock kernel overflows at so fine an output scale")
+
+
+def _first_is_one_number(a: Shape, b: Shape) -> Dim:
+    """Return 1 in the runs where ORT's inner loop takes `a` as one number, and else 0.
+
+    That loop runs along the innermost axis that is not 1, among those that both operands have.
+    """
+    shared = max(min(len(a), len(b)), 1)
+    flag: Dim = 1
+    for first, second in zip((1, *a)[-shared:], (1, *b)[-shared:], strict=True):
+        if first != second:
+            flag = maximum(flag, is_positive(second - 1))
+        flag *= 1 - is_positive(first - 1)
+    return flag
+
+
+def _swaps_operands(site: Site, a: Tensor, b: Tensor, shape: Shape) -> Dim:
+    """Return 1 in the runs where a default session adds `a` first, and else 0."""
+    as_written = _first_is_one_number(a.shape, b.shape)
+    never = as_written == 0 and a.shape == shape and b.rank > 0
+    is_same_in_any_layout = never or a.shape == b.shape or product(a.shape) == 1
+    if is_same_in_any_layout or not (layout := site.stock_layout(len(shape))):
+        return as_written
+
+    def stored(x: Tensor) -> Shape:
+        aligned = (1,) * (len(shape) - x.rank) + x.shape
+        return tuple(aligned[axis] for axis in layout.order)[-max(layout.least_rank, 1) :]
+
+    return _first_is_one_number(stored(a), stored(b))
+
+
+def _scaled_sum(a: _Operand, b: _Operand, y: Quantization) -> Expr:
+    (first, qa), (second, qb) = a, b
+    ratio_a, ratio_b = qa.scale / y.scale, qb.scale / y.scale
+    require_int32((ratio_a + ratio_b) * 255)
+    zero_a, zero_b, zero_y = (q.zero_point.astype(FLOAT32) for q in (qa, qb, y))
+    # One rounding, as in an fma: the product has 32 significant bits, and float64 holds the sum.
+    zeros = np.float32(np.float64(ratio_a) * zero_a + np.float64(ratio_b * zero_b))
+    return apply("fma", first, ratio_a, apply("fma", second, ratio_b, zero_y - zeros))
 
 
 def _add(site: Site) -> Tensor:
     assert site.group and site.group.output
-    inputs, y = site.inputs(BYTES), site.group.output
-    shape = site.broadcast(*(x.shape for x in inputs))
-    operands = list(zip(inputs, site.group.inputs, strict=True))
-    (a, qa), (b, qb) = operands[::-1] if _is_broadcast_innermost(inputs[0], shape) else operands
-    ratio_a, ratio_b = qa.scale / y.scale, qb.scale / y.scale
-    zero_a, zero_b, zero_y = (q.zero_point.astype(FLOAT32) for q in (qa, qb, y))
-    # One rounding, as in an fma: the product has 32 significant bits, and float64 holds the sum.
-    zeros = np.float32(np.float64(ratio_a) * zero_a + np.float64(ratio_b * zero_b))
-    total: Expr = apply("fma", byte_to_float(b), ratio_b, zero_y - zeros)
-    total = apply("fma", byte_to_float(a), ratio_a, total)
-    return site.emit(round_to_byte(total, byte_type(y)), byte_type(y), shape)
+    (a, b), (qa, qb), y = site.inputs(BYTES), site.group.inputs, site.group.output
+    shape, dtype = site.broadcast(a.shape, b.shape), byte_type(y)
+    first, second = (byte_to_float(a), qa), (byte_to_float(b), qb)
+    sums = _scaled_sum(second, first, y), _scaled_sum(first, second, y)
+    total = choose(_swaps_operands(site, a, b, shape), *sums)
+    return site.emit(round_to_byte(total, dtype), dtype, shape, exact=site.is_as_written)
 
 
 def _mul(site: Site) -> Tensor:
     assert site.group and site.group.output
     (a, b), (qa, qb), y = site.inputs(BYTES), site.group.inputs, site.group.output
+    shape, dtype = site.broadcast(a.shape, b.shape), byte_type(y)
+    ratio = qa.scale * qb.scale / y.scale
+    require_int32(ratio * 255 * 255)
     # Each factor is below 2**8, so their float product is the integer product.
-    product = byte_to_float(a, qa.zero_point) * byte_to_float(b, qb.zero_point)
-    value = product * (qa.scale * qb.scale / y.scale) + y.zero_point.astype(FLOAT32)
-    dtype = byte_type(y)
-    return site.emit(round_to_byte(value, dtype), dtype, site.broadcast(a.shape, b.shape))
+    steps = byte_to_float(a, qa.zero_point) * byte_to_float(b, qb.zero_point)
+    value = round_to_byte(steps * ratio + y.zero_point.astype(FLOAT32), dtype)
+    return site.emit(value, dtype, shape, exact=site.is_as_written)
 
 
 GROUP_TRANSLATORS: dict[str, Translator] = {

@@ -12,6 +12,7 @@ from onnxopt.custom_ops.ir import ops
 from onnxopt.custom_ops.ir.expressions import (
     Coordinate,
     Expr,
+    Load,
     Result,
     apply,
     as_expr,
@@ -19,13 +20,14 @@ from onnxopt.custom_ops.ir.expressions import (
     round_to_byte,
     where,
 )
-from onnxopt.custom_ops.ir.sizes import Dim, distance, is_positive, product
+from onnxopt.custom_ops.ir.sizes import Dim, distance, maximum, product
 from onnxopt.custom_ops.ir.tensor import BYTES, FLOAT32, FLOATS, DType, Tensor
 from onnxopt.passes.normalizing.normal_form import Group
 from onnxopt.passes.refusal import Refusal
-from onnxopt.passes.translation.quantized import byte_type
+from onnxopt.passes.translation.quantized import byte_type, require_int32
+from onnxopt.passes.translation.run_time import choose, is_equal
 from onnxopt.passes.translation.site import Site, Translator, checked_axis
-from onnxopt.passes.translation.windows import per_axis, read_window
+from onnxopt.passes.translation.windows import auto_pad, per_axis, read_window
 
 
 def _input(site: Site, rank: int | None = None) -> Tensor:
@@ -48,15 +50,20 @@ def _requantized(group: Group, total: Expr, count: Dim) -> Expr:
 
 def _sum_over(site: Site, x: Tensor, axes: Sequence[int], *, mean: bool = True) -> Tensor:
     count = product(x.shape[axis] for axis in axes)
+    divisor = maximum(count, 1) if mean else 1  # to ORT the mean of nothing is zero
     value: Expr = Result()
     if site.group:
         site.require(2**23 - count, "it sums more than 2**23 bytes")
         total = apply("to_float", value - as_expr(count) * site.group.inputs[0].zero_point)
-        value = _requantized(site.group, total, count if mean else 1)
+        value = _requantized(site.group, total, divisor)
     elif mean:
-        value = value / apply("to_float", count)
+        value = value / apply("to_float", divisor)
     shape = [1 if axis in axes else extent for axis, extent in enumerate(x.shape)]
-    return site.emit(value, _output_type(site, x), shape, ops.Sum(tuple(axes)), [x])
+    dtype = _output_type(site, x)
+    exact = site.node.op_type == "GlobalAveragePool" and dtype == x.dtype in BYTES
+    return site.emit(
+        value, dtype, shape, ops.Sum(tuple(axes)), [x], exact=exact and site.is_as_written
+    )
 
 
 def _maximum_over(site: Site, x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -71,7 +78,11 @@ def _maximum_over(site: Site, x: Tensor, axes: Sequence[int]) -> Tensor:
     shape = (product(outer[:-1]), product(outer[-1:]))
     rows = site.reshape(site.transpose(x, [*kept, *axes]), (*shape, length := math.prod(kernel)))
     pool = ops.Pool("max", ops.Window((length,), (1,), (1,), (0,), (0,)))
-    y = site.emit(Result(), x.dtype, (*shape, 1), pool, [rows])
+    value: Expr = Result()
+    if site.node.op_type == "ReduceMax" and x.dtype in FLOATS:
+        first = Load(rows, (0, 1, as_expr(0)))  # ORT starts from it, and nothing exceeds a NaN
+        value = where(apply("equal", first, first), value, first)
+    y = site.emit(value, x.dtype, (*shape, 1), pool, [rows])
     return site.reshape(y, [1 if axis in axes else n for axis, n in enumerate(x.shape)])
 
 
@@ -92,16 +103,16 @@ def _reduce(site: Site) -> Tensor:
 
 def _global_average_pool(site: Site) -> Tensor:
     x = _input(site)
-    site.require(x.rank - 3, "its input has no spatial axis")
+    site.require_that(x.rank >= 3, "its input has no spatial axis")
     return _sum_over(site, x, range(2, x.rank))
 
 
 def _window(site: Site, x: Tensor) -> tuple[ops.Window, ops.Window, tuple[Dim, ...]]:
     """Return the window as written, the window as a kernel must guard it, and the output shape."""
-    site.require(x.rank - 3, "its input has no spatial axis")
+    site.require_that(x.rank >= 3, "its input has no spatial axis")
     kernel = per_axis(site, "kernel_shape", x.rank - 2, 1)
     window, size = read_window(site, kernel, x.shape[2:])
-    if site.attribute("auto_pad", "").startswith("SAME") and max(window.dilations) > 1:
+    if auto_pad(site).startswith("SAME") and max(window.dilations) > 1:
         raise Refusal("runtimes disagree on how auto_pad pads a dilated pool")
     after = []
     for axis, count in enumerate(size):
@@ -114,13 +125,22 @@ def _window(site: Site, x: Tensor) -> tuple[ops.Window, ops.Window, tuple[Dim, .
 
 def _max_pool(site: Site) -> Tensor:
     x = site.input(0, BYTES + FLOATS, len(site.attribute("kernel_shape", ())) + 2)
-    _, window, shape = _window(site, x)
-    return site.emit(Result(), x.dtype, shape, ops.Pool("max", window), [x])
+    window, guarded, shape = _window(site, x)
+    value: Expr = Result()
+    if x.dtype in FLOATS and _may_miss_the_image(window):
+        is_inside = _taps_inside(x, window, with_pads=False) > 0
+        value = where(is_inside, value, np.finfo(FLOAT32).min)
+    return site.emit(value, x.dtype, shape, ops.Pool("max", guarded), [x], exact=True)
+
+
+def _may_miss_the_image(window: ops.Window) -> bool:
+    """Tell whether the image may fit between the taps of a window."""
+    return max(window.dilations) > 1 and any(pad != 0 for pad in window.pads_before)
 
 
 def _global_max_pool(site: Site) -> Tensor:
     x = site.input(0, BYTES + FLOATS)
-    site.require(-(x.rank < 3 or 0 in x.shape[2:]), "its input has no pixels")
+    site.require_that(x.rank >= 3 and 0 not in x.shape[2:], "its input has no pixels")
     return _maximum_over(site, x, range(2, x.rank))
 
 
@@ -129,7 +149,7 @@ def _taps_inside(x: Tensor, window: ops.Window, *, with_pads: bool) -> Expr:
     count = as_expr(1)
     for axis, (taps, step) in enumerate(zip(window.kernel, window.dilations, strict=True)):
         start = Coordinate(axis + 2) * window.strides[axis] - window.pads_before[axis]
-        end = x.shape[axis + 2] + window.pads_after[axis] * with_pads
+        end = x.shape[axis + 2] + (window.pads_after[axis] if with_pads else 0)
         inside = clip(apply("quotient", as_expr(end + step - 1) - start, step), None, taps)
         if not with_pads:
             inside = inside - apply("quotient", clip(0 - start, 0, None) + (step - 1), step)
@@ -142,7 +162,7 @@ def _average_pool(site: Site) -> Tensor:
     window, guarded, shape = _window(site, x)
     # ORT runs a window that is the whole image as a global pool, which rounds otherwise.
     gaps = [*map(distance, x.shape[2:], window.kernel), *window.pads_before, *window.pads_after]
-    is_global = 1 - is_positive(sum(gaps))
+    is_global = product(is_equal(gap, 0) for gap in gaps)
     if is_global == 1:
         return _sum_over(site, x, range(2, x.rank))
     with_pads = bool(site.attribute("count_include_pad", 0))
@@ -152,15 +172,18 @@ def _average_pool(site: Site) -> Tensor:
     is_full |= with_pads and (guarded == window or is_integer)
     taps = product(window.kernel)
     count = as_expr(taps) if is_full else _taps_inside(x, window, with_pads=with_pads)
+    if _may_miss_the_image(window):  # the mean of no taps is zero
+        count = clip(count, 1, None)
     value, pool = Result() / apply("to_float", count), ops.Pool("sum", guarded)
     if group:
         source = group.inputs[0]
         pool = replace(pool, scale=float(source.scale), zero_point=int(source.zero_point))
     if group and (y := group.output):
+        require_int32(group.inputs[0].scale * 255 / y.scale)
         value = round_to_byte(value / y.scale + y.zero_point.astype(FLOAT32), byte_type(y))
         if is_global != 0:
             pool = replace(pool, unscaled=is_global)
-            value = where(as_expr(is_global) > 0, _requantized(group, Result(), taps), value)
+            value = choose(is_global, _requantized(group, Result(), taps), value)
     return site.emit(value, _output_type(site, x), shape, pool, [x])
 
 

@@ -11,10 +11,11 @@ from onnxopt.custom_ops.ir.sizes import Dim, is_nonnegative, maximum, minimum, p
 from onnxopt.custom_ops.ir.tensor import BOOL, FLOAT32, INDICES, INT64, Array, DType
 from onnxopt.passes import stock
 from onnxopt.passes.normalizing.normal_form import dtype_of
-from onnxopt.passes.refusal import Refusal, reading_a_node
+from onnxopt.passes.refusal import Refusal
 from onnxopt.passes.translation.movement import reshaped, sliced
 from onnxopt.passes.translation.site import Site, checked_axis
 from onnxopt.passes.translation.values import Sizes, Values
+from onnxopt.passes.working_graph import permutation
 
 
 def follow_sizes(site: Site) -> list[Sizes] | None:
@@ -24,12 +25,11 @@ def follow_sizes(site: Site) -> list[Sizes] | None:
     if not graph.constants.from_shapes.issuperset(names):
         return None
     try:
-        with reading_a_node():
-            if folded := _fold(site.values, names):
-                return folded
-            if not node.domain and node.op_type in OPERATORS:
-                array = np.asarray(OPERATORS[node.op_type](site), object)
-                return [Sizes.of(array, _result_type(site), site.shape_sources)]
+        if folded := _fold(site.values, names):
+            return folded
+        if not node.domain and node.op_type in OPERATORS:
+            array = np.asarray(OPERATORS[node.op_type](site), object)
+            return [Sizes.of(array, _result_type(site), site.shape_sources)]
     except Refusal:
         site.shape_sources.clear()
         site.requirements.clear()
@@ -55,7 +55,9 @@ def _result_type(site: Site) -> DType:
     if op_type == "Cast":
         return dtype_of(site.attribute("to"))
     fixed = {"Shape": INT64, "Size": INT64, "Equal": BOOL}
-    return fixed[op_type] if op_type in fixed else _type(site, int(op_type == "Where"))
+    if op_type in fixed:
+        return fixed[op_type]
+    return _type(site, 1 if op_type == "Where" else 0)
 
 
 def _type(site: Site, position: int) -> DType:
@@ -68,6 +70,13 @@ def _operand(site: Site, position: int = 0) -> Array:
     if array is None:
         raise Refusal(f"it lacks input {position}", malformed=True)
     return array
+
+
+def _operands(site: Site) -> list[Array]:
+    """Return all the inputs of a node that broadcasts them."""
+    operands = [_operand(site, position) for position in range(len(site.node.inputs))]
+    site.broadcast(*(operand.shape for operand in operands))
+    return operands
 
 
 def _known(sizes: list[Dim] | tuple[Dim, ...]) -> list[int]:
@@ -114,6 +123,16 @@ def _concat(site: Site) -> Array:
     return np.concatenate(parts)
 
 
+def _where(site: Site) -> Array:
+    condition, if_true, if_false = _operands(site)
+    return np.where(condition.astype(bool), if_true, if_false)
+
+
+def _transpose(site: Site) -> Array:
+    data = _operand(site)
+    return data.transpose(permutation(site.node, data.ndim))
+
+
 def _cast(site: Site) -> Array:
     if dtype_of(site.attribute("to")) not in (*INDICES, FLOAT32):
         raise Refusal("its type does not hold every size")
@@ -133,8 +152,7 @@ def _equal(a: Dim, b: Dim) -> bool:
 
 def _elementwise(function: Callable[[Dim, Dim], Dim]) -> Callable[[Site], Array]:
     def follow(site: Site) -> Array:
-        operands = (_operand(site, position) for position in range(len(site.node.inputs)))
-        return np.asarray(functools.reduce(np.frompyfunc(function, 2, 1), operands), object)
+        return np.asarray(functools.reduce(np.frompyfunc(function, 2, 1), _operands(site)), object)
 
     return follow
 
@@ -164,10 +182,8 @@ OPERATORS: dict[str, Callable[[Site], Array]] = {
     "Concat": _concat,
     "Cast": _cast,
     "ReduceProd": _product,
-    "Where": lambda site: np.where(
-        _operand(site).astype(bool), *(_operand(site, i) for i in (1, 2))
-    ),
-    "Transpose": lambda site: _operand(site).transpose(site.attribute("perm")),
+    "Where": _where,
+    "Transpose": _transpose,
     "Neg": lambda site: -_operand(site),
     "Add": _elementwise(lambda a, b: a + b),
     "Sub": _elementwise(lambda a, b: a - b),

@@ -12,9 +12,10 @@ import onnx_ir as ir
 from onnxopt.custom_ops.ir import ops
 from onnxopt.custom_ops.ir.expressions import Expr, Result
 from onnxopt.custom_ops.ir.sizes import Dim, Shape, distance, maximum, minimum
-from onnxopt.custom_ops.ir.tensor import Array, DType, Tensor
+from onnxopt.custom_ops.ir.tensor import FLOAT32, Array, DType, Tensor
 from onnxopt.passes.normalizing.normal_form import Group
 from onnxopt.passes.refusal import Refusal
+from onnxopt.passes.stock_layouts import SENSITIVE, Layout
 from onnxopt.passes.translation.values import Values
 from onnxopt.passes.working_graph import attribute, operand, sources_of
 
@@ -48,6 +49,18 @@ class Site:
     def group(self) -> Group | None:
         """The quantizations that the node has taken in."""
         return self.node.meta.get("group")
+
+    @property
+    def is_as_written(self) -> bool:
+        """Whether the node's ends are tensors of the original, between which ORT can fuse."""
+        ends = filter(None, (*self.node.inputs, *self.node.outputs))
+        is_single = not self.group or all(q.float_type == FLOAT32 for q in self.group.inputs)
+        return is_single and all(map(self.values.graph.name, ends))
+
+    def stock_layout(self, rank: int) -> Layout | None:
+        """Return the layout in which a default session runs the node, if not as it is written."""
+        source = next(node for node in sources_of(self.node) if node.op_type in SENSITIVE)
+        return self.values.graph.layouts.of(source.position, rank)
 
     def attribute(self, name: str, default: Any = None) -> Any:
         return attribute(self.node, name, default)
@@ -95,9 +108,11 @@ class Site:
             self.shape_sources += sizes.sources
             return sizes.array
         data = self.constant(position, what)
-        if data is not None and (data.dtype.kind not in "biuf" or (data != np.rint(data)).any()):
+        if data is None:
+            return None
+        if data.dtype.kind not in "biuf" or not np.isfinite(data).all() or (data % 1).any():
             raise Refusal(f"its {what} is not made of whole numbers")
-        return None if data is None else data.astype(np.int64).astype(object)
+        return data.astype(np.int64).astype(object)
 
     def sizes(self, position: int, name: str) -> list[Dim] | None:
         """Return a list of sizes that older opsets give as the attribute `name`."""
@@ -117,7 +132,12 @@ class Site:
         """Hold that `slack` is not negative: now if it is known, and else in every run."""
         if not isinstance(slack, int):
             self.requirements.append(ops.Requirement(slack, f"{self.label}: {message}"))
-        elif slack < 0:
+        else:
+            self.require_that(slack >= 0, message)
+
+    def require_that(self, condition: bool, message: str) -> None:
+        """Hold what is known now, and true of every valid node."""
+        if not condition:
             raise Refusal(message, malformed=True)
 
     def require_equal(self, a: Dim, b: Dim, message: str) -> None:
@@ -130,10 +150,10 @@ class Site:
         for shape in shapes:
             for axis, b in enumerate(shape, rank - len(shape)):
                 a = result[axis]
-                gap = minimum(distance(a, b), minimum(distance(a, 1), distance(b, 1)))
                 if a == b or 1 in (a, b):
                     result[axis] = a if b == 1 else b
                     continue
+                gap = minimum(distance(a, b), minimum(distance(a, 1), distance(b, 1)))
                 self.require(-gap, "the shapes of its inputs do not broadcast")
                 known = [size for size in (a, b) if isinstance(size, int)]
                 result[axis] = known[0] if known else minimum(maximum(a, b), a * b)
@@ -148,9 +168,10 @@ class Site:
         inputs: Sequence[Tensor] = (),
         role: Role = "other",
         conversion: ops.Conversion | None = None,
+        exact: bool = False,
     ) -> Tensor:
-        """Add an operator, and return its output."""
-        stage = ops.Stage(Tensor(dtype, tuple(shape)), expression, conversion)
+        """Add an operator, and return its output. `exact` promises the stock runtime's bits."""
+        stage = ops.Stage(Tensor(dtype, tuple(shape)), expression, conversion, exact)
         op = ops.FusedOp(producer, tuple(inputs), (stage,), role=role, nodes=self.source_nodes)
         self.ops.append(op)
         return stage.output

@@ -10,19 +10,20 @@ import onnx_ir as ir
 from onnxopt.custom_ops.ir.ops import FusedOp
 from onnxopt.custom_ops.ir.tensor import Tensor
 from onnxopt.models.graph_index import label
-from onnxopt.passes.refusal import Refusal, reading_a_node
+from onnxopt.passes.refusal import Refusal, SavedByOptimizer, reading_a_node
 from onnxopt.passes.translation import (
     elementwise,
     movement,
     products,
     quantized,
     reductions,
+    resize,
     sampling,
 )
 from onnxopt.passes.translation.shape_arithmetic import follow_sizes
 from onnxopt.passes.translation.site import Site, Translator
-from onnxopt.passes.translation.values import Values
-from onnxopt.passes.working_graph import OURS, WorkingGraph
+from onnxopt.passes.translation.values import Sizes, Values
+from onnxopt.passes.working_graph import OURS, WorkingGraph, is_op
 
 CanRun = Callable[[FusedOp], str | None]
 """Returns why no kernel can run an operator, or None."""
@@ -34,6 +35,7 @@ _PLAIN = {
     **movement.TRANSLATORS,
     **reductions.TRANSLATORS,
     **sampling.TRANSLATORS,
+    **resize.TRANSLATORS,
 }
 TRANSLATORS: dict[str, dict[str, Translator]] = {
     "": {name: _PLAIN[name] for name in _PLAIN if name != "QuickGelu"},
@@ -42,10 +44,12 @@ TRANSLATORS: dict[str, dict[str, Translator]] = {
         **quantized.GROUP_TRANSLATORS,
         **products.GROUP_TRANSLATORS,
         **reductions.GROUP_TRANSLATORS,
-        **sampling.GROUP_TRANSLATORS,
+        **resize.TRANSLATORS,
     },
 }
 _DYNAMIC = ("DynamicQuantizeLinear", "ConvInteger", "MatMulInteger", "DynamicQuantizeMatMul")
+_OPTIMIZERS_DOMAINS = ("com.microsoft.nchwc", "com.ms.internal.nhwc")
+_OPTIMIZERS_OPERATORS = ("NhwcMaxPool", "NhwcConv", "NhwcFusedConv", "FusedConv", "FusedGemm")
 
 
 @dataclass
@@ -63,15 +67,15 @@ def translate(graph: WorkingGraph, can_run: CanRun) -> Translation:
     translation = Translation(values)
     for node in graph.graph:
         if graph.is_constant(node.outputs[0]):
+            if (earlier := node.meta.get("refusal")) and earlier.malformed:
+                translation.refusals[graph.name(node.outputs[0])] = earlier
             continue
         site = Site(node, values, _label(graph, node))
-        if followed := follow_sizes(site):
-            for value, sizes in zip(node.outputs, followed, strict=True):
-                values.sizes[graph.name(value)] = replace(sizes, nodes=site.source_nodes)
-                values.define(value, Tensor(sizes.dtype, sizes.array.shape))
-            continue
         try:
             with reading_a_node():
+                if followed := follow_sizes(site):
+                    _define_sizes(site, followed)
+                    continue
                 results = _translate(site, can_run)
         except Refusal as refusal:
             for value in node.outputs:
@@ -87,11 +91,20 @@ def translate(graph: WorkingGraph, can_run: CanRun) -> Translation:
     return translation
 
 
+def _define_sizes(site: Site, followed: list[Sizes]) -> None:
+    values = site.values
+    for value, sizes in zip(site.node.outputs, followed, strict=True):
+        values.sizes[values.graph.name(value)] = replace(sizes, nodes=site.source_nodes)
+        values.define(value, Tensor(sizes.dtype, sizes.array.shape))
+
+
 def _translate(site: Site, can_run: CanRun) -> list[Tensor]:
     node = site.node
     translator = TRANSLATORS.get(node.domain, {}).get(node.op_type)
+    if "refusal" in node.meta:
+        raise node.meta["refusal"]
     if not translator:
-        raise node.meta.get("refusal") or node.meta.get("no group") or _unknown(node)
+        raise node.meta.get("no group") or _unknown(node)
     if site.opset not in OPSETS:
         advice = f"Convert the model to an opset from {OPSETS[0]} to {OPSETS[-1]}."
         raise Refusal(f"the model's opset is {site.opset}", advice=advice)
@@ -109,6 +122,8 @@ def _unknown(node: ir.Node) -> Refusal:
     if node.op_type in _DYNAMIC:
         advice = "Quantize statically, with calibration data."
         return Refusal("it is part of dynamic quantization", advice=advice)
+    if node.domain in _OPTIMIZERS_DOMAINS or is_op(node, "com.microsoft", *_OPTIMIZERS_OPERATORS):
+        return SavedByOptimizer()
     name = f"{node.domain}.{node.op_type}".lstrip(".")
     return Refusal(
         f"onnxopt has no kernel for {name}",

@@ -14,7 +14,7 @@ from onnxopt.custom_ops.ir.sizes import Dim, Formula, Shape, symbol, symbol_name
 from onnxopt.custom_ops.ir.tensor import Array, DType, Tensor
 from onnxopt.models.graph_index import is_name
 from onnxopt.passes.normalizing.normal_form import dtype_of
-from onnxopt.passes.refusal import Refusal
+from onnxopt.passes.refusal import Refusal, SavedByOptimizer
 from onnxopt.passes.working_graph import WorkingGraph
 
 _INFERENCE_FAILURES = (
@@ -67,6 +67,7 @@ class Values:
         self.sizes: dict[str, Sizes] = {}
         self.paddings: dict[Tensor, Padding] = {}
         self._unnamed: dict[ir.Value, Tensor | Refusal] = {}
+        self._from_optimizer: set[str] = set()
         self._declared = {value.name: value.type for value in (*proto.value_info, *proto.output)}
         self._types = {value.name: value.type for value in proto.input}
         self._known: set[str] = set(self._types)
@@ -79,6 +80,8 @@ class Values:
         elif isinstance(result, Tensor):
             result.name, self.named[name] = name, result
             self._known.add(name)
+        elif isinstance(result, SavedByOptimizer):
+            self._from_optimizer.add(name)
 
     def sizes_of(self, value: ir.Value | None) -> Sizes | None:
         """Return a value's sizes, if it follows from shapes."""
@@ -107,6 +110,8 @@ class Values:
         declared = self._types.get(name, onnx.TypeProto()).tensor_type
         dtype = dtype_of(declared.elem_type) if declared.elem_type else dtype
         if dtype is None or (rank is None and not declared.HasField("shape")):
+            if name in self._from_optimizer:  # to declare it would not help
+                raise SavedByOptimizer
             raise Refusal(
                 f"the type or the rank of its input {name!r} is unknown",
                 advice="Declare the type and rank of inputs, and of custom operators' outputs.",

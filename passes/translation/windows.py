@@ -5,7 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from onnxopt.custom_ops.ir.ops import Window
-from onnxopt.custom_ops.ir.sizes import Dim, Shape, ceil_div, maximum, minimum
+from onnxopt.custom_ops.ir.sizes import (
+    Dim,
+    Shape,
+    ceil_div,
+    is_nonnegative,
+    is_positive,
+    maximum,
+    minimum,
+)
 from onnxopt.passes.refusal import Refusal
 from onnxopt.passes.translation.site import Site
 
@@ -47,17 +55,39 @@ def read_window(site: Site, kernel: Sequence[int], size: Shape) -> tuple[Window,
         if mode.startswith("SAME"):
             count = ceil_div(extent, stride)
             total = (count - 1) * stride + span - extent
-            axes.append(
-                (*split_padding(total if span >= stride else maximum(total, 0), mode), count)
-            )
-            continue
-        room = extent + before + after - span
-        # ORT's pools give one window that hangs over the end by less than a stride.
-        overhang = (stride - 1) * (site.node.op_type != "Conv" and span - before - after > 1)
-        site.require(room + overhang, "its input is smaller than its kernel")
-        count = (maximum(room, 0) if overhang else room) // stride + 1
-        if site.attribute("ceil_mode", 0):  # but no window starts in the padding at the far end
-            count = minimum(ceil_div(room, stride) + 1, ceil_div(extent + before, stride))
+            before, after = split_padding(total if span >= stride else maximum(total, 0), mode)
+            if stride - span > 1:
+                before -= _skipped_pixels(site, -total)
+        elif site.node.op_type == "Conv":
+            room = extent + before + after - span
+            site.require(room, "its input is smaller than its kernel")
+            count = room // stride + 1
+        else:
+            count = _pool_windows(site, extent, span, stride, before, after)
         axes.append((before, after, count))
     pads_before, pads_after, output_size = zip(*axes, strict=True)
     return Window(tuple(kernel), strides, dilations, pads_before, pads_after), output_size
+
+
+def _skipped_pixels(site: Site, left_over: Dim) -> Dim:
+    """Where strides leave pixels over, ORT skips about half of them at the start."""
+    kept = (1 if site.node.op_type == "Conv" else 0) + (1 if auto_pad(site) == "SAME_LOWER" else 0)
+    return maximum(left_over - kept, 0) // 2
+
+
+def _pool_windows(site: Site, extent: Dim, span: int, stride: int, before: Dim, after: Dim) -> Dim:
+    """Count a pool's windows along an axis.
+
+    ORT's division rounds toward zero. So an input that is less than a stride too small still has
+    one window, and one that is less than two strides too small has none.
+    """
+    room, message = extent + before + after - span, "its input is smaller than its kernel"
+    if site.attribute("ceil_mode", 0):  # but no window starts in the padding at the far end
+        count = minimum(ceil_div(room, stride) + 1, ceil_div(extent + before, stride))
+    elif stride == 1 or is_nonnegative(before + after - span + 1):
+        count = room // stride + 1
+    else:
+        site.require(room + 2 * stride - 1, message)
+        return maximum(room, 0) // stride + is_positive(room + stride)
+    site.require(count, message)
+    return count

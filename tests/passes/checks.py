@@ -1,5 +1,6 @@
 """Optimize a model, and hold the result to the stock runtime."""
 
+import contextlib
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,9 +8,11 @@ import onnx
 import onnxruntime as ort
 
 import onnxopt
+from onnxopt.pipeline import trial_run
 from onnxopt.pipeline.inspection import InspectReport
-from onnxopt.validation.report import ValidationReport
-from tests.builders import GraphBuilder
+from onnxopt.support.worker import Worker
+from onnxopt.validation.report import NOTHING_COMPARED, ValidationReport
+from tests.builders import GraphBuilder, random_data
 
 ARCH = ()  # nothing is compiled, unless conftest.py says so
 
@@ -42,7 +45,8 @@ def validated(model, feeds, *, arch=None, **options):
     """Optimize and validate, wherever the nodes end up."""
     optimized = onnxopt.optimize(model, arch=ARCH if arch is None else arch, **options)
     validation = onnxopt.validate(model, optimized, inputs=feeds)
-    assert validation.passed, validation.failures
+    is_empty = any(np.size(x) == 0 for x in feeds.values())
+    assert validation.failures in ((), (NOTHING_COMPARED,) if is_empty else ())
     assert not [note for note in validation.notes if "has shape" in note]
     report = onnxopt.inspect(optimized)
     assert bool(validation.kernels) == bool(report.regions)
@@ -82,6 +86,45 @@ def run_stock(model, feeds, *, optimize=True):
     return ort.InferenceSession(source, options, ["CPUExecutionProvider"]).run(None, feeds)
 
 
+def stock_accepts(model, feeds):
+    """Tell whether a default session runs a model. It is asked in a process that it may crash."""
+    with contextlib.closing(Worker(trial_run.__name__, {})) as worker:
+        try:
+            worker.call("run", model.SerializeToString(), feeds)
+        except onnxopt.OnnxOptError:
+            return False
+    return True
+
+
 def assert_same_bits(found, expected):
     for ours, theirs in zip(found, expected, strict=True):
         np.testing.assert_array_equal(ours, theirs, strict=True)
+
+
+def assert_same_but_for_rounding(found, expected):
+    """Integers are equal. Floats agree to a few units in the last place of the largest."""
+    for ours, theirs in zip(found, expected, strict=True):
+        if theirs.dtype.kind != "f":
+            np.testing.assert_array_equal(ours, theirs, strict=True)
+            continue
+        largest = abs(theirs[abs(theirs) < 1e38]).max(initial=0)
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=largest * 2.0**-19, strict=True)
+
+
+def like_default(make, runs, **options):
+    """Hold a model that runs wholly in our kernels to a default session, on several inputs.
+
+    A run has an array or a shape for each input, or is None for new data of the built shapes.
+    """
+    model, built = build(make, **options)
+    optimized = onnxopt.optimize(model, arch=ARCH)
+    report = onnxopt.inspect(optimized)
+    assert report.full_gpu, report.stock
+    rng = np.random.default_rng(0)
+    for run in runs:
+        feeds = {}
+        for (name, like), given in zip(built.items(), run or [None] * len(built), strict=True):
+            shape = like.shape if given is None else given
+            is_data = isinstance(given, np.ndarray)
+            feeds[name] = given if is_data else random_data(rng, like.dtype, shape)
+        assert_same_but_for_rounding(onnxopt.interpret(optimized, feeds), run_stock(model, feeds))

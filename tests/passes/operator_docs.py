@@ -6,14 +6,15 @@ import textwrap
 from pathlib import Path
 
 from onnxopt.custom_ops.lowering.region import refusal
-from onnxopt.passes import constants
-from onnxopt.passes.normalizing import integer_groups, normal_form, spell_as_qdq
+from onnxopt.passes import constants, stock_layouts
+from onnxopt.passes.normalizing import integer_groups, normal_form, spell_as_qdq, weights
 from onnxopt.passes.translation import (
     elementwise,
     movement,
     products,
     quantized,
     reductions,
+    resize,
     sampling,
     shape_arithmetic,
     site,
@@ -46,7 +47,7 @@ SECTIONS = [
         "The input is quantized, and the weights are quantized constants of up to 8 bits. The "
         "bias may be int32 or float, and the output quantized or float.",
         products.GROUP_TRANSLATORS,
-        [integer_groups._Product, integer_groups._same_axis, products],
+        [integer_groups._Product, weights, products],
     ),
     (
         "Elementwise",
@@ -74,8 +75,8 @@ SECTIONS = [
         "Sampling",
         "Resize is nearest or linear. A Pad with the zero point becomes the padding of the "
         "convolution that reads it.",
-        sampling.TRANSLATORS,
-        [sampling],
+        [*resize.TRANSLATORS, *sampling.TRANSLATORS],
+        [resize, sampling],
     ),
     (
         "Shape arithmetic",
@@ -87,11 +88,44 @@ SECTIONS = [
     ),
     (
         "Any operator",
-        "A region needs a quantized convolution or matrix product, unless it is the whole graph.",
+        "A region needs a quantized convolution or matrix product, unless it is the whole graph. "
+        "Use a model from before ONNX Runtime's optimizer saved it, since the operators that "
+        "this writes for the CPU have no kernel.",
         [],
-        [constants, values, site, translator, refusal],
+        [constants, values, site, stock_layouts, translator, refusal],
     ),
 ]
+# What the page says for each reason into which a value is formatted.
+IN_WORDS = {
+    "its scale is …, and onnxopt needs a positive one": (
+        "the scale of an activation is zero, negative or not finite"
+    ),
+    "it is quantized to …, which is not an integer type": "it is quantized to float8 or float4",
+    "its output is …": "its quantized output is not uint8 or int8",
+    "its weights are …": "its weights have more than 8 bits",
+    "its input is …": "its input has a type that no kernel reads, such as float64 or int16",
+    "it crops in the mode …": "it crops, in a mode other than constant",
+    "its scale … rounds a size that is not fixed": (
+        "it scales a size that is not fixed by a factor that is not a multiple of 1/64"
+    ),
+    "its mode … has no kernel": (
+        "its mode is cubic, or its coordinates are tf_crop_and_resize or half_pixel_symmetric"
+    ),
+    "its … depends on …, an initializer that a caller may override; "
+    "pass --freeze-initializers if none does": (
+        "a parameter depends on an initializer that a caller may override; "
+        "pass `--freeze-initializers` if none does"
+    ),
+    "its … is computed at run time": (
+        "its weights, a scale or another parameter are computed at run time"
+    ),
+    "the type or the rank of its input … is unknown": "the type or the rank of an input is unknown",
+    "its … is not made of whole numbers": "a size that it is given is not a whole number",
+    "its … depend on the input's shape": "its axes or its steps depend on the input's shape",
+    "the model's opset is …": "the model's opset is outside the range above",
+    "onnxopt has no kernel for …": "it is not listed on this page",
+    "no kernel handles … tensors": "it moves a tensor of a type that no kernel handles",
+}
 
 
 def text(node):
@@ -116,8 +150,10 @@ def page():
     for title, introduction, operators, sources in SECTIONS:
         names = ", ".join(f"`{name}`" for name in sorted(operators))
         paragraphs += [f"## {title}", introduction, names]
-        if found := dict.fromkeys(filter(None, (r for code in sources for r in reasons(code)))):
-            paragraphs += ["A node stays on the stock runtime if:", [f"- {r}" for r in found]]
+        found = dict.fromkeys(reason for code in sources for reason in reasons(code) if reason)
+        if found:
+            items = [f"- {IN_WORDS.get(reason, reason)}" for reason in found]
+            paragraphs += ["A node stays on the stock runtime if:", items]
     blocks = (
         "\n".join(p if isinstance(p, list) else textwrap.wrap(p, 100)) for p in paragraphs if p
     )

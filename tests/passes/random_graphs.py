@@ -5,13 +5,16 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
-from onnxopt.models.graph_index import GraphIndex
-from onnxopt.models.model_files import Model
-from onnxopt.validation import stock
+from onnxopt.models.graph_index import tensor_type
 from tests.builders import GraphBuilder
+from tests.passes.checks import run_stock
 
 LARGEST = 6000  # elements
 LAYERS = []
+
+
+class MisfitError(Exception):
+    """The stock runtime refuses a layer."""
 
 
 def layer(weight):
@@ -43,14 +46,12 @@ class RandomGraph(GraphBuilder):
         self.known = {}
         size = [self.between(3, 10) for _ in range(self.pick(1, 2, 2, 2, 2, 2, 3))]
         shape = [self.between(1, 2), self.pick(1, 3, 4, 8, 17), *size]
-        declared = list(shape)
-        for axis in self.pick([], [0], [0], [0, *range(2, len(shape))]):
-            declared[axis] = f"size{axis}"
+        spatial = list(range(2, len(shape)))
+        self.open_axes = self.pick([], [0], [0], spatial, *[[0, *spatial]] * 4)
+        declared = [f"size{i}" if i in self.open_axes else n for i, n in enumerate(shape)]
         x = self.input(np.float32, shape, declared=declared)
         self.known.update(self.feeds)
-        larger = [n + 2 * isinstance(d, str) for n, d in zip(shape, declared, strict=True)]
-        data = self.random(np.float32, larger)
-        self.other_feeds = {x: data} if larger != shape else None
+        self.landmarks = []  # spatial sizes at which a layer may take another branch
         self.values = []
         self.values.append(self.rounded(Value(x, self.feeds[x])))
         for _ in range(self.between(3, 12)):
@@ -76,15 +77,49 @@ class RandomGraph(GraphBuilder):
     def chance(self, probability=0.5):
         return bool(self.rng.random() < probability)
 
+    def shapes(self):
+        """Return input shapes: the built one, then empty, tiny, odd and special ones."""
+        (built,) = (x.shape for x in self.feeds.values())
+        rank = len(built) - 2
+        odd = [2 * self.between(1, 6) + 1 for _ in range(rank)]
+        tiny = [self.pick(1, 1, 2, 3) for _ in range(rank)]
+        flat = list(built[2:])
+        flat[self.between(0, rank - 1)] = 0
+        special = [size for size in self.landmarks if len(size) == rank][:2]
+        wanted = [(0, built[2:]), (1, flat), (1, tiny), (3, odd), *((1, size) for size in special)]
+        shapes = [built]
+        for batch, size in wanted:
+            shape = (batch, built[1], *size)
+            shapes.append(
+                tuple(shape[i] if i in self.open_axes else n for i, n in enumerate(built))
+            )
+        return list(dict.fromkeys(shapes))
+
     def run(self, name):
+        """Return a tensor, for which only the nodes since the known ones run."""
         if name not in self.known:
-            graph = onnx.helper.make_graph(self.nodes, "", self.inputs, [], self.initializers)
-            opsets = [
-                onnx.helper.make_opsetid(*o) for o in [("", self.opset), ("com.microsoft", 1)]
-            ]
+            nodes, needed = [], {name}
+            for node in reversed(self.nodes):
+                if needed.intersection(node.output) - self.known.keys():
+                    nodes.insert(0, node)
+                    needed.update(node.input)
+            made = {output for node in nodes for output in node.output}
+            stored = {tensor.name for tensor in self.initializers}
+            feeds = {x: self.known[x] for x in needed - made - stored if x in self.known}
+            graph = onnx.helper.make_graph(
+                nodes,
+                "layer",
+                [onnx.helper.make_value_info(x, tensor_type(data)) for x, data in feeds.items()],
+                [onnx.ValueInfoProto(name=name)],
+                [tensor for tensor in self.initializers if tensor.name in needed],
+            )
+            versions = {"": self.opset, "com.microsoft": 1}
+            opsets = [onnx.helper.make_opsetid(*entry) for entry in versions.items()]
             model = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=10)
-            part = stock.part(GraphIndex(Model(model)), self.known, [name])
-            self.known[name] = stock.run(part, self.known)[name]
+            try:
+                (self.known[name],) = run_stock(model, feeds, optimize=False)
+            except Exception as error:  # ORT's errors share no other base
+                raise MisfitError from error
         return self.known[name]
 
     def grow(self):
@@ -97,7 +132,7 @@ class RandomGraph(GraphBuilder):
             if y and 0 < y.data.size <= LARGEST and (abs(y.data) < 1e6).all():
                 self.values.append(y if y.quantized or self.chance(0.25) else self.rounded(y, x))
                 return
-        except stock.StockError:
+        except MisfitError:
             pass
         del self.nodes[count:]
         self.known = known
@@ -119,12 +154,19 @@ class RandomGraph(GraphBuilder):
         reuses = like and like.quantized and self.chance(0.3)
         parameters = like.quantized[1:] if reuses else self.calibrated(y.data)
         if self.chance(0.08):  # one for each reader
-            self.values.append(self.from_bytes(self.q(y.name, *parameters), *parameters))
-        return self.from_bytes(self.q(y.name, *parameters), *parameters)
+            self.values.append(self.quantized(y, *parameters))
+        return self.quantized(y, *parameters)
+
+    def quantized(self, y, scale, zero):
+        name, limits = self.q(y.name, scale, zero), np.iinfo(zero.dtype)
+        steps = (np.rint(y.data / scale) + zero).clip(limits.min, limits.max)
+        self.known[name] = np.asarray(steps, zero.dtype)
+        return self.from_bytes(name, scale, zero)
 
     def from_bytes(self, name, scale, zero):
         floats = self.DequantizeLinear(name, scale, None if not zero and self.chance() else zero)
-        return Value(floats, self.run(floats), (name, scale, zero))
+        self.known[floats] = np.asarray((self.run(name).astype(np.float32) - zero) * scale)
+        return Value(floats, self.known[floats], (name, scale, zero))
 
     def integer_operator(self, op_type, *operands, like, **attributes):
         output = self.calibrated(like)
@@ -136,7 +178,10 @@ class RandomGraph(GraphBuilder):
     def window(self, x, *, dilates):
         rank = x.data.ndim - 2
         kernel = [self.between(1, 3) for _ in range(rank)]
-        attributes = {"kernel_shape": kernel, "strides": [self.pick(1, 1, 2, 3) for _ in kernel]}
+        attributes = {
+            "kernel_shape": kernel,
+            "strides": [self.pick(1, 1, 1, 2, 2, 3, 4) for _ in kernel],
+        }
         if self.chance(0.25):
             return {**attributes, "auto_pad": self.pick("SAME_UPPER", "SAME_LOWER", "VALID")}
         if dilates and self.chance(0.25):
@@ -148,7 +193,10 @@ class RandomGraph(GraphBuilder):
         dtype, count = self.pick(np.int8, np.int8, self.byte), self.pick((), (shape[axis],))
         scale = self.rng.uniform(0.5, 1.5, count) / 74 / (np.prod(shape) / shape[axis]) ** 0.5
         zero = np.full(count, (dtype == np.uint8) * 128 + self.pick(0, 0, 5), dtype)
-        return self.random(dtype, shape), np.asarray(scale, np.float32), zero
+        weights = self.random(dtype, shape)
+        if dtype == np.int8:
+            weights //= 2  # so that no pair of products saturates on a CPU without VNNI
+        return weights, np.asarray(scale, np.float32), zero
 
     def bias(self, x, weight_scale, count):
         if not x.quantized or self.chance(0.3):
@@ -227,7 +275,8 @@ def binary(g, x):
     other = g.partner(x, broadcasts)
     if g.chance(0.25):
         data = g.random(g.byte, [g.pick(n, 1) for n in x.shape[g.between(1, 3) :]])
-        other = g.from_bytes(g.constant(data), np.float32(0.01), g.byte(3))
+        g.known[name := g.constant(data)] = data
+        other = g.from_bytes(name, np.float32(0.01), g.byte(3))
     a, b = g.pick((x, other), (other, x))
     op_type = g.pick("Add", "Add", "Add", "Mul", "Mul", "Sub", "Max")
     if a.quantized and b.quantized and op_type in ("Add", "Mul") and g.chance(0.3):
@@ -247,11 +296,12 @@ def pool(g, x):
         return g.MaxPool(x.name, **attributes)
     op_type, attributes = "GlobalAveragePool", {}
     if g.chance(0.7):
-        op_type, attributes = "AveragePool", g.window(x, dilates=False)
+        op_type, attributes = "AveragePool", g.window(x, dilates=g.opset >= 19)
         attributes.update(ceil_mode=g.between(0, 1), count_include_pad=g.between(0, 1))
         if g.chance(0.15):
             attributes = {"kernel_shape": x.shape[2:]}
-    if x.quantized and g.chance(0.3):
+        g.landmarks.append(attributes["kernel_shape"])
+    if x.quantized and "dilations" not in attributes and g.chance(0.3):
         return g.integer_operator(f"QLinear{op_type}", *x.quantized, like=x.data, **attributes)
     return g.node(op_type, x.name, **attributes)
 
@@ -286,13 +336,13 @@ def concatenation(g, x):
 
 @layer(6)
 def movement(g, value):
-    on_bytes = value.quantized and g.chance(0.3)
+    on_bytes = value.quantized and g.chance(0.4)
     x, rank = value.quantized[0] if on_bytes else value.name, value.data.ndim
     if rank < 2:
         return g.Unsqueeze(value.name, [0])
     axis = g.between(1, rank - 1)
     extent = value.shape[axis]
-    start = g.between(-extent, extent)
+    start, end = g.between(-extent, extent), g.pick(-1, 0, 2, 99, -99)
 
     def resize():
         mode = g.pick("nearest", "linear")
@@ -300,8 +350,9 @@ def movement(g, value):
         rounding = g.pick("floor", "ceil", "round_prefer_floor", "round_prefer_ceil")
         first = g.pick(2, 2, 1)
         axes = range(first, first + rank - 2)
-        scales = [g.pick(2.0, 2.0, 0.5, 1.5, 1.0) if a in axes else 1.0 for a in range(rank)]
+        scales = [g.pick(2.0, 2.0, 0.5, 1.5, 1.25, 1.0) if a in axes else 1.0 for a in range(rank)]
         sizes = [g.between(1, 9) if a in axes else n for a, n in enumerate(value.shape)]
+        g.landmarks.append(sizes[first : first + rank - 2])
         return g.Resize(
             x, None, *g.pick([scales], [None, sizes]),
             mode=mode, coordinate_transformation_mode=transform, nearest_mode=rounding,
@@ -324,7 +375,7 @@ def movement(g, value):
     y = g.pick(
         resize, resize, pad, pad, by_shape, shuffle,
         lambda: g.Transpose(x, perm=[0, *g.rng.permutation(range(1, rank)).tolist()]),
-        lambda: g.Slice(x, *([n] for n in (start, g.pick(-1, 99, -99), axis, g.pick(1, 2, -1)))),
+        lambda: g.Slice(x, *([n] for n in (start, end, axis, g.pick(1, 2, -1)))),
         lambda: g.pick(*g.Split(x, [extent // 2, extent - extent // 2], axis=axis, outputs=2)),
         lambda: g.Gather(x, g.rng.integers(-extent, extent, g.pick((), (3,))), axis=axis),
         lambda: g.Flatten(x, axis=axis),

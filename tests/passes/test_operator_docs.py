@@ -11,3 +11,7 @@ def test_the_page_names_every_operator():
     names = {name for translators in TRANSLATORS.values() for name in translators}
     missing = {name for name in names if f"`{name}`" not in PAGE.read_text()}
     assert missing == {"Quantize", "Dequantize", "Twin"} <= TRANSLATORS[OURS].keys()
+
+
+def test_the_page_has_no_placeholder():
+    assert "…" not in page(), "say the reason in IN_WORDS"

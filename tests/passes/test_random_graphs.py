@@ -1,45 +1,36 @@
-"""Random quantized graphs keep their meaning."""
+"""Random quantized graphs keep their meaning, at every shape. `sweep` runs many more."""
+
+from collections import Counter
 
 import pytest
 
 import onnxopt
-from onnxopt.passes.refusal import UNREADABLE
 from tests.passes.checks import assert_same_bits, run_stock, validated
+from tests.passes.differential import check, open_session
 from tests.passes.random_graphs import RandomGraph
 
-QUICK, LONG = 50, 1500
+
+def seeds(quick, long):
+    return [*range(quick), *(pytest.param(n, marks=pytest.mark.slow) for n in range(quick, long))]
 
 
-def runs(model, feeds):
-    try:
-        return run_stock(model, feeds, optimize=False)
-    except Exception:  # the sizes within some graphs fit only the shape that they were built for
-        return None
+@pytest.mark.parametrize("batch", seeds(2, 40))
+def test_random_graphs_give_what_a_default_session_does(batch):
+    tally = Counter()
+    for seed in range(25 * batch, 25 * batch + 25):
+        check(seed, tally)
+    # A graph that stays on the stock runtime agrees with it, and proves nothing.
+    assert tally["runs in which our kernels ran"] >= 30
+    assert tally["runs with an empty input"]
 
 
-def check(seed):
+@pytest.mark.parametrize("seed", seeds(15, 500))
+def test_a_random_graph_validates_and_keeps_its_original(seed):
     graph = RandomGraph(seed)
     model = graph.finished()
-    if not (expected := runs(model, graph.feeds)):
+    if not open_session(model):
         pytest.skip("ONNX's shape inference is wrong about this graph, so no session opens")
-    outcome = validated(model, graph.feeds, arch=None if seed < QUICK else ())
-    assert not [node for node in outcome.report.stock if UNREADABLE in node.reason]
-    assert onnxopt.optimize(outcome.optimized, arch=()) == onnxopt.optimize(model, arch=())
-    assert_same_bits(run_stock(outcome.optimized, graph.feeds, optimize=False), expected)
-    if graph.other_feeds and runs(model, graph.other_feeds):
-        report = onnxopt.validate(model, outcome.optimized, inputs=graph.other_feeds)
-        assert report.passed, report.failures
-    return outcome
-
-
-@pytest.mark.parametrize(
-    "seed", [*range(QUICK), *(pytest.param(n, marks=pytest.mark.slow) for n in range(QUICK, LONG))]
-)
-def test_a_random_graph(seed):
-    check(seed)
-
-
-def test_the_random_graphs_reach_our_kernels():
-    """A graph that stays on the stock runtime passes the test above, and proves nothing."""
-    reports = [onnxopt.inspect(RandomGraph(seed).finished()) for seed in range(QUICK)]
-    assert sum(report.launches > 0 for report in reports) >= 0.8 * QUICK
+    optimized = validated(model, graph.feeds, arch=None if seed < 50 else ()).optimized
+    assert onnxopt.optimize(optimized, arch=()) == onnxopt.optimize(model, arch=())
+    expected = run_stock(model, graph.feeds, optimize=False)
+    assert_same_bits(run_stock(optimized, graph.feeds, optimize=False), expected)

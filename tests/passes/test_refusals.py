@@ -6,7 +6,13 @@ import pytest
 
 import onnxopt
 from onnxopt.errors import InvalidInputError
-from tests.passes.checks import build, reasons, run_stock, validated
+from onnxopt.models.graph_index import GraphIndex
+from onnxopt.models.model_files import Model
+from onnxopt.passes.constants import Constants
+from onnxopt.passes.normalizing import integer_groups
+from onnxopt.passes.refusal import InternalErrorWarning
+from onnxopt.passes.translation import products
+from tests.passes.checks import build, reasons, run_stock, stock_accepts, validated
 from tests.passes.random_graphs import RandomGraph
 
 SHAPE = (1, 4, 6, 6)
@@ -58,6 +64,26 @@ def pool_with_indices(b):
     return b.MaxPool(image(b), kernel_shape=[2, 2], outputs=2)
 
 
+def blocks_reshaped(b):
+    floats = b.dq(b.random(np.int8, (4, 4)), np.ones((4, 2), "f"), None, block_size=2)
+    return conv(b, w=b.Reshape(floats, [4, 4, 1, 1]))
+
+
+def scales_reshaped(b):
+    floats = b.dq(b.random(np.int8, (2, 8)), SCALES[:2], None, axis=0)
+    return conv(b, w=b.Reshape(floats, [4, 4, 1, 1]))
+
+
+def as_the_optimizer_saves_it(b):
+    x = b.input(np.uint8, (1, 6, 6, 4))
+    x = b.qlinear_conv(x, 4, 4, domain="com.microsoft", channels_last=1)
+    return b.NhwcMaxPool(x, kernel_shape=[2, 2], domain="com.microsoft")
+
+
+def clip_of_a_scalar(b):
+    return b.Neg(b.Clip(b.input(np.float32, []), b.input(np.float32, [1])))
+
+
 CONVOLUTIONS = {
     "its input is not quantized": lambda b: conv(b, b.Sigmoid(image(b))),
     "its weights are not quantized": lambda b: conv(b, w=b.constant(np.ones((4, 4, 1, 1), "f"))),
@@ -70,6 +96,8 @@ CONVOLUTIONS = {
     "scale for each input channel": with_weights(np.int8, SCALES, None, axis=1),
     "it is not depthwise": with_input(np.uint8, SCALES, None),
     "in blocks": with_weights(np.int8, np.ones((4, 2, 1, 1), "f"), None, block_size=2),
+    "quantized in blocks": blocks_reshaped,
+    "across the axis of their scales": scales_reshaped,
     "more than three spatial axes": four_dimensions,
 }
 NEAR_MISSES = [
@@ -87,6 +115,9 @@ NEAR_MISSES = [
     ("Pow", "exponent is not 2 or 3", lambda b: b.Pow(b.Abs(image(b)), 2.5)),
     ("Add", "its input is float64", lambda b: b.Add(b.input(np.float64, [3]), np.float64(1))),
     ("Dropout", "training mode", lambda b: b.Dropout(image(b), 0.0, True)),
+    ("QLinearConv", "optimizer wrote it", as_the_optimizer_saves_it),
+    ("NhwcMaxPool", "optimizer wrote it", as_the_optimizer_saves_it),
+    ("Clip", "a bound has more axes", clip_of_a_scalar),
     ("Sin", "no kernel for Sin", lambda b: b.Sin(image(b))),
     ("DequantizeLinear", "computes a constant", lambda b: b.dq(np.uint8([1, 2]))),
 ]
@@ -134,14 +165,51 @@ MALFORMED = [
     ("the 5 channels", lambda b: b.qlinear_conv(b.input(np.uint8, (1, 4, 6, 6)), 5, 4)),
     ("five inputs", lambda b: b.QLinearSigmoid(conv(b), 0.1, np.uint8(0), 0.1)),
     ("schema", lambda b: b.Relu(b.dq(conv(b)), alpha=1.0)),
+    ("wrong type", lambda b: b.QLinearLeakyRelu(conv(b), *[0.1, np.uint8(0)] * 2, alpha="x")),
     ("do not broadcast", lambda b: b.Add(b.dq(conv(b)), [1.0] * 5)),
 ]
 
 
 @pytest.mark.parametrize(("message", "make"), MALFORMED, ids=[case[0] for case in MALFORMED])
 def test_a_node_that_no_runtime_can_run_is_an_error(message, make):
+    model, feeds = build(make)
     with pytest.raises(InvalidInputError, match=f"is not valid: .*{message}"):
-        onnxopt.optimize(build(make)[0], arch=())
+        onnxopt.optimize(model, arch=())
+    assert not stock_accepts(model, feeds)
+
+
+def test_a_scale_for_each_channel_needs_opset_13():
+    model, feeds = build(with_weights(np.int8, SCALES, None, axis=0), opset=11)
+    with pytest.raises(InvalidInputError, match=r"opset 13 .* or quantize per tensor"):
+        onnxopt.optimize(model, arch=())
+    assert not stock_accepts(model, feeds)
+
+
+def test_a_node_that_seems_malformed_stays_if_the_stock_runtime_runs_it():
+    def make(b):
+        return b.Pad(b.input(np.float32, (0, 5)), [1, 0, 1, 0])
+
+    model, feeds = build(make)
+    assert stock_accepts(model, feeds)
+    assert onnxopt.optimize(model, arch=()) == model
+    assert reasons(make)["Pad"] == "it reads from an empty tensor"
+
+
+@pytest.mark.parametrize("error", [AttributeError, TypeError])
+@pytest.mark.parametrize(
+    ("module", "function"), [(products, "_split_bias"), (integer_groups, "_per_tensor_output")]
+)
+def test_a_bug_of_ours_leaves_its_node_on_the_stock_runtime(monkeypatch, module, function, error):
+    def typo(*arguments):
+        raise error("a typo")
+
+    model, _ = build(lambda b: b.dq(b.qlinear_conv(b.input(np.uint8, SHAPE), 4, 4)))
+    monkeypatch.setattr(module, function, typo)
+    with pytest.warns(InternalErrorWarning):
+        report = onnxopt.inspect(model)
+    assert report.stock[0].reason == f"internal error ({error.__name__}: a typo)"
+    with pytest.raises(InternalErrorWarning):  # in every test that does not expect it
+        onnxopt.inspect(model)
 
 
 def damage(model, rng):
@@ -186,5 +254,13 @@ def test_no_damage_crashes_the_optimizer(seed):
             report = onnxopt.inspect(onnxopt.optimize(model, arch=()))
         except InvalidInputError as error:
             assert "is not valid" in str(error)
-        else:
-            assert report.regions or report.stock
+            assert not stock_accepts(model, graph.feeds), error
+            continue
+        # Each node that an output needs runs in a kernel, or stays with a reason.
+        listed = {node.name for node in report.stock if node.reason}
+        listed.update(n for region in report.regions for step in region.steps for n in step.nodes)
+        index = GraphIndex(Model(model))
+        constants = Constants(index, range(len(index.nodes)), ())
+        for position in index.between((), [value.name for value in model.graph.output]):
+            node = index.nodes[position]
+            assert node.name in listed or node.output[0] in constants, node.name

@@ -31,7 +31,7 @@ def name(path):
 @pytest.mark.parametrize("path", CORPUS, ids=name)
 def test_what_the_corpus_leaves_on_the_stock_runtime(path):
     report = onnxopt.inspect(path)
-    assert report.regions or report.stock
+    assert bool(report.regions) == (path.stem not in NO_REGION)
     if path.parent.name in WHOLE:
         assert (len(report.regions), report.stock) == (1, ())
     if any(word in name(path) for word in EVERY_QUANTIZED_CONVOLUTION):

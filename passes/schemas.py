@@ -1,0 +1,56 @@
+"""Check a node against its operator's schema, so that later passes can trust its form."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import onnx
+
+from onnxopt.models.graph_index import subgraphs
+from onnxopt.passes.refusal import Refusal
+
+_INT, _INTS = onnx.AttributeProto.INT, onnx.AttributeProto.INTS
+# ONNX has no schemas for com.microsoft. These are the attributes of the operators that we read.
+_MICROSOFT_ATTRIBUTES = {
+    **dict.fromkeys(["axis", "opset", "transA", "transB", "channels_last"], _INT),
+    **dict.fromkeys(["ceil_mode", "count_include_pad"], _INT),
+    **dict.fromkeys(["kernel_shape", "pads", "strides"], _INTS),
+    "alpha": onnx.AttributeProto.FLOAT,
+    "auto_pad": onnx.AttributeProto.STRING,
+}
+_MICROSOFT_PREFIXES = ("QLinear", "QGemm", "QuantizeLinear", "DequantizeLinear", "QuickGelu")
+
+
+def schema_violation(node: onnx.NodeProto, opsets: Mapping[str, int]) -> Refusal | None:
+    """Return how a node breaks its schema, or None if it does not or has none that we know."""
+    if node.domain == "com.microsoft" and node.op_type.startswith(_MICROSOFT_PREFIXES):
+        for each in node.attribute:
+            if each.type != _MICROSOFT_ATTRIBUTES.get(each.name, each.type):
+                return Refusal(f"its attribute {each.name!r} has the wrong type", malformed=True)
+    if node.domain not in ("", "ai.onnx") or any(subgraphs(node)):
+        return None
+    if not onnx.defs.has(node.op_type) or not (complaint := _complaint(node, opsets[""])):
+        return None
+    for later in range(opsets[""] + 1, onnx.defs.onnx_opset_version() + 1):
+        if not _complaint(node, later):
+            return _needs_opset(node, opsets[""], later)
+    return Refusal(f"it breaks its operator's schema: {complaint}", malformed=True)
+
+
+def _complaint(node: onnx.NodeProto, opset: int) -> str:
+    context = onnx.checker.C.CheckerContext()
+    context.ir_version = onnx.IR_VERSION
+    context.opset_imports = {"": opset, "ai.onnx": opset}
+    try:
+        onnx.checker.check_node(node, context)
+    except onnx.checker.ValidationError as error:
+        return str(error).partition("\n")[0]
+    return ""
+
+
+def _needs_opset(node: onnx.NodeProto, given: int, needed: int) -> Refusal:
+    advice = f"Convert the model to opset {needed}"
+    if node.op_type in ("QuantizeLinear", "DequantizeLinear") and needed == 13:
+        advice += " before you quantize it, or quantize per tensor"
+    reason = f"it is written for opset {needed}, and the model's is {given}"
+    return Refusal(reason, advice=f"{advice}.", malformed=True)

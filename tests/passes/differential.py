@@ -1,0 +1,128 @@
+"""Run a random graph at several shapes, in our kernels and in a session with no options.
+
+Integers must be equal, and floats within rounding. Any other difference is a fault, unless one of
+the causes in docs/numerics.md is shown to be at work in that very run.
+"""
+
+from collections import Counter
+
+import numpy as np
+import onnxruntime as ort
+
+import onnxopt
+from onnxopt.custom_ops.devices.interpreter import Interpreter
+from onnxopt.models.model_files import Model
+from onnxopt.models.regions import read_regions
+from onnxopt.validation.interpretation import _plain_session, run_on
+from tests.passes.checks import assert_same_but_for_rounding
+from tests.passes.random_graphs import RandomGraph
+
+LARGE_BATCH = 40
+KEEP_QUANTIZATIONS = {"session.qdqisint8allowed": "1", "session.disable_double_qdq_remover": "1"}
+
+
+class Recorder(Interpreter):
+    """The interpreter, which notes what it launches."""
+
+    def __init__(self):
+        super().__init__(large_tiles=True)
+        self.kernels = []
+
+    def launch(self, call):
+        self.kernels.append(call.kernel)
+        super().launch(call)
+
+
+def open_session(model, settings=None):
+    """Return a default session, or None if the stock runtime refuses the model."""
+    options = ort.SessionOptions()
+    options.log_severity_level = 4
+    options.intra_op_num_threads = 1
+    for key, value in (settings or {}).items():
+        options.add_session_config_entry(key, value)
+    try:
+        return ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    except Exception:  # ORT's errors share no other base
+        return None
+
+
+def run_session(session, feeds):
+    """Return the outputs, or None if the sizes within the graph do not fit these inputs."""
+    try:
+        return session and session.run(None, feeds)
+    except Exception:
+        return None
+
+
+def agree(found, expected):
+    try:
+        assert_same_but_for_rounding(found, expected)
+    except AssertionError:
+        return False
+    return True
+
+
+def check(seed, tally=None):
+    """Check one graph, and count what was done in `tally`."""
+    tally = Counter() if tally is None else tally
+    tally["graphs"] += 1
+    graph = RandomGraph(seed)
+    model = graph.finished()
+    if not (session := open_session(model)):
+        tally["graphs skipped: no default session opens"] += 1
+        return tally
+    (name, data), shapes = *graph.feeds.items(), graph.shapes()
+    large = (LARGE_BATCH, *data.shape[1:])
+    hints = [data.shape, large] if 0 in graph.open_axes else [data.shape]
+    optimized = onnxopt.optimize(model, arch=(), shape=[{name: shape} for shape in hints])
+    if not (regions := read_regions(Model(optimized))):
+        tally["graphs skipped: nothing for the GPU"] += 1
+        return tally
+    plans = [region.plan for region in regions]
+    if any(launch.variant for plan in plans for step in plan.steps for launch in step.launches):
+        shapes.append(large)
+
+    with Recorder() as device:
+        for shape in shapes:
+            feeds = {name: graph.random(np.float32, shape)}
+            if (expected := run_session(session, feeds)) is None:
+                tally["runs skipped: the default session fails"] += 1
+                continue
+            tally["runs"] += 1
+            launched = len(device.kernels)
+            try:
+                found = run_on(device, Model(optimized), feeds, _plain_session)
+                verdict = judge(model, optimized, feeds, found, expected)
+            except Exception as error:
+                error.add_note(f"seed {seed}, shape {shape}")
+                raise
+            tally["runs in which our kernels ran"] += len(device.kernels) > launched
+            tally["runs with an empty input"] += 0 in shape
+            tally[f"runs {verdict}"] += 1
+        tally["graphs run on both sides of a variant switch"] += switched(plans, device.kernels)
+    return tally
+
+
+def switched(plans, launched):
+    """Tell whether some step has run as two of its variants."""
+    for plan in plans:
+        for step in plan.steps:
+            ran = {x.variant for x in step.launches if plan.kernels[x.kernel] in launched}
+            if len(ran) > 1:
+                return True
+    return False
+
+
+def judge(model, optimized, feeds, found, expected):
+    """Return how a run agrees with the default session, or fail."""
+    if agree(found, expected):
+        return "that agree"
+    kept = run_session(open_session(model, KEEP_QUANTIZATIONS), feeds)
+    if kept is not None and agree(found, kept):
+        return "that agree once the session keeps every quantization"
+    report = onnxopt.validate(model, optimized, inputs=feeds)
+    assert report.passed, report.failures
+    if any(kernel.different for kernel in report.kernels if kernel.rule != "exact"):
+        return "in which a float step rounds otherwise, within its rule"
+    assert_same_but_for_rounding(found, expected)
+    raise AssertionError
