@@ -179,6 +179,7 @@ class _QuantizedOutput(_GroupRule):
             raise Refusal("it quantizes what is quantized already")
         if self.op_type == "AveragePool":
             _require_one_type(group.inputs, output)
+            _require_stock_fusion(group.inputs[0], output)
         self.inputs = self.inner.inputs
         self.group = replace(group, output=output)
 
@@ -193,6 +194,8 @@ class _WholeGroup(_GroupRule):
         self.inputs, quantizations = zip(*map(_per_tensor_source, self.inner.inputs), strict=True)
         output = _per_tensor_output(self.root)
         _require_one_type(quantizations, output)
+        if self.op_type == "Softmax":
+            _require_stock_fusion(quantizations[0], output)
         self.group = Group(quantizations, output)
 
 
@@ -248,6 +251,12 @@ class _Clamp(_Rule):
 def _require_one_type(inputs: Sequence[Quantization], output: Quantization) -> None:
     if any(q.integer_type is not None and q.integer_type != output.integer_type for q in inputs):
         raise Refusal("its inputs and its output differ in type")
+
+
+def _require_stock_fusion(*ends: Quantization) -> None:
+    """QLinearSoftmax and QLinearAveragePool differ from their groups by more than a rounding."""
+    if any(end.is_displaced for end in ends):
+        raise Refusal("the stock runtime computes it in float")
 
 
 def _clamp_bounds(graph: WorkingGraph, node: ir.Node) -> tuple[float, float]:

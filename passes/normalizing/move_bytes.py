@@ -7,6 +7,8 @@ rises above them, toward the kernel whose epilogue can take it.
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import onnx_ir as ir
 
 from onnxopt.passes.manager import Pass
@@ -25,6 +27,7 @@ _READ_ALL = (
     "Reshape", "Resize", "SpaceToDepth", "Squeeze", "Tile", "Transpose", "Unsqueeze", "Upsample",
 )  # fmt: skip
 _READ_PART = ("Gather", "Slice", "Split")
+_ORT_PASSES = ("MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 
 
 def _sink(graph: WorkingGraph) -> None:
@@ -39,6 +42,7 @@ def _sink(graph: WorkingGraph) -> None:
             continue  # that will rise instead, into the kernels that make the parts
         quantization = sources[0][1]
         if all(_commutes(q) and q.same_as(quantization) for _, q in sources):
+            quantization = _past(node, quantization)
             moved = _on_bytes(node, [x for x, _ in sources], int(quantization.zero_point))
             after = [quantization_node("Dequantize", y, quantization) for y in moved.outputs]
             before = [value.producer() for value in node.inputs[:count] if value]
@@ -62,6 +66,7 @@ def _raise(graph: WorkingGraph) -> None:
             continue
         if before.op_type == "ReduceMax" and not _is_a_number(before.inputs[0]):
             continue  # a NaN may be its result, whereas the lowest byte never wins
+        quantization = _past(before, quantization)
         raised = [quantization_node("Quantize", v, quantization) for v in before.inputs[:count]]
         moved = _on_bytes(before, [n.outputs[0] for n in raised], int(quantization.quantize(fill)))
         if count == 1:
@@ -78,6 +83,10 @@ sink_dequantize = Pass("sink_dequantize", _sink, requires=(ONE_SPELLING,), ensur
 raise_quantize = Pass(
     "raise_quantize", _raise, requires=(ONE_SPELLING, ALL_READ), ensures=(ALL_READ,)
 )
+
+
+def _past(node: ir.Node, quantization: Quantization) -> Quantization:
+    return quantization if node.op_type in _ORT_PASSES else replace(quantization, is_displaced=True)
 
 
 def _commutes(quantization: Quantization) -> bool:

@@ -28,6 +28,7 @@ class Quantization:
     axis: int
     integer_type: DType | None  # None where only the quantized tensor can tell
     float_type: DType
+    is_displaced: bool = False  # moved past a node that ORT's fusion does not pass
 
     def __str__(self) -> str:
         kind = "integers" if self.integer_type is None else self.integer_type.name
@@ -123,7 +124,9 @@ def read_quantization(
         raise Refusal("it has no scale", malformed=True)
     if attribute(node, "block_size", 0):
         raise Refusal("it is quantized in blocks")
-    if scale.dtype not in FLOATS or attribute(node, "precision", 0):
+    if attribute(node, "precision", 0):
+        raise Refusal("it sets the precision of its division")
+    if scale.dtype not in FLOATS:
         raise Refusal("it computes in a type other than float32 or float16")
     # Rules move a quantization because it keeps order. A constant's, as of pruned weights, stays.
     before = operand(node, position - 1) if position in (1, 4) else None

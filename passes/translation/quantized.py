@@ -42,6 +42,8 @@ def _converted(site: Site, x: Tensor, value: Expr, dtype: DType, role: Role) -> 
 
 def _quantize(site: Site) -> Tensor:
     x, dtype = site.input(0, FLOATS), byte_type(quantization_of(site.node))
+    if x.dtype.itemsize > quantization_of(site.node).float_type.itemsize:
+        raise Refusal("its input is float32, and it divides in float16")
     scale, zero_point = _parameters(site, x)
     value = round_to_byte(rounded(as_expr(x), x.dtype) / scale, dtype, zero_point)
     return _converted(site, x, value, dtype, "quantize")

@@ -10,10 +10,11 @@ import numpy as np
 import onnxruntime as ort
 
 import onnxopt
+from onnxopt.custom_ops.devices.execution import PlanRun
 from onnxopt.custom_ops.devices.interpreter import Interpreter
 from onnxopt.models.model_files import Model
 from onnxopt.models.regions import read_regions
-from onnxopt.validation.interpretation import _plain_session, run_on
+from onnxopt.validation.interpretation import _plain_session, run_regions
 from tests.passes.checks import assert_same_but_for_rounding
 from tests.passes.random_graphs import RandomGraph
 
@@ -31,6 +32,15 @@ class Recorder(Interpreter):
     def launch(self, call):
         self.kernels.append(call.kernel)
         super().launch(call)
+
+    def run(self, regions, feeds):
+        """Like `onnxopt.interpret`, for plans that are already read."""
+        outputs = run_regions(regions, feeds, self._run_region, _plain_session)
+        return [outputs[value.name] for value in regions[0].index.model.proto.graph.output]
+
+    def _run_region(self, region, inputs):
+        with PlanRun(region.plan, region.blobs, self, inputs) as run:
+            return run.run()
 
 
 def open_session(model, settings=None):
@@ -91,7 +101,7 @@ def check(seed, tally=None):
             tally["runs"] += 1
             launched = len(device.kernels)
             try:
-                found = run_on(device, Model(optimized), feeds, _plain_session)
+                found = device.run(regions, feeds)
                 verdict = judge(model, optimized, feeds, found, expected)
             except Exception as error:
                 error.add_note(f"seed {seed}, shape {shape}")
