@@ -108,6 +108,7 @@ DENSE = "ld.global.b32 a, [%mine];"
         (PRODUCT + DENSE, 0, 128, 0),
         (f"{DENSE} add.s32 b, a, b;" * 3 + PRODUCT, 128, 128, 0),
         (f"{DENSE} st.shared.b32 [smem], a;" * 3 + PRODUCT, 3 * 128, 3 * 128, 0),
+        ("ld.global.s8 a, [%x]; st.shared.b32 [smem], a;" * 3 + PRODUCT, 1, 32, 0),
         ("shl.b32 b, %thread, 4; ld.shared.b32 a, [b];", 0, 0, 3),
         ("shl.b32 b, %thread, 4; ld.shared.v4.b32 {a, b, c, d}, [b];", 0, 0, 0),
     ],

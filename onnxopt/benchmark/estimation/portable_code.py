@@ -11,6 +11,7 @@ from onnxopt.custom_ops.devices.simulator.scheduler import Program
 from onnxopt.custom_ops.devices.simulator.syntax import Instruction
 from onnxopt.custom_ops.devices.simulator.values import type_of
 
+_WORD = 4
 _PRODUCTS = ("mma", "wgmma.mma")
 _TAKES_OPERANDS = ("st.shared", "stmatrix", *_PRODUCTS)
 _MOVES_BYTES = re.compile(r"(mov|prmt|selp|and|or|xor|shl|shr|bfe|bfi)\.|cvt\.[su]\d+\.[su]")
@@ -63,7 +64,10 @@ def _work(instruction: Instruction) -> Work:
 
 
 def _operand_loads(instructions: list[Instruction]) -> set[int]:
-    """Return the loads whose bytes go, as they are, to shared memory or to the tensor cores."""
+    """Return the loads whose words go, as they are, to shared memory or to the tensor cores.
+
+    Narrower loads, such as those from a table, come back to the same sectors and find them cached.
+    """
     loads, wanted = set(), set()
     for place in reversed(range(len(instructions))):
         instruction = instructions[place]
@@ -79,7 +83,7 @@ def _operand_loads(instructions: list[Instruction]) -> set[int]:
             if wanted.isdisjoint(targets):
                 continue
             wanted.difference_update(targets)
-            if opcode.startswith("ld."):
+            if _work(instruction).loaded >= _WORD:
                 loads.add(place)
             elif _MOVES_BYTES.match(opcode):
                 wanted.update(instruction.names()[len(targets) :])
