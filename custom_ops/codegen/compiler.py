@@ -12,15 +12,11 @@ from dataclasses import asdict, dataclass
 from typing import Self
 
 from onnxopt.custom_ops.codegen import compiler_cache
-from onnxopt.custom_ops.codegen.compiler_cache import source_digest as source_digest
-from onnxopt.custom_ops.codegen.targets import ARCHS as ARCHS
-from onnxopt.custom_ops.codegen.targets import capability as capability
-from onnxopt.custom_ops.codegen.targets import is_portable
+from onnxopt.custom_ops.codegen.targets import capability, is_portable
 from onnxopt.custom_ops.ir.plan import Binary, Kernel, Span
 from onnxopt.support.progress import Progress, silent
 from onnxopt.support.worker import ONE_THREAD, Worker
 
-PORTABLE = "compute_80"
 _MOST_PROCESSES = 16
 # Line tables would put this machine's paths into the model.
 _ENVIRONMENT = {**ONE_THREAD, "TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
