@@ -119,7 +119,7 @@ def _validation(report: ValidationReport) -> Iterator[Markup]:
     yield tag("p", f"{verdict}. Executor: {report.executor}.", class_=style)
     yield from (tag("p", failure) for failure in report.failures)
     yield tag("p", f"Inputs: {_shapes(report.shapes)}, with {data}.", class_="faint")
-    if report.kernels_in_file:
+    if report.kernels and report.kernels_in_file:
         style = "warn" if report.kernels_not_run else "faint"
         yield tag("p", f"{report.coverage} {report.blind_spots}", class_=style)
     yield from (tag("p", note, class_="warn") for note in report.notes)

@@ -60,8 +60,8 @@ def _remedies(index: GraphIndex) -> Iterator[_Remedy]:
 
 def explain(
     index: GraphIndex, feeds: Outputs, default: Outputs, targets: Sequence[Outputs]
-) -> tuple[list[DefaultCause], bool]:
-    """Return the settings that change `default`, and whether they make it one of `targets`."""
+) -> tuple[list[DefaultCause], Outputs | None]:
+    """Return the settings that change `default`, and which of `targets` they make it, if any."""
 
     def attempt(remedies: Sequence[_Remedy]) -> Outputs | None:
         model = index.model
@@ -73,9 +73,6 @@ def explain(
         except stock.StockError:
             return None
 
-    def agrees(outputs: Outputs | None) -> bool:
-        return outputs is not None and any(is_same(target, outputs) for target in targets)
-
     kept: list[_Remedy] = []
     current = default
     for remedy in _remedies(index):
@@ -84,13 +81,14 @@ def explain(
             continue
         kept.append(remedy)
         current = outputs
-        if agrees(current):
-            for earlier in kept[:-1]:
-                fewer = [other for other in kept if other is not earlier]
-                if agrees(attempt(fewer)):
-                    kept = fewer
-            return [remedy.finding for remedy in kept], True
-    return [remedy.finding for remedy in kept if remedy.settings != stock.AS_WRITTEN], False
+        for target in targets:
+            if is_same(target, current):
+                for earlier in kept[:-1]:
+                    fewer = [other for other in kept if other is not earlier]
+                    if (outputs := attempt(fewer)) and is_same(target, outputs):
+                        kept = fewer
+                return [remedy.finding for remedy in kept], target
+    return [remedy.finding for remedy in kept if remedy.settings != stock.AS_WRITTEN], None
 
 
 def is_same(wanted: Outputs, outputs: Outputs) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -23,13 +23,23 @@ class EndToEnd:
     def __init__(self) -> None:
         self.outputs: dict[str, OutputResult] = {}
         self.default_causes: list[DefaultCause] = []
-        self.default_differs = False
+        self._elements = self._unlike_default = 0
+        self._explanation: list[str] = []
         self._notes: list[str] = []
+
+    @property
+    def default_differs(self) -> bool:
+        """Whether a default session has given other outputs than ours."""
+        return self._unlike_default > 0
 
     @property
     def notes(self) -> list[str]:
         """What a reader of the figures should know."""
         notes = list(dict.fromkeys(self._notes))
+        if self.default_differs:
+            extent = f"{self._unlike_default:,} of {self._elements:,} elements"
+            finding = f"A default CPU session differs from onnxopt in {extent}."
+            notes.append(" ".join([finding, *self._explanation]))
         for name, result in self.outputs.items():
             if result.constant or (result.saturated_share or 0) > MOSTLY_SATURATED:
                 state = "constant" if result.constant else "mostly saturated"
@@ -50,8 +60,8 @@ class EndToEnd:
                 "graph at once it fuses other nodes, and gives another result."
             )
 
-    def add(self, original: Original, ours: Outputs, *, steps_identical: bool) -> None:
-        """Take in the outputs for one batch."""
+    def add(self, original: Original, ours: Outputs, *, explain: bool) -> None:
+        """Take in the outputs for one batch. Where a kernel is wrong, no setting would explain."""
         index, feeds, expected = original.index, original.feeds, _numbers(original.outputs)
         unoptimized: Outputs = {}
         with contextlib.suppress(stock.StockError):  # some operators exist only once fused
@@ -79,40 +89,43 @@ class EndToEnd:
                 earlier = self.outputs.get(name)
                 self.outputs[name] = merged_output(earlier, result) if earlier else result
 
-        ours = {name: ours[name] for name in expected}
-        if default and not self.default_differs and not default_session.is_same(ours, default):
-            self.default_differs = True
-            self._explain(original, ours, default, steps_identical=steps_identical)
+        if default:
+            ours = {name: ours[name] for name in expected}
+            self._elements += sum(array.size for array in ours.values())
+            self._unlike_default += sum(_differences(x, default[n]) for n, x in ours.items())
+            if explain and self.default_differs and not self._explanation:
+                self._explanation = list(self._explain(original, ours, default))
 
-    def _explain(
-        self, original: Original, ours: Outputs, default: Outputs, *, steps_identical: bool
-    ) -> None:
+    def _explain(self, original: Original, ours: Outputs, default: Outputs) -> Iterator[str]:
+        """Yield why the default session departs from the reference, and why we do."""
         expected = _numbers(original.outputs)
-        sentences = [f"A default CPU session differs from onnxopt in {_extent(ours, default)}."]
+        reached = None
         if not default_session.is_same(expected, default):
-            self.default_causes, agrees = default_session.explain(
+            self.default_causes, reached = default_session.explain(
                 original.index, original.feeds, default, [ours, expected]
             )
-            causes = ", and ".join(found.cause for found in self.default_causes)
-            settings = " and ".join(found.setting for found in self.default_causes)
-            if agrees:
-                sentences.append(
-                    f"That is because {causes}. Run with {settings}, it no longer departs from the "
-                    "reference."
-                )
-            elif causes:
-                sentences.append(
-                    f"In part that is because {causes}. Run with {settings}, its results changed, "
-                    "but no setting that was tried made it agree."
-                )
-            else:
-                sentences.append("No setting that was tried made it agree.")
-        if not steps_identical and not default_session.is_same(expected, ours):
-            sentences.append(
-                "Some steps are close to the reference and not identical, which no setting of "
-                "the stock runtime undoes, and a difference of one step grows through a network."
+        causes = ", and ".join(found.cause for found in self.default_causes)
+        settings = " and ".join(found.setting for found in self.default_causes)
+        if reached is ours:
+            yield f"That is because {causes}. Run with {settings}, it agrees."
+            return
+        if not default_session.is_same(expected, ours):
+            yield (
+                "Float arithmetic is close to the reference's and not identical, and a difference "
+                "of one step grows through a network."
             )
-        self._notes.append(" ".join(sentences))
+        if reached is expected:
+            yield (
+                f"That session also departs from the reference, because {causes}. "
+                f"Run with {settings}, it gives the reference's outputs."
+            )
+        elif causes:
+            yield (
+                f"In part that is because {causes}. Run with {settings}, its results change, "
+                "but no setting that was tried makes it agree."
+            )
+        elif not default_session.is_same(expected, default):
+            yield "No setting that was tried makes it agree."
 
 
 def _numbers(outputs: Outputs) -> dict[str, Array]:
@@ -123,8 +136,7 @@ def _numbers(outputs: Outputs) -> dict[str, Array]:
     }
 
 
-def _extent(ours: Outputs, theirs: Outputs) -> str:
-    if any(array.shape != theirs[name].shape for name, array in ours.items()):
-        return "the shape of an output"
-    different = sum(int(differs(array, theirs[name]).sum()) for name, array in ours.items())
-    return f"{different:,} of {sum(array.size for array in ours.values()):,} elements"
+def _differences(ours: Array, theirs: Array) -> int:
+    if ours.shape != theirs.shape:
+        return max(ours.size, 1)
+    return int(differs(ours, theirs).sum())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from onnxopt.custom_ops.devices.device import Device
@@ -89,7 +89,7 @@ class StepChecker:
                     with _failing(region, place, forced=forced):
                         run.step(run.plan.steps[number])
                         findings.append(judge.check(run, stored, forced=forced))
-                    coverage.record(run.plan.steps[number], run.sizes)
+                    coverage.record(run, run.plan.steps[number])
                 self._values.update(judge.expected)
                 if any(result.different for result in findings[0]):
                     untouched = self.all_identical = False
@@ -166,7 +166,7 @@ class _StepJudge:
         self.expected: dict[str, Array] = {}
         self._original, self._given = original, given
         self._subject = (label(region.node), step.kind, step.nodes)
-        self._tolerances: dict[tuple[str | bytes, ...], Tolerance] = {}
+        self._tolerances: dict[Hashable, Tolerance] = {}
 
     def check(
         self, run: PlanRun, stored: Mapping[str, Placement], *, forced: bool
@@ -187,14 +187,21 @@ class _StepJudge:
             # which the reference could then no longer fuse.
             if comparison.different or ours.dtype.kind != "f":
                 earlier[name] = ours
-            rule = (tolerance.rule, str(tolerance))
             results.append(
-                KernelResult(*self._subject, name, *rule, expected.size, *comparison, forced)
+                KernelResult(
+                    *self._subject,
+                    name,
+                    tolerance.rule,
+                    str(tolerance),
+                    expected.size,
+                    *comparison,
+                    forced,
+                )
             )
         return results
 
     def _tolerance(self, name: str, earlier: Mapping[str, Array]) -> Tolerance:
-        key = (name, *earlier, *(array.tobytes() for array in earlier.values()))
+        key = (name, tuple((other, array.tobytes()) for other, array in earlier.items()))
         if key not in self._tolerances:
             given = {**self._given, **earlier}
             reference = self._original.reference(given, [name], keep_intermediates=True)

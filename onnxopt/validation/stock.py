@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
@@ -20,7 +20,7 @@ from onnxopt.models.graph_index import tensor_type
 from onnxopt.models.model_files import Model, embed, fits_one_file, save
 from onnxopt.validation.tracing import Array
 
-_Level = ort.GraphOptimizationLevel
+_Level: TypeAlias = ort.GraphOptimizationLevel
 
 
 @dataclass(frozen=True)

@@ -92,7 +92,6 @@ class _Validation:
         self.progress = progress
         targets = (target for region in self.regions for target in region.plan.targets)
         self.archs = list(dict.fromkeys(target.arch for target in targets))
-        self.archs_run: set[str | None] = set()
         self.executor: Executor | None = None
         self.device_name = "none"
         self.batches: Sequence[Feeds] = ()
@@ -106,6 +105,7 @@ class _Validation:
     def report(self, seed: int | None) -> ValidationReport:
         """Return all that was found."""
         in_file = sum(len(region.plan.kernels) for region in self.regions)
+        archs_run = {part.arch_run for part in self.coverage}
         return ValidationReport(
             passed=not self.failures,
             failures=tuple(self.failures),
@@ -121,7 +121,7 @@ class _Validation:
             batches=len(self.batches),
             kernels_in_file=in_file,
             kernels_not_run=in_file - sum(len(part.kernels_run) for part in self.coverage),
-            targets_not_run=tuple(arch for arch in self.archs if arch not in self.archs_run),
+            targets_not_run=tuple(arch for arch in self.archs if arch not in archs_run),
             default_differs=self.end_to_end.default_differs,
             default_causes=tuple(self.end_to_end.default_causes),
         )
@@ -177,9 +177,6 @@ class _Validation:
         self.coverage = [Coverage(region.plan) for region in self.regions]
         with open_device(executor, progress=self.progress) as device:
             self.executor, self.device_name = executor, device.name
-            for region in self.regions:
-                if archs := [target.arch for target in region.plan.targets]:
-                    self.archs_run.add(device.choose_target(archs))
             self._check_batches(device, originals)
 
     def _check_without_provider(self, feeds: Feeds) -> None:
@@ -206,8 +203,9 @@ class _Validation:
                 for region, coverage in zip(self.regions, self.coverage, strict=True):
                     for result in checker.check(region, coverage, advance):
                         self._add(result)
-                self._check_whole(original, checker)
-                if any(kernel.mismatches for kernel in self.kernels.values()):
+                diverged = any(kernel.mismatches for kernel in self.kernels.values())
+                self._check_whole(original, checker, diverged=diverged)
+                if diverged:
                     break
         except RunFailure as failure:
             crashes.append(str(failure))
@@ -219,7 +217,7 @@ class _Validation:
         key = (result.region, result.kind, result.output)
         self.kernels[key] = merged(self.kernels[key], result) if key in self.kernels else result
 
-    def _check_whole(self, original: Original, checker: StepChecker) -> None:
+    def _check_whole(self, original: Original, checker: StepChecker, *, diverged: bool) -> None:
         on_gpu, identical = self.executor == "gpu", checker.all_identical
         self.progress("Running end to end", 0, 1)
         if identical or not on_gpu:
@@ -232,7 +230,7 @@ class _Validation:
                 check_provider(region, inputs, checker.run_whole(region, inputs))
             names = [value.name for value in self.optimized.proto.graph.output]
             ours = dict(zip(names, run_provider(self.optimized, original.feeds), strict=True))
-        self.end_to_end.add(original, ours, steps_identical=identical)
+        self.end_to_end.add(original, ours, explain=not diverged)
         self.progress("Running end to end", 1, 1)
 
 
@@ -254,8 +252,10 @@ def _first_that_runs(
             except InvalidInputError as error:
                 errors.append(error)
                 continue
-            numbered = enumerate(batches)
-            return batches, (ends.pop(n, None) or _run_original(index, x) for n, x in numbered)
+            return batches, (
+                ends.pop(number) if number in ends else _run_original(index, feeds)
+                for number, feeds in enumerate(batches)
+            )
     raise InvalidInputError(f"{errors[0]}{advice}")
 
 

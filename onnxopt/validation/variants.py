@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from onnxopt.custom_ops.devices.execution import PlanRun
 from onnxopt.custom_ops.ir.plan import Launch, Plan, Size, SizeOperator, Step
 from onnxopt.errors import InvalidInputError, OnnxOptError
 
@@ -19,6 +20,7 @@ class Coverage:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan if plan.version > 1 else _with_variants_named(plan)
         self.kernels_run: set[int] = set()
+        self.arch_run: str | None = None
         self._pending = [
             sorted({launch.variant for launch in step.launches} - {0}) for step in self.plan.steps
         ]
@@ -40,9 +42,10 @@ class Coverage:
             for variants in itertools.zip_longest(*wanted, fillvalue=0)
         ]
 
-    def record(self, step: Step, sizes: Sequence[int]) -> None:
+    def record(self, run: PlanRun, step: Step) -> None:
         """Note that a step has run."""
-        self.kernels_run.update(launch.kernel for launch in step.launches if sizes[launch.blocks])
+        self.kernels_run.update(x.kernel for x in step.launches if run.sizes[x.blocks])
+        self.arch_run = run._target.arch if run._target else None
 
 
 def _full_blocks(launch: Launch) -> Size:

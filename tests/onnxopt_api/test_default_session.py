@@ -74,6 +74,14 @@ def test_a_difference_has_its_cause_and_a_setting_that_works(make, cause, settin
         assert "but a default CPU session gives other outputs" in verdict
 
 
+def test_our_own_float_arithmetic_is_not_blamed_on_the_session():
+    b = GraphBuilder()
+    model = b.model(b.Softmax(b.dq(b.input(np.uint8, (8, 100)))))
+    report = onnxopt.validate(model, onnxopt.optimize(model, arch=()))
+    assert (report.passed, report.default_differs, report.default_causes) == (True, True, ())
+    assert "close to the reference's and not identical" in report.notes[0]
+
+
 def test_agreement_is_said_too():
     b = GraphBuilder()
     model = b.model(

@@ -11,7 +11,7 @@ import pytest
 from onnx import numpy_helper
 
 import onnxopt
-from onnxopt.custom_ops.ir.plan import Span
+from onnxopt.custom_ops.ir.plan import SideOutput, Span
 from onnxopt.models.model_files import Model
 from onnxopt.models.regions import fingerprint, read_regions
 from tests.builders import GraphBuilder
@@ -284,6 +284,34 @@ def test_a_fault_in_one_variant(name, variant):
 def test_code_that_is_not_well_formed(name):
     SHOWN_BY_READING[name](mutant := Mutant(), -1)
     assert re.search("holds bad (sm|compute)_80 code", failure_of(mutant))
+
+
+@pytest.mark.parametrize("named", [True, False], ids=["named output", "unnamed output"])
+def test_side_outputs_are_checked_like_outputs(named):
+    """Two steps become one, and the first one's output is stored on the side."""
+    b = GraphBuilder()
+    first = b.qlinear_conv(b.input(np.uint8, (2, 16, 4, 4)), 16, 16)
+    model = b.model(b.qlinear_conv(b.qlinear_conv(first, 16, 16, kernel=(2, 2)), 16, 16))
+    mutant = Mutant(onnxopt.optimize(model, arch=()))
+    one, two, three = mutant.plan.steps
+    both = replace(
+        two,
+        inputs=one.inputs,
+        output=two.output if named else "",
+        launches=one.launches + two.launches,
+        side_outputs=(SideOutput(first, one.placement),),
+    )
+    reader = three if named else replace(three, inputs=(first,))
+    mutant.plan = replace(mutant.plan, steps=(both, reader))
+    report = onnxopt.validate(model, mutant.written())
+    assert (report.failures, len(report.kernels)) == ((), 2 + named)
+
+    mutant.first = 0
+    a_wrong_weight(mutant, len(one.launches) - 1)
+    report = onnxopt.validate(model, mutant.written())
+    wrong = [kernel.output for kernel in report.kernels if kernel.mismatches]
+    assert wrong[0] == first
+    assert two.output not in wrong  # it is right for what it was given
 
 
 def test_the_fingerprint_covers_the_plan():
