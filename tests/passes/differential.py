@@ -14,7 +14,7 @@ from onnxopt.custom_ops.devices.execution import PlanRun
 from onnxopt.custom_ops.devices.interpreter import Interpreter
 from onnxopt.models.model_files import Model
 from onnxopt.models.regions import read_regions
-from onnxopt.validation.interpretation import _plain_session, run_regions
+from onnxopt.validation.interpretation import run_regions
 from tests.passes.checks import assert_same_but_for_rounding
 from tests.passes.random_graphs import RandomGraph
 
@@ -27,7 +27,7 @@ class Recorder(Interpreter):
 
     def __init__(self):
         super().__init__(large_tiles=True)
-        self.kernels = []
+        self.kernels, self._sessions = [], {}
 
     def launch(self, call):
         self.kernels.append(call.kernel)
@@ -35,8 +35,20 @@ class Recorder(Interpreter):
 
     def run(self, regions, feeds):
         """Like `onnxopt.interpret`, for plans that are already read."""
-        outputs = run_regions(regions, feeds, self._run_region, _plain_session)
+        outputs = run_regions(regions, feeds, self._run_region, self._run_stock)
         return [outputs[value.name] for value in regions[0].index.model.proto.graph.output]
+
+    def _run_stock(self, index, known, wanted):
+        """The nodes between regions get one session for all shapes, as they do in a real run."""
+        if (key := tuple(wanted)) not in self._sessions:
+            part = index.extract_for(known, wanted)
+            for value in part.graph.input:
+                for dim in value.type.tensor_type.shape.dim:
+                    dim.Clear()
+            self._sessions[key] = open_session(part)
+        session = self._sessions[key]
+        results = session.run(None, {x.name: known[x.name] for x in session.get_inputs()})
+        return dict(zip(wanted, results, strict=True))
 
     def _run_region(self, region, inputs):
         with PlanRun(region.plan, region.blobs, self, inputs) as run:
@@ -130,7 +142,7 @@ def judge(model, optimized, feeds, found, expected):
     kept = run_session(open_session(model, KEEP_QUANTIZATIONS), feeds)
     if kept is not None and agree(found, kept):
         return "that agree once the session keeps every quantization"
-    report = onnxopt.validate(model, optimized, inputs=feeds)
+    report = onnxopt.validate(model, optimized, inputs=feeds, executor="interpreter")
     assert report.passed, report.failures
     if any(kernel.different for kernel in report.kernels if kernel.rule != "exact"):
         return "in which a float step rounds otherwise, within its rule"

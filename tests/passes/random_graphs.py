@@ -62,6 +62,12 @@ class RandomGraph(GraphBuilder):
         self.outputs = list(dict.fromkeys(leaves + [name for name in extra if self.chance(0.08)]))
 
     def finished(self):
+        needed = set(self.outputs)
+        for node in reversed(list(self.nodes)):  # an unused reader would stop the stock fusion
+            if needed.intersection(node.output):
+                needed.update(node.input)
+            else:
+                self.nodes.remove(node)
         model = self.model()
         for name in self.outputs:
             kind = onnx.helper.np_dtype_to_tensor_dtype(self.run(name).dtype)
