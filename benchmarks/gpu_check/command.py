@@ -35,7 +35,7 @@ from onnxopt.custom_ops.devices.cuda_device import driver_version, require_gpus
 from onnxopt.errors import OnnxOptError, UnavailableError
 from onnxopt.support import atomic
 
-PARTS = ("kernels", "networks", "profiles", "torch-compile", "variants", "tests", "other-rivals")
+PARTS = ("kernels", "networks", "torch-compile", "profiles", "variants", "tests", "other-rivals")
 _NETWORKS = ("resnet50", "mobilenetv2_100", "mobilenetv3_large_100", "rexnet_100")
 
 
@@ -127,10 +127,8 @@ def _run(options: argparse.Namespace, parts: set[str]) -> None:
 
     journal.make_folder(folder)
     results = journal.Journal(options.out, conditions, publish)
-    if options.retry:
-        results.forget_failures()
     results.write()
-    scheduler = Scheduler(results, options.jobs, 60 * options.minutes)
+    scheduler = Scheduler(results, options.jobs, 60 * options.minutes, retry=options.retry)
     wanted: list[Job] = []
     try:
         for jobs in _rounds(parts, rows, results.outcomes, options.timeout):
@@ -149,19 +147,17 @@ def _rounds(
     if "kernels" in parts:
         yield kernel_jobs.jobs(timeout / 2)
     jobs = []
-    if "networks" in parts:
-        jobs += [row.validating(FUSED) for row in rows]
-        for row in rows:
-            jobs += [row.timing(FUSED, DEPENDENT), row.rival(*FIRST_RIVAL)]
+    for row in rows:
+        if "networks" in parts:
+            jobs += [row.validating(FUSED), row.timing(FUSED, DEPENDENT), row.rival(*FIRST_RIVAL)]
+        if "torch-compile" in parts:
+            jobs.append(row.torch_compile())
     if "profiles" in parts:
-        jobs += [row.profiling() for row in rows]
-        jobs += [row.estimating() for row in rows]
+        jobs += [job for row in rows for job in (row.estimating(), row.profiling())]
     yield jobs
-    jobs = [row.torch_compile() for row in rows if "torch-compile" in parts]
     if "variants" in parts:
-        jobs += [row.validating(form) for form in (FUSED, UNFUSED) for row in rows]
-        jobs += [row.timing(*variant) for row in rows for variant in VARIANTS]
-    yield jobs
+        jobs = [row.validating(form) for form in (FUSED, UNFUSED) for row in rows]
+        yield jobs + [row.timing(*variant) for row in rows for variant in VARIANTS]
     if "tests" in parts:
         yield [suite.collecting_job(ROOT, timeout / 2)]
         yield suite.listed_jobs(ROOT, outcomes, timeout / 2)
@@ -182,7 +178,10 @@ def _judge(wanted: Sequence[Job], rows: Sequence[Row], results: journal.Journal)
     if troubles:
         raise OnnxOptError(", and ".join(troubles))
     if "unavailable" in statuses:
-        raise UnavailableError("a package is missing; install it, and go on with --retry")
+        raise UnavailableError(
+            "a package is missing. Install it, or bring along what `pip install --target "
+            "build/test-tools NAME` writes on a machine with a network, and go on with --retry"
+        )
 
 
 def _conditions(network: Network) -> dict[str, Any]:

@@ -56,10 +56,6 @@ class Journal:
                 )
         return outcomes
 
-    def forget_failures(self) -> None:
-        """Let every job that did not pass run again."""
-        self.outcomes = {n: kept for n, kept in self.outcomes.items() if kept.status == "passed"}
-
     def record(self, name: str, outcome: Outcome, log: str) -> None:
         """Keep a job's outcome and the end of what it printed."""
         self.outcomes[name] = outcome

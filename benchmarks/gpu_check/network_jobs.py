@@ -88,9 +88,10 @@ class Network:
 
 @dataclass(frozen=True)
 class OurTiming:
-    """A time, and a hash of the outputs, which must be the same for every variant."""
+    """A time, and two hashes. Every variant of one original must give the same outputs."""
 
     timing: Timing
+    original: str  # a run that goes on elsewhere exports again, and may round otherwise
     outputs: str
 
 
@@ -148,7 +149,7 @@ class Row:
         seconds = self.network.seconds
         timing = time_model(fast, "onnxopt", feeds, seconds=seconds, open_ours=open_session)
         outputs = b"".join(array.tobytes() for array in open_session(fast).run(None, feeds))
-        return OurTiming(timing, hashlib.sha256(outputs).hexdigest()[:16])
+        return OurTiming(timing, _hash(self.network.file("int8").read_bytes()), _hash(outputs))
 
     def _profile(self) -> dict[str, object]:
         (fast, feeds), original = self._load(FUSED), load(self.network.file("int8"))
@@ -192,6 +193,10 @@ class Row:
         from benchmarks.gpu_check import torch_rival
 
         return torch_rival.time_network(self.network.name, self.batch, self.network.seconds)
+
+
+def _hash(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
 
 
 def _feeds(model: Model, batch: int) -> dict[str, Array]:

@@ -13,7 +13,10 @@ from benchmarks.gpu_check.journal import Journal
 class Scheduler:
     """Starts jobs in the order given, and leaves out those that the journal holds."""
 
-    def __init__(self, journal: Journal, processes: int, seconds: float) -> None:
+    def __init__(
+        self, journal: Journal, processes: int, seconds: float, *, retry: bool = False
+    ) -> None:
+        self._retry = retry  # what did not pass in an earlier run
         self._journal = journal
         self._processes = processes
         self._deadline = time.monotonic() + seconds
@@ -26,7 +29,8 @@ class Scheduler:
         """Return once the jobs have ended or the time is up. One cut short leaves no outcome."""
         self._pending = {}
         for job in jobs:
-            if job.name not in self._journal.outcomes:
+            earlier = self._journal.outcomes.get(job.name)
+            if earlier is None or (earlier.status != "passed" and self._may_retry(job)):
                 self._add(job)
         order = list(self._pending)
         try:
@@ -44,10 +48,14 @@ class Scheduler:
             while self._running:
                 self._running.pop().close()
 
+    def _may_retry(self, job: Job) -> bool:
+        return self._retry and job.name not in self._ended
+
     def _add(self, job: Job) -> None:
         for need in job.needs:
             earlier = self._journal.outcomes.get(need.name)
-            if need.name not in self._ended and (earlier is None or earlier.status == "passed"):
+            is_hopeless = earlier is not None and earlier.status != "passed" and not self._retry
+            if need.name not in self._ended and not is_hopeless:
                 self._add(need)
         self._pending[job.name] = job
 

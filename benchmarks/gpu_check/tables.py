@@ -37,18 +37,18 @@ class Tables:
     def ours(self, row: Row, form: str = FUSED, launch: str = DEPENDENT) -> Any:
         """Return our timing, if the file that was timed is known to be right."""
         timed = self.value(row.timing(form, launch))
-        is_right = self.value(row.validating(form)) and row not in self.disagreements()
+        is_right = self.value(row.validating(form)) and not self._disagrees(row)
         return timed["timing"] if timed and is_right else None
 
     def disagreements(self) -> list[Row]:
         """Return the rows whose validated variants gave different outputs."""
+        return [row for row in self._rows if self._disagrees(row)]
 
-        def outputs(row: Row) -> set[str]:
-            valid = [(form, how) for form, how in VARIANTS if self.value(row.validating(form))]
-            timings = (self.value(row.timing(*variant)) for variant in valid)
-            return {timed["outputs"] for timed in timings if timed}
-
-        return [row for row in self._rows if len(outputs(row)) > 1]
+    def _disagrees(self, row: Row) -> bool:
+        valid = [(form, launch) for form, launch in VARIANTS if self.value(row.validating(form))]
+        timings = filter(None, (self.value(row.timing(*variant)) for variant in valid))
+        results = {(timed["original"], timed["outputs"]) for timed in timings}
+        return len(results) > len({original for original, _ in results})
 
     def summary(self) -> str:
         """Return every section but the launches, which are many."""

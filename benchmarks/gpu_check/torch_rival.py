@@ -32,7 +32,7 @@ def compiled(model: Any, before_first_run: Callable[[], None]) -> Any:
         before_first_run()
         return function
 
-    return torch.compile(forward, backend=backend, dynamic=False, fullgraph=True)
+    return torch.compile(forward, backend=backend, dynamic=False)
 
 
 def time_network(name: str, batch: int, seconds: float) -> Latency:

@@ -16,7 +16,8 @@ from onnxopt.custom_ops.ir.tensor import Array
 from onnxopt.errors import InvalidInputError
 from onnxopt.models.model_files import Model, ModelSource, load
 from onnxopt.quantizing import ort_tools, preparation
-from onnxopt.validation.inputs import Shapes, make_inputs, required_inputs
+from onnxopt.validation.declared import required_inputs
+from onnxopt.validation.inputs import Shapes, make_inputs
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import onnx
 
 from onnxopt.custom_ops.ir.tensor import Array
 from onnxopt.models.graph_index import GraphIndex
@@ -18,6 +17,7 @@ from onnxopt.quantizing.report import LayerError, OutputError
 from onnxopt.support.progress import Progress
 from onnxopt.validation import stock, tracing
 from onnxopt.validation.agreement import distance, largest
+from onnxopt.validation.reference import fused, part
 from onnxopt.validation.unsigned import unsigned
 
 # These lose nothing themselves, so excluding one would gain nothing.
@@ -65,7 +65,7 @@ def output_errors(
     """Compare each output that is a tensor of numbers with one shape in both models."""
     reference = unsigned(quantized)
     with contextlib.suppress(stock.StockError):  # groups that do not fuse mean what is written
-        integer_form = stock.fused(reference)
+        integer_form = fused(reference)
         stock.run(integer_form, samples[0])
         reference = integer_form
     tallies = {output.name: _Tally() for output in original.proto.graph.output}
@@ -102,7 +102,7 @@ def layer_errors(
         nodes = [after.nodes[position] for position in after.between(others, [result])]
         can_lose = layer.op_type not in _LOSSLESS and any(map(is_quantizing, nodes))
         if name in values and can_lose and layer.name not in excluded:
-            found = stock.run(stock.part(after, others, [result]), others)[result]
+            found = stock.run(part(after, others, [result]), others)[result]
             if _comparable(found, values[name]):
                 tally = _Tally()
                 tally.add(found, values[name])
@@ -114,8 +114,7 @@ def _rounded_names(index: GraphIndex) -> Mapping[str, str]:
     """Return what each tensor is called once it has been quantized and dequantized."""
 
     def pairs(op_type: str) -> dict[str, str]:
-        nodes: list[onnx.NodeProto] = [node for node in index.nodes if node.op_type == op_type]
-        return {node.input[0]: node.output[0] for node in nodes}
+        return {n.input[0]: n.output[0] for n in index.nodes if n.op_type == op_type}
 
     back = pairs("DequantizeLinear")
     return {name: back[byte] for name, byte in pairs("QuantizeLinear").items() if byte in back}

@@ -15,7 +15,7 @@ from onnxopt.models.external_data import tensors
 from onnxopt.models.graph_index import label
 from onnxopt.models.model_files import Model
 from onnxopt.quantizing import ort_tools
-from onnxopt.validation.inputs import required_inputs
+from onnxopt.validation.declared import required_inputs
 
 OLDEST_OPSET = 13  # the first with a scale for each channel
 _ITS_IR_VERSION = 7

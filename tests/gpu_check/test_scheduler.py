@@ -19,9 +19,7 @@ AMPLE = 60
 
 def run(folder, jobs, *, seconds=AMPLE, processes=2, retry=False, gpu="A"):
     journal = Journal(folder, {"gpu": gpu}, lambda outcomes: None)
-    if retry:
-        journal.forget_failures()
-    Scheduler(journal, processes, seconds).run(jobs)
+    Scheduler(journal, processes, seconds, retry=retry).run(jobs)
     return journal.outcomes
 
 

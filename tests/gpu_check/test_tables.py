@@ -17,8 +17,8 @@ def tables(*changes):
     values = [
         (ROW.validating(FUSED), {"passed": True}),
         (ROW.validating(UNFUSED), {"passed": True}),
-        (ROW.timing(FUSED, DEPENDENT), {"timing": timing(0.25), "outputs": "a"}),
-        (ROW.timing(UNFUSED, ORDINARY), {"timing": timing(0.5), "outputs": "a"}),
+        (ROW.timing(FUSED, DEPENDENT), {"timing": timing(0.25), "original": "o", "outputs": "a"}),
+        (ROW.timing(UNFUSED, ORDINARY), {"timing": timing(0.5), "original": "o", "outputs": "a"}),
         (ROW.rival("fp16", "cuda"), timing(1.0)),
         (ROW.torch_compile(), {"median_ms": 0.2}),
     ]
@@ -40,11 +40,13 @@ def test_a_model_that_fails_validation_has_no_time():
 
 
 def test_variants_that_give_different_outputs_fail():
-    other = Outcome("passed", value={"timing": timing(0.3), "outputs": "b"})
+    other = Outcome("passed", value={"timing": timing(0.3), "original": "o", "outputs": "b"})
     found = tables((ROW.timing(FUSED, ORDINARY), other))
     assert found.disagreements() == [ROW]
     assert "0.250" not in found.summary()
     assert "the variants give different outputs" in found.summary()
+    other.value["original"] = "exported again"
+    assert found.disagreements() == []
 
 
 def test_each_launch_gets_its_own_estimate():

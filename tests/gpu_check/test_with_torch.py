@@ -1,0 +1,55 @@
+"""The parts of `gpu-check` that need torch and timm, as far as a CPU can run them."""
+
+import numpy as np
+import onnx
+import pytest
+
+import onnxopt
+from benchmarks.gpu_check.network_jobs import Network, Row
+from onnxopt.validation import stock
+
+pytestmark = pytest.mark.slow
+
+
+def test_every_form_of_an_exported_network_gives_about_its_logits(tmp_path):
+    pytest.importorskip("timm")
+    network = Network("test_resnet", tmp_path, "qoperator", (1,), False, 0, 60)
+    network.exporting().work()
+    assert onnxopt.inspect(network.file("int8")).full_gpu
+    row = Row(network, 2)
+    expected = stock.run(*row._rival_model("float"))["logits"]
+    for kind in ("fp16", "symmetric int8"):
+        found = stock.run(*row._rival_model(kind))["logits"]
+        assert 0 < np.linalg.norm(found - expected) < 0.3 * np.linalg.norm(expected)
+    weights = onnx.load(network.file("fp16")).graph.initializer
+    assert {t.data_type for t in weights if len(t.dims) == 4} == {onnx.TensorProto.FLOAT16}
+
+
+def test_torch_compiles_before_its_turn_and_runs_only_after(monkeypatch):
+    torch = pytest.importorskip("torch")
+    from torch._inductor.graph import GraphLowering
+    from torch._inductor.output_code import CompiledFxGraph
+
+    from benchmarks.gpu_check import torch_rival
+
+    events = []
+
+    def note(owner, method, event):
+        original = getattr(owner, method)
+
+        def noted(*arguments, **keywords):
+            events.append(event)
+            return original(*arguments, **keywords)
+
+        monkeypatch.setattr(owner, method, noted)
+
+    note(GraphLowering, "compile_to_module", "compile")
+    note(CompiledFxGraph, "__call__", "run")
+    monkeypatch.setattr(torch._inductor.config, "fx_graph_cache", False)
+    layers = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 1), torch.nn.BatchNorm2d(4)).eval()
+    x = torch.randn(1, 3, 2, 2)
+    with torch.no_grad():
+        expected = layers(x)
+        run = torch_rival.compiled(layers, lambda: events.append("turn"))
+        torch.testing.assert_close([run(x), run(x)], [expected] * 2, atol=0.02, rtol=0.02)
+    assert events == ["compile", "turn", "run", "run"]
