@@ -59,7 +59,7 @@ class PlanRun:
         self._blobs, self._inputs, self._marked = blobs, inputs, marked
         archs = {target.arch: map(self._compiled, target.binaries) for target in plan.targets}
         arch = device.choose_target(archs) if archs else None  # the tuner brings its own code
-        self._target = next((target for target in plan.targets if target.arch == arch), None)
+        self.target = next((target for target in plan.targets if target.arch == arch), None)
         self._addresses: dict[Buffer, int] = {}
 
     def __enter__(self) -> Self:
@@ -74,7 +74,7 @@ class PlanRun:
         calls = []
         for launch in step.launches:
             if blocks := self.sizes[launch.blocks]:
-                binary = self._target.binaries[launch.kernel] if self._target else None
+                binary = self.target.binaries[launch.kernel] if self.target else None
                 calls.append(
                     Call(
                         self.plan.kernels[launch.kernel],

@@ -152,7 +152,7 @@ def test_a_barrier_of_one_block_does_nothing_for_another():
     [
         (LOAD + WAIT, "touched before the wait"),
         (STORE + WAIT, "touched before the wait"),
-        ("st.global.b32 [%x], a;" + WAIT, "touched before the wait"),
+        (WAIT + "st.global.b32 [%x], a;", "a constant is written"),
         (f"{FIRST_THREAD} @!p {WAIT} {LOAD} {WAIT}", "touched before the wait"),
         (f"{FIRST_THREAD} @p ret; {WAIT}", "returns without waiting"),
     ],

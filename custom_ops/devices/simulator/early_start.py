@@ -25,8 +25,10 @@ class EarlyStart(Observer):
         self._early = self._early & (False if threads.active is None else ~threads.active)
 
     def on_global(self, threads: Threads, access: Access, allocation: Allocation) -> None:
-        is_harmless = access.kind == "load" and allocation in self._constants
-        if not is_harmless and both(access.active, self._early).any():
+        if allocation in self._constants:
+            if access.kind != "load":
+                raise SimulationError("a constant is written, which another launch may read early")
+        elif both(access.active, self._early).any():
             raise SimulationError(
                 "memory that is not constant is touched before the wait for the previous launch"
             )

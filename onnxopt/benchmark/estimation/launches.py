@@ -78,11 +78,8 @@ def estimate_plan(
                 binary, code = target.binaries[launch.kernel], machine_code[cubins[launch.kernel]]
                 grid = Grid(call.blocks, binary.threads, binary.shared_bytes, call.arguments)
                 # Repeated layers differ only in their buffers and their scales.
-                alike = (
-                    launch.kernel,
-                    call.blocks,
-                    *(sizes[a.value] for a in launch.arguments if a.type != "f32"),
-                )
+                integers = [sizes[a.value] for a in launch.arguments if a.type != "f32"]
+                alike = launch.kernel, call.blocks, *integers
                 if alike not in samples:
                     samples[alike] = _samples(run, device, call)
                 cost = costs.cost(code, grid, samples[alike], moved)
