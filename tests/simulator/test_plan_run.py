@@ -18,7 +18,8 @@ X = np.arange(1024).astype(np.uint8).reshape(1, 16, 8, 8)
 @pytest.fixture(scope="module")
 def region():
     b = GraphBuilder()
-    model = b.model(b.qlinear_conv(b.input(np.uint8, X.shape), 16, 16, (3, 3)))
+    first = b.qlinear_conv(b.input(np.uint8, X.shape), 16, 16, (3, 3))
+    model = b.model(b.qlinear_conv(first, 16, 16, (3, 3)))
     return read_regions(load(onnxopt.optimize(model, arch="sm_80")))[0]
 
 
