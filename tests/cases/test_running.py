@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import onnxopt
+from onnxopt.custom_ops.devices.cuda_device import gpus
 from onnxopt.custom_ops.devices.interpreter import Interpreter
 from onnxopt.custom_ops.devices.simulator import Simulator
 from onnxopt.errors import InvalidInputError, UnavailableError
@@ -255,7 +256,8 @@ def test_an_index_out_of_range_is_an_error(op, dtype):
 @pytest.mark.slow
 @pytest.mark.parametrize("path", shipped_specs(), ids=lambda path: path.name)
 def test_every_shipped_case_passes(path):
-    report = run(read_specs([path]).cases, seconds=0.01)
+    executor = "gpu" if gpus() else "interpreter"  # which spares a thousand compilations
+    report = run(read_specs([path]).cases, seconds=0.01, executor=executor)
     assert unsuccessful(report) == {}
     floats = [
         r for r in report.results if not {"conv", "depthwise", "direct", "reduce"} & {*r.kernels}

@@ -61,7 +61,8 @@ def _draw(fill: Fill, count: int, dtype: str, random: np.random.Generator) -> Ar
     if fill.kind == "wave":
         sine_step, cosine_step, scale, offset = fill.values
         index = np.arange(count)
-        return offset + scale * (np.sin(index * sine_step) + np.cos(index * cosine_step)) / 2
+        wave: Array = (np.sin(index * sine_step) + np.cos(index * cosine_step)) / 2
+        return offset + scale * wave
     if fill.kind == "ramp":
         step, modulus, offset = fill.values
         return (np.arange(count) * step + offset) % modulus

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnx import helper
 
 from onnxopt.errors import InvalidInputError
-from onnxopt.passes import stock
+from onnxopt.workloads.building.runtime_outputs import describe_outputs
 from onnxopt.workloads.building.schemas import dtype_name
 from onnxopt.workloads.case import DTYPES, Shape, TensorSpec
 
@@ -27,7 +27,7 @@ def infer(
     ask = _ask_onnx if onnx.defs.has(node.op_type, node.domain) else _ask_the_runtime
     try:
         return [_described(*output) for output in ask(proto, inputs, known, imports)]
-    except Exception as error:  # the errors of the two libraries share no narrower base
+    except Exception as error:  # ONNX's errors share no narrower base
         given = ", ".join(_describe(value) for value in node.inputs if value)
         cause = str(error).strip().partition("\n")[0].split("] ")[-1]
         raise InvalidInputError(f"{node.op_type} does not take {given}: {cause}") from error
@@ -84,8 +84,8 @@ def _ask_the_runtime(
     known: Mapping[str, onnx.TensorProto],
     imports: list[onnx.OperatorSetIdProto],
 ) -> list[_Inferred]:
-    session = stock.session(_alone(node, inputs, known, imports).SerializeToString(), fused=False)
-    return [(dtype_name(output.type), output.shape) for output in session.get_outputs()]
+    model = _alone(node, inputs, known, imports).SerializeToString()
+    return [(dtype_name(type_text), sizes) for type_text, sizes in describe_outputs(model)]
 
 
 def _alone(

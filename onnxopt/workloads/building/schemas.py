@@ -83,12 +83,14 @@ def _schema(declared: Any, opsets: tuple[int, ...], *, is_standard: bool) -> Sch
             variadic=parameter.option.name == "Variadic",
         )
 
-    attributes = dict(sorted(declared.attributes.items()))
+    inputs = tuple(map(formal, declared.inputs))
+    names = sorted(declared.attributes.keys() - {parameter.name for parameter in inputs})
+    attributes = {name: declared.attributes[name] for name in names}
     return Schema(
         declared.name,
         declared.domain,
         opsets,
-        tuple(map(formal, declared.inputs)),
+        inputs,
         tuple(map(formal, declared.outputs)),
         {name: attribute.type.name for name, attribute in attributes.items()},
         frozenset(name for name, attribute in attributes.items() if attribute.required),

@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 
 from onnxopt.custom_ops.devices.executors import Executor, open_device
 from onnxopt.models.model_files import Model
-from onnxopt.validation import stock
 from onnxopt.validation.interpretation import run_on
 from onnxopt.validation.on_gpu import run_provider
+from onnxopt.validation.reference import Reference
 from onnxopt.validation.report import MOSTLY_SATURATED, NOTHING_COMPARED, ValidationReport
+from onnxopt.validation.stock import StockError
 from onnxopt.validation.validator import validate
 from onnxopt.workloads.building.data import Array
 from onnxopt.workloads.case import StatedOutput
@@ -63,7 +64,7 @@ class _Checker:
             results = run_provider(model, feeds)
         else:
             with open_device(self._executor) as device:
-                results = run_on(device, model, feeds, lambda *part: stock.Reference(*part).values)
+                results = run_on(device, model, feeds, lambda *part: Reference(*part).values)
         by_name = dict(zip((y.name for y in model.proto.graph.output), results, strict=True))
         return {written: by_name[name] for written, name in self._subject.output_names.items()}
 
@@ -73,7 +74,7 @@ class _Checker:
         names = self._subject.output_names
         try:
             return dict(zip(names, self._subject.stock_values(list(names.values())), strict=True))
-        except stock.StockError:
+        except StockError:
             return None
 
     def ask_the_runtime(self) -> None:
