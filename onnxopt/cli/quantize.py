@@ -71,13 +71,16 @@ def _print_report(report: QuantizeReport) -> None:
         map(_output_row, report.outputs),
     )
     print_table(
-        "The layers that lose the most by themselves; --exclude leaves one in float",
+        "The layers that lose the most by themselves",
         ("node", "operator", ">relative error"),
         (
             (layer.name, layer.op_type, f"{layer.relative_error:.1%}")
             for layer in report.layers[:_LAYERS_SHOWN]
         ),
     )
+    say("--exclude NAME leaves a layer in float.")
+    if not report.dynamic:
+        say("A tensor between two layers is rounded until both are excluded.")
     for note in report.notes:
         say(note, "yellow")
 

@@ -18,14 +18,15 @@ SIGNATURES = {
     "tuning_file=None, freeze_initializers=False)",
     "quantize": "(model, inputs=None, *, exclude=(), dynamic=False, samples=None, progress=...)",
     "register": "()",
-    "session": "(model, *, device_id=0, stream=None, options=None)",
-    "validate": "(original, optimized, *, inputs=None, shape=None, seed=0, progress=...)",
+    "session": "(model, *, device_id=0, stream=None, options=None, dependent_launch=True)",
+    "validate": "(original, optimized, *, inputs=None, shape=None, seed=0, samples=None, "
+    "executor=None, progress=...)",
 }
 EXIT_STATUSES = {"OnnxOptError": 1, "InvalidInputError": 2, "UnavailableError": 3}
 
 _OPTIMIZE = (
     "model --output -o --arch --shape --tune --tune-seconds --tuning-file "
-    "--freeze-initializers --require-full-gpu --json"
+    "--freeze-initializers --require-full-gpu --json --dump"
 )
 COMMANDS = {
     "optimize-model": _OPTIMIZE,
@@ -33,14 +34,15 @@ COMMANDS = {
     "onnxopt quantize": "model --output -o --inputs --samples --exclude --dynamic --json",
     "onnxopt optimize": _OPTIMIZE,
     "onnxopt inspect": "model --freeze-initializers --require-full-gpu --json",
-    "onnxopt validate": "original optimized --inputs --shape --seed --json --html",
+    "onnxopt validate": "original optimized --inputs --shape --seed --json --html "
+    "--samples --executor",
     "onnxopt bench": "original optimized --baseline --shape --seconds --profile --json --html",
     "onnxopt doctor": "--json",
-    "onnxopt demo": "--arch --keep --json",
+    "onnxopt demo": "--arch --keep --json --executor",
     "onnxopt cases": "",
     "onnxopt cases list": "specs --preset --tag --name --op --json",
     "onnxopt cases run": "specs --preset --tag --name --op --tune --full-size --seconds --timeout "
-    "--known-gaps --json --csv --html",
+    "--known-gaps --json --csv --html --executor",
     "onnxopt cases compare": "old new --json",
 }
 

@@ -160,3 +160,14 @@ def test_the_command_and_the_one_that_it_names_next(tmp_path, monkeypatch, capfd
     for taken in ("float.onnx", "float.data", "x.npy"):
         assert exit_status(*command, taken) == 2
     assert len(list(Path().iterdir())) == 5
+
+
+def test_a_tensor_is_rounded_until_both_its_sides_are_excluded():
+    b = GraphBuilder()
+    tensors = [b.input(np.float32, (1, *SHAPE), declared=["n", *SHAPE])]
+    for _ in range(3):
+        tensors.append(b.Conv(tensors[-1], b.random(np.float32, (3, 3, 1, 1))))
+    for excluded, is_rounded in ((tensors[1:2], True), (tensors[1:3], False)):
+        model, _ = onnxopt.quantize(b.model(tensors[-1]), images(2), exclude=excluded)
+        rounded = [node.input[0] for node in model.graph.node if node.op_type == "QuantizeLinear"]
+        assert (tensors[1] in rounded) == is_rounded
