@@ -3,22 +3,18 @@
 from __future__ import annotations
 
 import re
-import zipfile
-import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
 
 from onnxopt.errors import InvalidInputError
 from onnxopt.models.model_files import Model
 from onnxopt.validation.tracing import Array
 
 _NUMPY_STARTS = (np.lib.format.MAGIC_PREFIX, b"PK")
-_DAMAGE = (ValueError, EOFError, MemoryError, DecodeError, zipfile.BadZipFile, zlib.error)
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +48,7 @@ def read_path(path: Path) -> Iterator[Contents]:
     except OSError as error:
         where = error.filename or path
         raise InvalidInputError(f"cannot read the inputs in {where}: {error.strerror}") from error
-    except _DAMAGE as error:
+    except Exception as error:  # NumPy, zipfile and protobuf share no narrower base
         raise InvalidInputError(f"cannot read the inputs in {path}: {error}") from error
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy.typing as npt
-import onnxruntime as ort
+import onnx
 
 from onnxopt.custom_ops.devices.device import Device
 from onnxopt.custom_ops.devices.execution import PlanRun
@@ -20,6 +20,7 @@ from onnxopt.models.regions import PackagedRegion, read_regions
 from onnxopt.validation.declared import as_array, inputs_by_name, required_inputs
 from onnxopt.validation.file_checks import wiring_fault
 from onnxopt.validation.relowering import LOWERED_AGAIN, is_for_other_kernels, lower_again
+from onnxopt.validation.stock import DEFAULT, StockError, run
 
 RunRegion = Callable[[PackagedRegion, Sequence[Array]], list[Array]]
 Stock = Callable[[GraphIndex, Mapping[str, Array], Sequence[str]], Mapping[str, Array]]
@@ -50,15 +51,18 @@ def run_on(
             raise InvalidInputError(f"region {label(region.node)!r} {fault}")
 
     def run_region(region: PackagedRegion, inputs: Sequence[Array]) -> list[Array]:
-        with PlanRun(region.plan, region.blobs, device, inputs) as run:
-            return run.run()
+        with PlanRun(region.plan, region.blobs, device, inputs) as started:
+            return started.run()
 
     outputs = run_regions(regions, _checked(model, feeds), run_region, stock)
     return [outputs[value.name] for value in model.proto.graph.output]
 
 
 def run_regions(
-    regions: Sequence[PackagedRegion], feeds: Mapping[str, Array], run: RunRegion, stock: Stock
+    regions: Sequence[PackagedRegion],
+    feeds: Mapping[str, Array],
+    run_region: RunRegion,
+    stock: Stock,
 ) -> dict[str, Array]:
     """Return the outputs of the model that holds `regions`, which are wired as in the provider."""
     index, known = regions[0].index, dict(feeds)
@@ -70,7 +74,7 @@ def run_regions(
 
     for region in regions:
         node, plan = region.node, region.plan
-        results = run(region, values([node.input[port.position] for port in plan.inputs]))
+        results = run_region(region, values([node.input[port.position] for port in plan.inputs]))
         for port, result in zip(plan.outputs, results, strict=True):
             known[node.output[port.position]] = result
     names = [value.name for value in index.model.proto.graph.output]
@@ -97,12 +101,14 @@ def _plain_session(
     index: GraphIndex, known: Mapping[str, Array], wanted: Sequence[str]
 ) -> dict[str, Array]:
     types = {value.name: value.type for value in index.model.proto.graph.input}
-    part = index.extract({n: types.get(n) or tensor_type(known[n]) for n in known}, wanted)
-    feeds = {value.name: known[value.name] for value in part.graph.input}
-    options = ort.SessionOptions()
-    options.log_severity_level = 4
+    part = index.extract({n: types.get(n) or _with_rank_only(known[n]) for n in known}, wanted)
     try:
-        session = ort.InferenceSession(part.SerializeToString(), options, ["CPUExecutionProvider"])
-        return dict(zip(wanted, session.run(None, feeds), strict=True))
-    except Exception as error:  # the runtime's exceptions share no narrower base
+        return run(Model(part), known, DEFAULT)
+    except StockError as error:
         raise InvalidInputError(f"a node on the stock runtime failed: {error}") from error
+
+
+def _with_rank_only(array: Array) -> onnx.TypeProto:
+    """ONNX infers some sizes wrongly, and the runtime then refuses a graph that it could run."""
+    kind = tensor_type(array).tensor_type.elem_type
+    return onnx.helper.make_tensor_type_proto(kind, [None] * array.ndim)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
-from onnxopt.validation import float_bounds
+from onnxopt.validation import extremes, float_bounds
 from onnxopt.validation.agreement import differs, distance, largest
 from onnxopt.validation.reference import Reference
 from onnxopt.validation.replay import Change, Operands, Replay, shifted
@@ -105,6 +105,7 @@ class Tolerance:
         self._floats_before = {name: [nodes[i] for i in sorted(floats[name])] for name in floats}
         self._floats = self._floats_before.get(output, [])
         self._roundings = [nodes[i] for i in sorted(roundings.get(output, ()))]
+        self._unsettled = extremes.unsettled(self._replay)
         self._half = any(value.dtype == np.float16 for value in self._values.values())
 
     @property
@@ -127,6 +128,8 @@ class Tolerance:
             clauses.append(float_bounds.SUM_BOUND)
             if self._half:
                 clauses.append(float_bounds.HALF_SUM_BOUND)
+        if self._unsettled:
+            clauses.append(extremes.CLAUSE)
         return ", plus ".join(clauses) or "no mismatch"
 
     def compare(self, ours: Array) -> Comparison:
@@ -156,6 +159,9 @@ class Tolerance:
     def _candidates(self) -> Iterator[Array]:
         """Yield the reference, then what it becomes as values near a tie round the other way."""
         yield self.expected
+        for node in self._unsettled:
+            for change in extremes.other_results(self._replay, node):
+                yield self._replay.result({node.output[0]: change}, self._output)
         # The least error explains most differences, and costs far less to find than the whole.
         for error_before in (self._least_error, self._honest_error):
             errors = [(node, error_before(node)) for node in self._roundings]

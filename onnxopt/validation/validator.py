@@ -18,7 +18,7 @@ from onnxopt.models.graph_index import GraphIndex, label
 from onnxopt.models.model_files import Model, ModelSource, load
 from onnxopt.models.regions import PackagedRegion, read_regions, restore
 from onnxopt.support.progress import Progress, silent
-from onnxopt.validation import file_checks, sameness, stock
+from onnxopt.validation import extremes, file_checks, sameness, stock
 from onnxopt.validation.declared import inputs_by_name
 from onnxopt.validation.end_to_end import EndToEnd
 from onnxopt.validation.inputs import Shapes, make_inputs
@@ -116,7 +116,7 @@ class _Validation:
             kernels=tuple(self.kernels.values()),
             outputs=tuple(self.end_to_end.outputs.values()),
             saturating_cpu=stock.cpu_saturates(),
-            notes=(*self.notes, *self.end_to_end.notes),
+            notes=(*dict.fromkeys(self.notes), *self.end_to_end.notes),
             blind_spots=BLIND_SPOTS[self.executor] if self.executor else "",
             batches=len(self.batches),
             kernels_in_file=in_file,
@@ -214,6 +214,8 @@ class _Validation:
             self.failures.append(NOTHING_COMPARED)
 
     def _add(self, result: KernelResult) -> None:
+        if result.different > result.mismatches and extremes.CLAUSE in result.tolerance:
+            self.notes.append(extremes.note(result.output))
         key = (result.region, result.kind, result.output)
         self.kernels[key] = merged(self.kernels[key], result) if key in self.kernels else result
 

@@ -189,6 +189,19 @@ def test_arithmetic_gets_one_unit_in_the_last_place(dtype):
     assert tolerance.compare(expected[:4]).would_pass.startswith("none: the result is")
 
 
+@pytest.mark.parametrize(("op_type", "sign"), [("ReduceMax", 1), ("ReduceMin", -1)])
+def test_a_nan_may_be_kept_or_skipped_and_nothing_else_moves(op_type, sign):
+    b = GraphBuilder()
+    rows = sign * np.float32([[1, np.nan, 3], [4, 6, 5], [-np.inf] * 3])
+    _, tolerance = reference(b, b.node(op_type, b.input(np.float32, (3, 3), data=rows), [1]))
+
+    def mismatches(*results):
+        return tolerance.compare(sign * np.float32(results)[:, None]).mismatches
+
+    assert mismatches(3, 6, -np.inf) == mismatches(np.nan, 6, np.finfo(np.float32).min) == 0
+    assert mismatches(1, np.nan, 0) == 3
+
+
 def softmax(x):
     terms = np.exp(x - x.max(-1, keepdims=True))
     return terms / terms.sum(-1, keepdims=True)

@@ -150,10 +150,14 @@ def test_a_truncated_file_is_refused(name, length, tmp_path):
 
 def test_files_that_hold_no_data_are_refused(tmp_path):
     np.savez(tmp_path / "objects.npz", x0=np.array([{}]))
+    np.save(tmp_path / "header.npy", IMAGES)
+    damaged = (tmp_path / "header.npy").read_bytes().replace(b"}", b" ", 1)
+    (tmp_path / "header.npy").write_bytes(damaged)
     (tmp_path / "table.csv").write_text("1,2,3\n")
     for name, message in [
         ("objects.npz", "Object arrays"),
         ("table.csv", r"not an \.npz file, nor an \.npy"),
+        ("header.npy", "cannot read the inputs"),
         ("absent.npy", "No such file"),
         ("", "no input_0.pb and no test_data_set_0"),
     ]:

@@ -182,6 +182,15 @@ def test_quantizations_that_were_wrongly_merged_fail(monkeypatch):
     assert report.first_divergence.output == "quantizelinear1"
 
 
+def test_a_nan_in_a_maximum_gets_a_note_and_no_failure():
+    b = GraphBuilder()
+    x = np.where(np.eye(40), np.nan, b.random(np.float32, (40, 40)))[None]
+    model = b.model(b.ReduceMax(b.input(np.float32, x.shape, data=x), [2]))
+    report = onnxopt.validate(model, onnxopt.optimize(model, arch=()), inputs=b.feeds)
+    assert (report.failures, report.kernels[0].different > 0) == ((), True)
+    assert "not consistent with itself" in report.notes[0]
+
+
 def test_a_run_that_compared_nothing_does_not_pass():
     empty = {"x0": np.zeros((0, 8, 4, 4), np.float32)}
     b = GraphBuilder()
