@@ -28,6 +28,7 @@ from onnxopt.passes.translation.quantized import byte_type, require_int32
 from onnxopt.passes.translation.run_time import choose, is_equal
 from onnxopt.passes.translation.site import Site, Translator, checked_axis
 from onnxopt.passes.translation.windows import auto_pad, per_axis, read_window
+from onnxopt.passes.working_graph import OURS, is_op
 
 
 def _input(site: Site, rank: int | None = None) -> Tensor:
@@ -38,6 +39,12 @@ def _output_type(site: Site, x: Tensor) -> DType:
     if not site.group:
         return x.dtype
     return byte_type(site.group.output) if site.group.output else site.group.inputs[0].float_type
+
+
+def _require_sure_fusion(site: Site) -> None:
+    """For a group whose integer operator differs from it by more than a rounding."""
+    if any(is_op(reader, OURS, "Twin") for reader, _ in site.node.outputs[0].uses()):
+        raise Refusal("its output is quantized twice, so the stock runtime may or may not fuse it")
 
 
 def _requantized(group: Group, total: Expr, count: Dim) -> Expr:
@@ -169,6 +176,8 @@ def _average_pool(site: Site) -> Tensor:
     is_full = {*guarded.pads_before, *guarded.pads_after} == {0}
     # QLinearAveragePool, which has no dilations, counts even the taps beyond the padding.
     is_integer = bool(group and group.output and not site.attribute("dilations"))
+    if is_integer and with_pads and guarded != window:
+        _require_sure_fusion(site)
     is_full |= with_pads and (guarded == window or is_integer)
     taps = product(window.kernel)
     count = as_expr(taps) if is_full else _taps_inside(x, window, with_pads=with_pads)
@@ -212,6 +221,7 @@ def _softmax(site: Site) -> Tensor:
     softmax: ops.Softmax = ops.Softmax(axis)
     value: Expr = Result()
     if site.group:
+        _require_sure_fusion(site)
         softmax, value = _byte_softmax(site.group, axis, x.shape[axis])
     y = site.emit(value, _output_type(site, x), x.shape, softmax, [x])
     return y if x is original else site.reshape(y, original.shape)

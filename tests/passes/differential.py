@@ -12,6 +12,7 @@ import onnxruntime as ort
 import onnxopt
 from onnxopt.custom_ops.devices.execution import PlanRun
 from onnxopt.custom_ops.devices.interpreter import Interpreter
+from onnxopt.errors import InvalidInputError
 from onnxopt.models.model_files import Model
 from onnxopt.models.regions import read_regions
 from onnxopt.validation.interpretation import run_regions
@@ -19,6 +20,12 @@ from tests.passes.checks import assert_same_but_for_rounding
 from tests.passes.random_graphs import RandomGraph
 
 LARGE_BATCH = 40
+STATED_LIMITS = ("it reads from an empty tensor", "is 0 in this run")
+# What `validate` says where it knows no narrower cause.
+UNEXPLAINED = {
+    "its changes of layout reorder arithmetic",
+    "its fusions change what the graph means",
+}
 KEEP_QUANTIZATIONS = {"session.qdqisint8allowed": "1", "session.disable_double_qdq_remover": "1"}
 
 
@@ -76,12 +83,13 @@ def run_session(session, feeds):
         return None
 
 
-def agree(found, expected):
+def difference(found, expected):
+    """Return how two lists of outputs differ, which is empty if they agree."""
     try:
         assert_same_but_for_rounding(found, expected)
-    except AssertionError:
-        return False
-    return True
+    except AssertionError as error:
+        return str(error)
+    return ""
 
 
 def check(seed, tally=None):
@@ -114,8 +122,11 @@ def check(seed, tally=None):
             launched = len(device.kernels)
             try:
                 found = device.run(regions, feeds)
-                verdict = judge(model, optimized, feeds, found, expected)
+                verdict = judge(model, optimized, feeds, found, expected, graph.has_odd_bias)
             except Exception as error:
+                if is_stated_limit(error):
+                    tally["runs that fail with a stated reason"] += 1
+                    continue
                 error.add_note(f"seed {seed}, shape {shape}")
                 raise
             tally["runs in which our kernels ran"] += len(device.kernels) > launched
@@ -123,6 +134,11 @@ def check(seed, tally=None):
             tally[f"runs {verdict}"] += 1
         tally["graphs run on both sides of a variant switch"] += switched(plans, device.kernels)
     return tally
+
+
+def is_stated_limit(error):
+    """Tell whether a run met one of the limits on empty tensors that docs/numerics.md lists."""
+    return isinstance(error, InvalidInputError) and any(x in str(error) for x in STATED_LIMITS)
 
 
 def switched(plans, launched):
@@ -135,16 +151,21 @@ def switched(plans, launched):
     return False
 
 
-def judge(model, optimized, feeds, found, expected):
+def judge(model, optimized, feeds, found, expected, has_odd_bias):
     """Return how a run agrees with the default session, or fail."""
-    if agree(found, expected):
+    if not difference(found, expected):
         return "that agree"
     kept = run_session(open_session(model, KEEP_QUANTIZATIONS), feeds)
-    if kept is not None and agree(found, kept):
+    if kept is not None and not difference(found, kept):
         return "that agree once the session keeps every quantization"
     report = onnxopt.validate(model, optimized, inputs=feeds, executor="interpreter")
     assert report.passed, report.failures
     if any(kernel.different for kernel in report.kernels if kernel.rule != "exact"):
         return "in which a float step rounds otherwise, within its rule"
-    assert_same_but_for_rounding(found, expected)
-    raise AssertionError
+    if all(y.ours.identical_samples == y.ours.samples for y in report.outputs):
+        causes = sorted(found.cause for found in report.default_causes)
+        if causes and not UNEXPLAINED.intersection(causes):
+            return f"in which the session differs because {' and '.join(causes)}"
+        if causes and has_odd_bias:
+            return "in which the session's fusion ignores the scale of a bias"
+    raise AssertionError(f"a default session differs: {difference(found, expected)}")

@@ -52,6 +52,7 @@ class RandomGraph(GraphBuilder):
         x = self.input(np.float32, shape, declared=declared)
         self.known.update(self.feeds)
         self.landmarks = []  # spatial sizes at which a layer may take another branch
+        self.has_odd_bias = False  # one whose scale is not that of the products
         self.values = []
         self.values.append(self.rounded(Value(x, self.feeds[x])))
         for _ in range(self.between(3, 12)):
@@ -207,7 +208,9 @@ class RandomGraph(GraphBuilder):
     def bias(self, x, weight_scale, count):
         if not x.quantized or self.chance(0.3):
             return self.pick(None, self.random(np.float32, [count]) / 4)
-        scale = x.quantized[1] * weight_scale * np.float32(self.pick(1, 1, 1, 1, 3))
+        factor = self.pick(1, 1, 1, 1, 3)
+        self.has_odd_bias |= factor != 1
+        scale = x.quantized[1] * weight_scale * np.float32(factor)
         return self.DequantizeLinear(self.random(np.int32, [count]), scale, axis=0)
 
 
