@@ -34,13 +34,9 @@ def test_a_marked_run_shows_nothing_of_what_the_memory_held(region, marked):
 
 
 def test_scratch_that_kernels_add_to_starts_and_restarts_as_zeros(region):
-    plan = replace(region.plan, zeroed=(0,))
-    scratch = next(
-        step.placement
-        for step in plan.steps
-        if vars(plan.buffers[step.placement.buffer]) == {"kind": "scratch", "index": 0}
-    )
-    scratch = replace(scratch, flipped=False)
+    plan = replace(region.plan, zeroed=tuple(range(len(region.plan.scratch))))
+    placements = (replace(step.placement, flipped=False) for step in plan.steps)
+    scratch = next(p for p in placements if plan.buffers[p.buffer].kind == "scratch")
     with PlanRun(plan, region.blobs, Simulator(), [X], marked=True) as run:
         assert not run.read(scratch).any()
         run.run()
