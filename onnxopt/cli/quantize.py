@@ -86,5 +86,5 @@ def _print_report(report: QuantizeReport) -> None:
 
 
 def _output_row(output: OutputError) -> tuple[str, ...]:
-    top1 = f"{output.top1_matches} of {output.rows}" if output.rows else ""
+    top1 = f"{output.top1_matches} of {output.predictions}" if output.predictions else ""
     return output.name, f"{output.relative_error:.1%}", f"{output.largest_difference:.3g}", top1

@@ -31,7 +31,7 @@ class _Tally:
     noise: float = 0.0
     signal: float = 0.0
     largest_difference: float = 0.0
-    rows: int = 0
+    predictions: int = 0
     top1_matches: int = 0
 
     def add(self, found: Array, expected: Array) -> None:
@@ -41,8 +41,11 @@ class _Tally:
         self.signal += float(np.square(expected[finite], dtype=np.float64).sum())
         self.largest_difference = max(self.largest_difference, largest(difference))
         is_scores = expected.ndim > 1 and expected.size == len(expected) * expected.shape[1]
-        if is_scores and expected.shape[1] > 1:
-            self.rows += len(expected)
+        if expected.dtype.kind != "f":  # labels, such as those of an ArgMax
+            self.predictions += expected.size
+            self.top1_matches += int(np.sum(found == expected))
+        elif is_scores and expected.shape[1] > 1:
+            self.predictions += len(expected)
             self.top1_matches += int(np.sum(found.argmax(axis=1) == expected.argmax(axis=1)))
 
     @property
@@ -76,7 +79,7 @@ def output_errors(
             tally.add(found[name], expected[name])
         progress("Comparing with the float model", done, len(samples))
     return [
-        OutputError(name, t.relative_error, t.largest_difference, t.rows, t.top1_matches)
+        OutputError(name, t.relative_error, t.largest_difference, t.predictions, t.top1_matches)
         for name, t in tallies.items()
     ]
 
@@ -101,7 +104,8 @@ def layer_errors(
         result = rounded.get(name, name)
         nodes = [after.nodes[position] for position in after.between(others, [result])]
         can_lose = layer.op_type not in _LOSSLESS and any(map(is_quantizing, nodes))
-        if name in values and can_lose and layer.name not in excluded:
+        is_float = name in values and values[name].dtype.kind == "f"
+        if is_float and can_lose and layer.name not in excluded:
             found = stock.run(part(after, others, [result]), others)[result]
             if _comparable(found, values[name]):
                 tally = _Tally()

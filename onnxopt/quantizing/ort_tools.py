@@ -52,8 +52,8 @@ def statically_quantized(
 ) -> Model:
     """Return QDQ with uint8 activations, and symmetric int8 weights with a scale per channel.
 
-    Such weights need no correction in the kernels, and a default CPU session fuses such groups on
-    every CPU, so it gives the integers that onnxopt gives.
+    Such weights need no correction in the kernels. With int8 activations, a default CPU session
+    would run the layers in float, and so give other results than onnxopt.
     """
     return _static(model, calibration, "QUInt8", nodes_to_exclude=list(excluded))
 

@@ -15,8 +15,8 @@ class OutputError:
     name: str
     relative_error: float
     largest_difference: float
-    rows: int  # of scores, where the output is a row of scores for each sample, and else 0
-    top1_matches: int  # of those rows
+    predictions: int  # rows of scores or integer labels; 0 for any other output
+    top1_matches: int  # of those
 
 
 @dataclass(frozen=True)

@@ -61,7 +61,10 @@ def test_the_result_runs_whole_on_the_gpu_and_its_error_is_that_of_held_out_samp
     error = np.linalg.norm(found - expected) / np.linalg.norm(expected)
     assert output.relative_error == pytest.approx(error, rel=0.1)
     assert 0 < output.relative_error < 0.05
-    assert (output.rows, output.top1_matches) == (4, np.sum(found.argmax(1) == expected.argmax(1)))
+    assert (output.predictions, output.top1_matches) == (
+        4,
+        np.sum(found.argmax(1) == expected.argmax(1)),
+    )
 
 
 def test_held_out_samples_never_reach_the_calibration():
@@ -118,6 +121,17 @@ def test_an_old_model_whose_weights_are_inputs_is_converted():
     assert report.outputs[0].relative_error < 0.05
 
 
+def test_labels_are_compared_one_by_one():
+    b = GraphBuilder()
+    x = b.input(np.float32, (1, *SHAPE), declared=["n", *SHAPE])
+    original = b.model(b.ArgMax(b.Conv(x, b.random(np.float32, (5, 3, 1, 1))), axis=1))
+    model, report = onnxopt.quantize(original, images())
+    same = run(model, images()[4::5]) == run(original, images()[4::5])
+    assert report.outputs[0].predictions == same.size > same.sum()
+    assert report.outputs[0].top1_matches == pytest.approx(same.sum(), abs=1)
+    assert [layer.op_type for layer in report.layers] == ["Conv"]
+
+
 def test_dynamic_needs_no_data():
     model, report = onnxopt.quantize(classifier(), dynamic=True)
     assert {"DynamicQuantizeLinear", "MatMulInteger"} <= {n.op_type for n in model.graph.node}
@@ -153,7 +167,7 @@ def test_the_command_and_the_one_that_it_names_next(tmp_path, monkeypatch, capfd
     assert err == ""
     assert "Calibrated on 16 samples" in out
     assert "/body/middle" in out
-    assert json.loads(Path("q.json").read_text())["outputs"][0]["rows"] == 4
+    assert json.loads(Path("q.json").read_text())["outputs"][0]["predictions"] == 4
     assert shlex.split(out.partition("Next: ")[2])[:2] == ["optimize-model", "my model.onnx"]
     assert onnxopt.inspect("my model.onnx").full_gpu
 
