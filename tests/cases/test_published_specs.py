@@ -205,6 +205,14 @@ def test_only_a_published_file_may_have_strange_keys_or_a_wrong_case(tmp_path):
             read_specs([write(tmp_path / "mine.json", relu_case("fine"), case)])
 
 
+def test_a_misspelt_key_costs_only_its_case_in_a_published_file(tmp_path):
+    path = write(tmp_path / "test.json", relu_case("a", atrs={}), relu_case("b"))
+    assert [case.error for case in read_specs([path]).cases] == [
+        "unknown key 'atrs'; did you mean 'attrs'?",
+        "",
+    ]
+
+
 def test_a_folder_is_its_specs_and_a_path_names_the_operator(tmp_path):
     for op in ("ai.onnx.Div", "ai.onnx.Sub", "ai.onnx.Unheard"):
         folder = tmp_path / op / "build" / "webgpu"

@@ -14,6 +14,13 @@ from onnxopt.workloads.building.schemas import dtype_name
 from onnxopt.workloads.case import DTYPES, Shape, TensorSpec
 
 IR_VERSION = 10
+_REFUSALS = (
+    InvalidInputError,
+    onnx.shape_inference.InferenceError,
+    onnx.checker.ValidationError,
+    onnx.defs.SchemaError,
+    ValueError,  # from ONNX's C++, for a type that does not exist
+)
 _Inferred = tuple[str, list[int | str | None] | None]
 
 
@@ -27,7 +34,7 @@ def infer(
     ask = _ask_onnx if onnx.defs.has(node.op_type, node.domain) else _ask_the_runtime
     try:
         return [_described(*output) for output in ask(proto, inputs, known, imports)]
-    except Exception as error:  # ONNX's errors share no narrower base
+    except _REFUSALS as error:
         given = ", ".join(_describe(value) for value in node.inputs if value)
         cause = str(error).strip().partition("\n")[0].split("] ")[-1]
         raise InvalidInputError(f"{node.op_type} does not take {given}: {cause}") from error
@@ -57,15 +64,11 @@ def _ask_onnx(
 ) -> list[_Inferred]:
     schema = onnx.defs.get_schema(node.op_type, imports[0].version)
     types = {name: value.type for name, value in inputs.items()} | {"": onnx.TypeProto()}
-    if schema.has_type_and_shape_inference_function:
-        inferred = onnx.shape_inference.infer_node_outputs(
-            schema, node, types, dict(known), opset_imports=imports
-        )
-    else:  # it is defined by a function, which only the inference of whole models looks into
-        model = onnx.shape_inference.infer_shapes(
-            _alone(node, inputs, known, imports), check_type=True, strict_mode=True
-        )
-        inferred = {value.name: value.type for value in model.graph.output}
+    inferred = onnx.shape_inference.infer_node_outputs(
+        schema, node, types, dict(known), opset_imports=imports
+    )
+    if not schema.has_type_and_shape_inference_function:  # only norms lack one
+        inferred = {node.output[0]: types[node.input[0]]}
     outputs: list[_Inferred] = []
     for name in node.output:
         tensor = inferred.get(name, onnx.TypeProto()).tensor_type
@@ -84,17 +87,9 @@ def _ask_the_runtime(
     known: Mapping[str, onnx.TensorProto],
     imports: list[onnx.OperatorSetIdProto],
 ) -> list[_Inferred]:
-    model = _alone(node, inputs, known, imports).SerializeToString()
-    return [(dtype_name(type_text), sizes) for type_text, sizes in describe_outputs(model)]
-
-
-def _alone(
-    node: onnx.NodeProto,
-    inputs: Mapping[str, onnx.ValueInfoProto],
-    known: Mapping[str, onnx.TensorProto],
-    imports: list[onnx.OperatorSetIdProto],
-) -> onnx.ModelProto:
     fed = [value for name, value in inputs.items() if name not in known]
     outputs = [onnx.ValueInfoProto(name=name) for name in node.output]
     graph = helper.make_graph([node], "alone", fed, outputs, list(known.values()))
-    return helper.make_model(graph, opset_imports=imports, ir_version=IR_VERSION)
+    model = helper.make_model(graph, opset_imports=imports, ir_version=IR_VERSION)
+    described = describe_outputs(model.SerializeToString())
+    return [(dtype_name(type_text), sizes) for type_text, sizes in described]

@@ -6,7 +6,7 @@ import atexit
 import functools
 
 from onnxopt.errors import InvalidInputError
-from onnxopt.passes import stock
+from onnxopt.passes.stock import default_session
 from onnxopt.support.worker import ONE_THREAD, Worker, WorkerEndedError, serve
 
 # A type such as "tensor(float)", and sizes, of which one that is unknown is no integer.
@@ -35,7 +35,7 @@ def _worker() -> Worker:
 class _Runtime:
     def describe(self, model: bytes) -> list[Output]:
         try:
-            session = stock.session(model, fused=False)
+            session = default_session(model)
         except Exception as error:  # the runtime's exceptions share no narrower base
             raise InvalidInputError(str(error)) from None
         return [(output.type, output.shape) for output in session.get_outputs()]

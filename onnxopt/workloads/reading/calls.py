@@ -39,7 +39,7 @@ def read_call(
     if both := tensors.keys() & values.keys():
         raise attrs.error(f"{min(both)!r} is among the inputs too")
     call = Call(op, tensors, values)
-    if outputs and not chained:
+    if outputs:
         call = replace(call, attrs=values | implied_attributes(call, list(outputs.values())))
     for parameter in operator.attrs:
         if parameter.required and not parameter.takes_tensor and parameter.name not in call.attrs:

@@ -48,6 +48,10 @@ class Document:
             value = keys[key]
         return value
 
+    def tolerates_errors(self) -> bool:
+        """Tell whether reading goes on after an error in one case. It never does past a limit."""
+        return self.is_published and self.values >= 0
+
     def excuses(self, key: str, known: Collection[str]) -> bool:
         """Tell whether a key that is none of the `known` is another runtime's, and note it."""
         if key in FOREIGN_KEYS or (self.is_published and not probably_meant(key, known, _MISSPELT)):

@@ -112,7 +112,8 @@ class _Template:
     root: Field
     keys: dict[str, Field]
     grid: Grid
-    tiles: tuple[Tile, ...]
+    tiles: tuple[Tile, ...] = ()
+    error: str = ""
 
     @staticmethod
     def of(field: Field, knobs: Knobs) -> _Template:
@@ -120,12 +121,19 @@ class _Template:
         label = f"case {name.text()!r}" if name else field.where
         root = replace(field, where="")
         with located(label):
-            keys = root.record(CASE_KEYS, ["name"])
-            grid = Grid(keys.get("vars"), keys.get("grid"))
-            tiles = _tiles(_knobs(keys.get("tunableSpace"), knobs))
-            return _Template(label, root, keys, grid, tiles)
+            try:
+                keys = root.record(CASE_KEYS, ["name"])
+                grid = Grid(keys.get("vars"), keys.get("grid"))
+                tiles = _tiles(_knobs(keys.get("tunableSpace"), knobs))
+            except InvalidInputError as error:
+                if name is None or not root.document.tolerates_errors():
+                    raise
+                return _Template(label, root, {"name": name}, Grid(None, None), error=str(error))
+        return _Template(label, root, keys, grid, tiles)
 
     def expand(self, case: Case, variables: Variables, folder: Path, op: str | None) -> Case:
+        if self.error:
+            return replace(case, error=self.error)
         document = self.root.document
         document.spend(len(variables))
         resolved = {
@@ -143,7 +151,7 @@ class _Template:
         try:
             work = read_work(self.root, keys, folder, op)
         except InvalidInputError as error:
-            if not document.is_published or document.values < 0:
+            if not document.tolerates_errors():
                 raise
             return replace(case, error=str(error))
         scope = {"args": variables, "shapes": work.shapes, "attrs": _plain(keys.get("attrs"))}
@@ -162,7 +170,7 @@ def _metrics(fields: list[Field], scope: expressions.Scope) -> Iterator[Metric]:
         try:
             yield _metric(field, scope)
         except InvalidInputError as error:
-            if not field.document.is_published or field.document.values < 0:
+            if not field.document.tolerates_errors():
                 raise
             field.document.ignored[f"a metric ({error})"] = None
 

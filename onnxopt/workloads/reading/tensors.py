@@ -34,17 +34,19 @@ def read_input(field: Field, default_dtype: str) -> TensorSpec:
 def read_output(field: Field) -> TensorSpec:
     """Read a declared output, and its values if it states them."""
     keys = field.record(OUTPUT_KEYS, ["dtype", "shape"])
-    if "dist" in keys:
+    is_strict = not field.document.is_published
+    if "dist" in keys and is_strict:
         keys["dist"].choice(["empty"])
     tensor = TensorSpec(keys["dtype"].choice(DTYPES), _shape(keys["shape"]))
     if "data" not in keys:
         return tensor
     stated = replace(tensor, fill=fills.read_data(keys["data"], tensor.dtype, tensor.size))
-    if not stated.is_stated:
-        raise keys["data"].error(
-            "an output's data is of the kind values, cycle, constant or linspace"
-        )
-    return stated
+    if stated.is_stated:
+        return stated
+    if is_strict:
+        raise keys["data"].error("fillFloat32 does not fix the values of an output")
+    field.document.ignored["fillFloat32 as an output"] = None
+    return tensor
 
 
 def read_stated(field: Field, tensor: TensorSpec, case: Mapping[str, Field]) -> StatedOutput:
