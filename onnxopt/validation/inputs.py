@@ -14,8 +14,13 @@ from onnxopt.errors import InvalidInputError, UnavailableError
 from onnxopt.models.graph_index import GraphIndex, is_name
 from onnxopt.models.model_files import Model
 from onnxopt.validation import tracing
-from onnxopt.validation.declared import check_shape, declared_shape, declared_type, inputs_by_name
-from onnxopt.validation.declared import required_inputs as required_inputs
+from onnxopt.validation.declared import (
+    check_shape,
+    declared_shape,
+    declared_type,
+    inputs_by_name,
+    required_inputs,
+)
 from onnxopt.validation.tracing import Array as Array
 
 Shapes = Mapping[str, Sequence[int]]

@@ -45,7 +45,7 @@ class Coverage:
     def record(self, run: PlanRun, step: Step) -> None:
         """Note that a step has run."""
         self.kernels_run.update(x.kernel for x in step.launches if run.sizes[x.blocks])
-        self.arch_run = run._target.arch if run._target else None
+        self.arch_run = run.target.arch if run.target else None
 
 
 def _full_blocks(launch: Launch) -> Size:

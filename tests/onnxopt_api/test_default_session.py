@@ -74,6 +74,31 @@ def test_a_difference_has_its_cause_and_a_setting_that_works(make, cause, settin
         assert "but a default CPU session gives other outputs" in verdict
 
 
+def no_zero_point(b):
+    return b.q(b.Neg(b.Transpose(b.dq(b.input(np.int8, (4, 8)), 0.5, None))), 0.5)
+
+
+def bias_with_its_own_scale(b):
+    bias = b.dq(np.int32([9000, -9000] * 4), np.float32(0.05 * 0.002 * 2), None)
+    return b.q(b.Gemm(b.dq(b.input(np.uint8, (9, 8))), small_weights(b, (8, 8)), bias))
+
+
+@pytest.mark.parametrize(
+    ("make", "settings"),
+    [
+        (no_zero_point, ("session.qdqisint8allowed=1", "a zero point on each DequantizeLinear")),
+        (bias_with_its_own_scale, ("graph_optimization_level=ORT_DISABLE_ALL",)),
+    ],
+)
+def test_where_the_runtime_misreads_a_graph(make, settings):
+    b = GraphBuilder()
+    model = b.model(make(b))
+    report = onnxopt.validate(model, onnxopt.optimize(model, arch=()), inputs=b.feeds)
+    (found,) = report.default_causes
+    assert (report.passed, found.setting in settings) == (True, True)
+    assert "it agrees" in report.notes[0]
+
+
 def test_our_own_float_arithmetic_is_not_blamed_on_the_session():
     b = GraphBuilder()
     model = b.model(b.Softmax(b.dq(b.input(np.uint8, (8, 100)))))
