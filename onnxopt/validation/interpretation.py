@@ -34,7 +34,6 @@ def interpret(model: ModelSource | Model, feeds: Mapping[str, npt.ArrayLike]) ->
     if is_for_other_kernels(regions):
         warnings.warn(LOWERED_AGAIN, stacklevel=2)
         loaded = lower_again(loaded)
-        regions = read_regions(loaded)
     if not regions:
         raise InvalidInputError("the model has no region of onnxopt's; `inspect` says why")
     with open_device("interpreter") as device:

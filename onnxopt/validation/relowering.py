@@ -9,8 +9,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from onnxopt.custom_ops.ir.plan import KERNEL_REVISION
+from onnxopt.errors import InvalidInputError
 from onnxopt.models.model_files import Model
-from onnxopt.models.regions import PackagedRegion
+from onnxopt.models.regions import PackagedRegion, read_regions
 from onnxopt.pipeline.optimizer import optimize_model
 
 LOWERED_AGAIN = (
@@ -26,4 +27,10 @@ def is_for_other_kernels(regions: Sequence[PackagedRegion]) -> bool:
 
 def lower_again(model: Model) -> Model:
     """Return the model with today's plans, and no code."""
-    return optimize_model(model, arch=())
+    lowered = optimize_model(model, arch=())
+    if not read_regions(lowered):
+        raise InvalidInputError(
+            "the model's plans are for kernels of another release, and this one speeds up none of "
+            "its nodes; the simulator can run the file's own code"
+        )
+    return lowered

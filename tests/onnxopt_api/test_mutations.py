@@ -316,7 +316,7 @@ def test_side_outputs_are_checked_like_outputs(named):
 
 def test_right_code_for_every_card_is_well_formed():
     b = GraphBuilder()
-    model = b.model(b.q(b.Neg(b.dq(b.qlinear_conv(b.input(np.uint8, (1, 16, 1, 1)), 16, 16)))))
+    model = b.model(b.qlinear_conv(b.input(np.uint8, (1, 16, 1, 1)), 16, 16, group=16))
     fast = onnxopt.optimize(model, arch=["sm_75", "sm_90", "sm_100", "sm_120"])
     report = onnxopt.validate(model, fast, executor="simulator")
     assert report.failures == ()
