@@ -40,9 +40,8 @@ class _LogScale:
 
     def ticks(self) -> list[float]:
         steps = (1, 2, 5) if self._high - self._low <= 3 else (1,)
-        return [s * 10.0**power for power in range(self._low, self._high) for s in steps] + [
-            self.most
-        ]
+        decades = [10.0**power for power in range(self._low, self._high)]
+        return [*(step * decade for decade in decades for step in steps), self.most]
 
 
 def _svg(title: str, height: int, *children: Markup) -> Markup:

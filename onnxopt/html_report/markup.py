@@ -62,7 +62,11 @@ def shortened(name: str, most: int) -> str:
 
 def row(cells: Sequence[str], numeric: Collection[int], *, cell: str = "td") -> Markup:
     """Return a table's row, in which the cells at the positions `numeric` align right."""
-    return tag("tr", *(tag(cell, c, class_="number" * (i in numeric)) for i, c in enumerate(cells)))
+    tags = (
+        tag(cell, content, class_="number" if column in numeric else "")
+        for column, content in enumerate(cells)
+    )
+    return tag("tr", *tags)
 
 
 def note_row(text: str, columns: int, style: str) -> Markup:

@@ -208,6 +208,8 @@ def test_data_is_fed_and_weights_and_settings_are_constants():
             entry("DequantizeLinear", {"axis": 0}, x=(4096, 512), x_scale=(4096,)),
             [(128, 512), (128,)],
         ),
+        (entry("DepthToSpace", {"blocksize": 3}, x=(1, 891, 40, 40)), [(1, 36, 40, 40)]),
+        (entry("Gather", {"indices": [-1, 99999]}, data=(10**5, 64)), [(10**5, 64)]),
         (entry("Gather", data=(10**5, 64), indices=(10**5,)), [(10**5, 64), (2,)]),
         (entry("MatMulInteger", a=(8, 4096, 64), b=(8, 64, 64)), [(8, 128, 64), (8, 64, 64)]),
         (entry("Slice", {"starts": 4000, "ends": 4096}, x=(4096, 512)), [(4096, 16)]),

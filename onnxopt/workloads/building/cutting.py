@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -29,7 +30,8 @@ def cut_down(calls: Sequence[Call]) -> tuple[Call, ...]:
     batch = axes[:1]
     while axes and _load(graph) > _SHARE_ONCE_CUT:
         axis = max(axes, key=lambda axis: (axis in batch, _size(current[0], axis)))
-        size = max((_size(current[0], axis) + 1) // 2, axis.least)
+        half = max((_size(current[0], axis) + 1) // 2, axis.least)
+        size = math.ceil(half / axis.multiple) * axis.multiple
         shrunk = _shrunk(current, graph, axis, size) if size < _size(current[0], axis) else None
         if shrunk:
             current, graph = shrunk
@@ -49,7 +51,8 @@ def _shrunk(
         return None
     before, after = graph.link_results[0].size, smaller.link_results[0].size
     # With the sizes of its result fixed, a Resize would do something else.
-    is_fixed = after == before and "sizes" in calls[0].attrs | calls[0].inputs
+    given = calls[0].attrs.keys() | calls[0].inputs.keys()
+    is_fixed = after == before and bool(given & {"sizes", "output_shape"})
     return None if is_fixed or not after else (resized, smaller)
 
 

@@ -146,8 +146,9 @@ def _with_quantization(
 def _axes(schema: Schema, formals: tuple[Parameter, ...], call: Call) -> list[Axis]:
     if schema.op_type in LAYERS:
         return onnx_layers.axes(schema.op_type, call)
-    if "indices" in call.inputs:  # a shorter table would leave them out of range
-        return [Axis((("indices", i),), 2) for i in range(len(call.inputs["indices"].shape))]
+    if "indices" in call.inputs.keys() | call.attrs.keys():  # less data would leave them stray
+        rank = len(call.inputs["indices"].shape) if "indices" in call.inputs else 0
+        return [Axis((("indices", axis),), 2) for axis in range(rank)]
     if all(parameter.is_fed for parameter in formals) and not schema.attributes:
         return broadcast_axes(call)
     # Which axes must agree is not declared, but those that do have the same size.
@@ -155,9 +156,10 @@ def _axes(schema: Schema, formals: tuple[Parameter, ...], call: Call) -> list[Ax
     for name, tensor in call.inputs.items():
         for axis, size in enumerate(tensor.shape):
             by_size.setdefault(size, []).append((name, axis))
-    window = call.attrs.get("kernel_shape")
-    least = _LEAST_CUT + int(max(window, default=0) if isinstance(window, tuple) else 0)
-    return [Axis(tuple(members), least) for size, members in by_size.items() if size > least]
+    attrs: Arguments = call.attrs
+    least = _LEAST_CUT + max(attrs.get("kernel_shape", ()), default=0)
+    multiple = attrs.get("num_groups", 1) * attrs.get("blocksize", 1) ** 2
+    return [Axis(tuple(members), least, multiple) for n, members in by_size.items() if n > least]
 
 
 def _operator(schema: Schema) -> Operator:

@@ -44,6 +44,7 @@ _REFINED = (
     Parameter("output_padding", "integers"),
     Parameter("group", "integer", default=1, least=1),
     Parameter("blocksize", "integer", least=1),
+    Parameter("num_groups", "integer", least=1),
     Parameter("block_size", "integer"),
     Parameter("num_outputs", "integer", least=1),
     Parameter(

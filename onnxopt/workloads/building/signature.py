@@ -68,6 +68,7 @@ class Axis:
 
     members: tuple[tuple[str, int], ...]
     least: int
+    multiple: int = 1  # of which every size that it takes is one
 
 
 @dataclass(frozen=True)
