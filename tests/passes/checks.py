@@ -1,6 +1,5 @@
 """Optimize a model, and hold the result to the stock runtime."""
 
-import contextlib
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,9 +7,7 @@ import onnx
 import onnxruntime as ort
 
 import onnxopt
-from onnxopt.pipeline import trial_run
 from onnxopt.pipeline.inspection import InspectReport
-from onnxopt.support.worker import Worker
 from onnxopt.validation.report import NOTHING_COMPARED, ValidationReport
 from tests.builders import GraphBuilder, random_data
 
@@ -84,16 +81,6 @@ def run_stock(model, feeds, *, optimize=True):
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
     return ort.InferenceSession(source, options, ["CPUExecutionProvider"]).run(None, feeds)
-
-
-def stock_accepts(model, feeds):
-    """Tell whether a default session runs a model. It is asked in a process that it may crash."""
-    with contextlib.closing(Worker(trial_run.__name__, {})) as worker:
-        try:
-            worker.call("run", model.SerializeToString(), feeds)
-        except onnxopt.OnnxOptError:
-            return False
-    return True
 
 
 def assert_same_bits(found, expected):

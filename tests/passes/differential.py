@@ -7,7 +7,6 @@ the causes in docs/numerics.md is shown to be at work in that very run.
 from collections import Counter
 
 import numpy as np
-import onnxruntime as ort
 
 import onnxopt
 from onnxopt.custom_ops.devices.execution import PlanRun
@@ -18,6 +17,7 @@ from onnxopt.models.regions import read_regions
 from onnxopt.validation.interpretation import run_regions
 from tests.passes.checks import assert_same_but_for_rounding
 from tests.passes.random_graphs import RandomGraph
+from tests.passes.stock_process import default_outputs, open_session
 
 LARGE_BATCH = 40
 STATED_LIMITS = ("it reads from an empty tensor", "is 0 in this run")
@@ -52,7 +52,7 @@ class Recorder(Interpreter):
             for value in part.graph.input:
                 for dim in value.type.tensor_type.shape.dim:
                     dim.Clear()
-            self._sessions[key] = open_session(part)
+            self._sessions[key] = open_session(part.SerializeToString())
         session = self._sessions[key]
         results = session.run(None, {x.name: known[x.name] for x in session.get_inputs()})
         return dict(zip(wanted, results, strict=True))
@@ -60,27 +60,6 @@ class Recorder(Interpreter):
     def _run_region(self, region, inputs):
         with PlanRun(region.plan, region.blobs, self, inputs) as run:
             return run.run()
-
-
-def open_session(model, settings=None):
-    """Return a default session, or None if the stock runtime refuses the model."""
-    options = ort.SessionOptions()
-    options.log_severity_level = 4
-    options.intra_op_num_threads = 1
-    for key, value in (settings or {}).items():
-        options.add_session_config_entry(key, value)
-    try:
-        return ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
-    except Exception:  # ORT's errors share no other base
-        return None
-
-
-def run_session(session, feeds):
-    """Return the outputs, or None if the sizes within the graph do not fit these inputs."""
-    try:
-        return session and session.run(None, feeds)
-    except Exception:
-        return None
 
 
 def difference(found, expected):
@@ -98,8 +77,8 @@ def check(seed, tally=None):
     tally["graphs"] += 1
     graph = RandomGraph(seed)
     model = graph.finished()
-    if not (session := open_session(model)):
-        tally["graphs skipped: no default session opens"] += 1
+    if default_outputs(model, graph.feeds) is None:
+        tally["graphs skipped: the default session fails"] += 1
         return tally
     (name, data), shapes = *graph.feeds.items(), graph.shapes()
     large = (LARGE_BATCH, *data.shape[1:])
@@ -115,7 +94,7 @@ def check(seed, tally=None):
     with Recorder() as device:
         for shape in shapes:
             feeds = {name: graph.random(np.float32, shape)}
-            if (expected := run_session(session, feeds)) is None:
+            if (expected := default_outputs(model, feeds)) is None:
                 tally["runs skipped: the default session fails"] += 1
                 continue
             tally["runs"] += 1
@@ -155,7 +134,7 @@ def judge(model, optimized, feeds, found, expected, has_odd_bias):
     """Return how a run agrees with the default session, or fail."""
     if not difference(found, expected):
         return "that agree"
-    kept = run_session(open_session(model, KEEP_QUANTIZATIONS), feeds)
+    kept = default_outputs(model, feeds, KEEP_QUANTIZATIONS.items())
     if kept is not None and not difference(found, kept):
         return "that agree once the session keeps every quantization"
     report = onnxopt.validate(model, optimized, inputs=feeds, executor="interpreter")

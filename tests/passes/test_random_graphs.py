@@ -6,8 +6,9 @@ import pytest
 
 import onnxopt
 from tests.passes.checks import assert_same_bits, run_stock, validated
-from tests.passes.differential import check, open_session
+from tests.passes.differential import check
 from tests.passes.random_graphs import RandomGraph
+from tests.passes.stock_process import default_outputs
 
 
 def seeds(quick, long):
@@ -28,8 +29,8 @@ def test_random_graphs_give_what_a_default_session_does(batch):
 def test_a_random_graph_validates_and_keeps_its_original(seed):
     graph = RandomGraph(seed)
     model = graph.finished()
-    if not open_session(model):
-        pytest.skip("ONNX's shape inference is wrong about this graph, so no session opens")
+    if default_outputs(model, graph.feeds) is None:
+        pytest.skip("the stock runtime's optimizer or shape inference fails on this graph")
     optimized = validated(model, graph.feeds, arch=None if seed < 50 else ()).optimized
     assert onnxopt.optimize(optimized, arch=()) == onnxopt.optimize(model, arch=())
     expected = run_stock(model, graph.feeds, optimize=False)

@@ -12,8 +12,9 @@ from onnxopt.passes.constants import Constants
 from onnxopt.passes.normalizing import integer_groups
 from onnxopt.passes.refusal import InternalErrorWarning
 from onnxopt.passes.translation import products
-from tests.passes.checks import build, reasons, run_stock, stock_accepts, validated
+from tests.passes.checks import build, reasons, run_stock, validated
 from tests.passes.random_graphs import RandomGraph
+from tests.passes.stock_process import default_outputs
 
 SHAPE = (1, 4, 6, 6)
 SCALES = np.float32([0.01, 0.02, 0.03, 0.04])
@@ -175,14 +176,14 @@ def test_a_node_that_no_runtime_can_run_is_an_error(message, make):
     model, feeds = build(make)
     with pytest.raises(InvalidInputError, match=f"is not valid: .*{message}"):
         onnxopt.optimize(model, arch=())
-    assert not stock_accepts(model, feeds)
+    assert default_outputs(model, feeds) is None
 
 
 def test_a_scale_for_each_channel_needs_opset_13():
     model, feeds = build(with_weights(np.int8, SCALES, None, axis=0), opset=11)
     with pytest.raises(InvalidInputError, match=r"opset 13 .* or quantize per tensor"):
         onnxopt.optimize(model, arch=())
-    assert not stock_accepts(model, feeds)
+    assert default_outputs(model, feeds) is None
 
 
 def test_a_node_that_seems_malformed_stays_if_the_stock_runtime_runs_it():
@@ -190,7 +191,7 @@ def test_a_node_that_seems_malformed_stays_if_the_stock_runtime_runs_it():
         return b.Pad(b.input(np.float32, (0, 5)), [1, 0, 1, 0])
 
     model, feeds = build(make)
-    assert stock_accepts(model, feeds)
+    assert default_outputs(model, feeds)
     assert onnxopt.optimize(model, arch=()) == model
     assert reasons(make)["Pad"] == "it reads from an empty tensor"
 
@@ -254,7 +255,7 @@ def test_no_damage_crashes_the_optimizer(seed):
             report = onnxopt.inspect(onnxopt.optimize(model, arch=()))
         except InvalidInputError as error:
             assert "is not valid" in str(error)
-            assert not stock_accepts(model, graph.feeds), error
+            assert default_outputs(model, graph.feeds) is None, error
             continue
         # Each node that an output needs runs in a kernel, or stays with a reason.
         listed = {node.name for node in report.stock if node.reason}
