@@ -15,7 +15,7 @@ from onnxopt.validation.agreement import is_identical
 from onnxopt.validation.report import DefaultCause
 from onnxopt.validation.stock import Settings
 from onnxopt.validation.tracing import Array, byte_type
-from onnxopt.validation.unsigned import unsigned, with_zero_points
+from onnxopt.validation.unsigned import unsigned_groups, with_zero_points
 
 Outputs = Mapping[str, Array]
 
@@ -43,7 +43,8 @@ def _remedies(index: GraphIndex) -> Iterator[_Remedy]:
         yield _Remedy("it runs some int8 QDQ groups in float", stock.FUSE_INT8)
     if stock.cpu_saturates():
         yield _Remedy(_SATURATION, Settings(config=(("session.x64quantprecision", "1"),)))
-        yield _Remedy(_SATURATION, edit=unsigned, edit_text="uint8 in place of int8 operands")
+        # Some models do not load with that setting, such as those whose weights share a zero point.
+        yield _Remedy(_SATURATION, edit=unsigned_groups, edit_text="uint8 weights in place of int8")
     if dequantized:
         yield _Remedy("it merges two quantizations in a row", stock.KEEP_DOUBLE_QDQ)
         yield _Remedy(
@@ -55,7 +56,7 @@ def _remedies(index: GraphIndex) -> Iterator[_Remedy]:
         yield _Remedy("it rounds float weights or biases to integers", stock.KEEP_FLOAT_WEIGHTS)
     yield _Remedy("it folds float operators into their neighbours", stock.KEEP_FLOAT_OPERATORS)
     yield _Remedy("its changes of layout reorder arithmetic", stock.NO_LAYOUTS)
-    yield _Remedy("its fusions change what the graph means", stock.AS_WRITTEN)
+    yield _Remedy("its fusions change the results", stock.AS_WRITTEN)
 
 
 def explain(

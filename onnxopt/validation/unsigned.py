@@ -15,7 +15,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from onnxopt.models.graph_index import GraphIndex
 from onnxopt.models.model_files import Model
-from onnxopt.validation.tracing import byte_type, constant
+from onnxopt.validation.tracing import byte_type, constant, producer
 
 # The positions of each operand and its zero point, then that of the output's zero point.
 _PRODUCTS: dict[str, tuple[tuple[tuple[int, int], ...], int | None]] = {
@@ -32,6 +32,24 @@ _PRODUCTS: dict[str, tuple[tuple[tuple[int, int], ...], int | None]] = {
 def unsigned(model: Model) -> Model:
     """Return an equivalent model. No initializer of `model` may be overridable."""
     return _rewritten(model, _Rewriter.add_unsigned)
+
+
+def unsigned_groups(model: Model) -> Model:
+    """Like `unsigned`, and also for the QDQ groups that will fuse into uint8 x int8 products."""
+    index = GraphIndex(model)
+    weights = set()
+    for node in index.nodes:
+        x = producer(index, node.input[0]) if node.op_type in ("Conv", "Gemm", "MatMul") else None
+        if x and byte_type(index, _input(x, 0)) == TensorProto.UINT8:
+            weights.add(node.input[1])
+
+    def add(rewriter: _Rewriter, node: onnx.NodeProto) -> None:
+        if node.op_type == "DequantizeLinear" and node.output[0] in weights:
+            rewriter.add_unsigned_weights(node)
+        else:
+            rewriter.add_unsigned(node)
+
+    return _rewritten(model, add)
 
 
 def with_zero_points(model: Model) -> Model:
@@ -65,6 +83,18 @@ class _Rewriter:
     def add_with_zero_point(self, source: onnx.NodeProto) -> None:
         lacks_one = source.op_type == "DequantizeLinear" and not _input(source, 2)
         self.nodes.append(self._with_zero_point(source) if lacks_one else source)
+
+    def add_unsigned_weights(self, source: onnx.NodeProto) -> None:
+        node = onnx.NodeProto()
+        node.CopyFrom(source)
+        data, scale = (constant(self.index, name) for name in node.input[:2])
+        if data is not None and scale is not None and data.dtype == np.int8:
+            node.input[0] = self._raised(node.input[0])
+            if zero := _input(node, 2):
+                node.input[2] = self._raised(zero)
+            else:
+                node.input[2:] = [self._constant(np.full(scale.shape, 128, np.uint8))]
+        self.nodes.append(node)
 
     def add_unsigned(self, source: onnx.NodeProto) -> None:
         if source.op_type not in _PRODUCTS or source.domain not in ("", "ai.onnx", "com.microsoft"):

@@ -74,6 +74,19 @@ def test_a_difference_has_its_cause_and_a_setting_that_works(make, cause, settin
         assert "but a default CPU session gives other outputs" in verdict
 
 
+def test_saturation_is_found_in_groups_whose_weights_share_a_zero_point():
+    """The runtime's own setting against saturation fails on such a model."""
+    b = GraphBuilder()
+    x, zero = b.input(np.uint8, (2, 64, 4, 4)), b.constant(np.int8(0))
+    for _ in range(2):
+        x = b.q(b.Conv(b.dq(x), b.dq(b.random(np.int8, (64, 64, 1, 1)), 0.002, zero)))
+    model = b.model(x)
+    report = onnxopt.validate(model, onnxopt.optimize(model, arch=()))
+    causes = [found.cause for found in report.default_causes]
+    assert causes == ["its uint8 x int8 kernels saturate on this CPU"] * stock.cpu_saturates()
+    assert all("it agrees" in note for note in report.notes)
+
+
 def no_zero_point(b):
     return b.q(b.Neg(b.Transpose(b.dq(b.input(np.int8, (4, 8)), 0.5, None))), 0.5)
 

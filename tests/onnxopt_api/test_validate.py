@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 
 import numpy as np
 import onnx
@@ -19,6 +20,7 @@ from onnxopt.validation.inputs import make_inputs
 from onnxopt.validation.report import NOTHING_COMPARED
 from onnxopt.validation.stepwise import StepChecker
 from tests.builders import GraphBuilder
+from tests.onnxopt_api.commands import exit_status
 
 
 def network():
@@ -231,6 +233,22 @@ def test_many_samples_are_checked_in_batches(monkeypatch):
     assert (report.passed, report.batches, report.shapes) == (True, 3, {"x0": (6, 8, 4, 4)})
     assert report.kernels[0].elements == 6 * 128
     assert dataclasses.astuple(report.outputs[0].ours) == (6, 6, 0, 0, 6)
+
+
+def test_the_command_takes_data_a_limit_and_an_executor(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(network(), "in.onnx")
+    onnx.save(optimized(), "out.onnx")
+    np.save("x.npy", np.random.default_rng(0).normal(0, 3, (5, 8, 4, 4)))
+    command = "validate in.onnx out.onnx --inputs x.npy --samples 3 --json r.json --html r.html"
+    assert exit_status("onnxopt", *command.split(), "--executor", "interpreter") == 0
+    out, report = capsys.readouterr().out, json.loads((tmp_path / "r.json").read_text())
+    assert "x0=3x8x4x4" in out
+    assert "converted from float64" in out
+    assert report["outputs"][0]["default_session"]["samples"] == 3
+    for text in (out, report["blind_spots"], (tmp_path / "r.html").read_text()):
+        assert "cannot see the code that is in the file" in text
+    assert exit_status("onnxopt", *command.split(), "--executor", "simulator") == 2
 
 
 def test_a_first_axis_that_is_no_batch_is_not_cut(monkeypatch):
