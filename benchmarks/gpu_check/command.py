@@ -149,18 +149,27 @@ def _rounds(
     jobs = []
     for row in rows:
         if "networks" in parts:
-            jobs += [row.validating(FUSED), row.timing(FUSED, DEPENDENT), row.rival(*FIRST_RIVAL)]
+            jobs.append(row.smallest.validating(FUSED))
+            jobs += [row.timing(FUSED, DEPENDENT), row.rival(*FIRST_RIVAL)]
         if "torch-compile" in parts:
             jobs.append(row.torch_compile())
     if "profiles" in parts:
         jobs += [job for row in rows for job in (row.estimating(), row.profiling())]
     yield jobs
+
+    forms = [FUSED] if "networks" in parts else []
     if "variants" in parts:
-        jobs = [row.validating(form) for form in (FUSED, UNFUSED) for row in rows]
+        forms = [FUSED, UNFUSED]
+        jobs = [row.smallest.validating(form) for form in forms for row in rows]
         yield jobs + [row.timing(*variant) for row in rows for variant in VARIANTS]
+
+    # The large batches and the tests take long and time nothing, so they share a round.
+    jobs = [row.validating(form) for form in forms for row in rows]
     if "tests" in parts:
         yield [suite.collecting_job(ROOT, timeout / 2)]
-        yield suite.listed_jobs(ROOT, outcomes, timeout / 2)
+        jobs += suite.listed_jobs(ROOT, outcomes, timeout / 2)
+    yield jobs
+
     if "other-rivals" in parts:
         yield [row.rival(*rival) for rival in OTHER_RIVALS for row in rows]
 

@@ -7,7 +7,7 @@ import functools
 import hashlib
 import importlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from benchmarks.estimate import input_shapes
@@ -20,13 +20,17 @@ from onnxopt.benchmark.timing import time_model
 from onnxopt.custom_ops.devices.cuda_device import require_gpus
 from onnxopt.custom_ops.ir.tensor import Array
 from onnxopt.errors import UnavailableError
+from onnxopt.models.graph_index import GraphIndex
 from onnxopt.models.model_files import Model, load, save
 from onnxopt.models.regions import read_regions
 from onnxopt.pipeline.optimizer import TUNE_SECONDS, optimize_model
 from onnxopt.runtime import session
 from onnxopt.validation.inputs import make_inputs
+from onnxopt.validation.reference import Original
 from onnxopt.validation.report import ValidationReport
 from onnxopt.validation.validator import validate
+
+_LONGER = 1.5  # times the usual limit, which still fits into a run of the default length
 
 FUSED, UNFUSED = "fused", "unfused"
 DEPENDENT, ORDINARY = "dependent launch", "ordinary launch"
@@ -93,6 +97,7 @@ class OurTiming:
     timing: Timing
     original: str  # a run that goes on elsewhere exports again, and may round otherwise
     outputs: str
+    identical: bool  # the outputs are the reference's, bit for bit
 
 
 @dataclass(frozen=True)
@@ -102,9 +107,15 @@ class Row:
     network: Network
     batch: int
 
+    @property
+    def smallest(self) -> Row:
+        """The row whose validation is quick. It runs every kernel of the file all the same."""
+        return Row(self.network, min(self.network.batches))
+
     def validating(self, form: str) -> Job:
         work = functools.partial(self._validate, form)
-        return self._job(f"validate {form}", work, self.network.optimizing(form))
+        job = self._job(f"validate {form}", work, self.network.optimizing(form))
+        return job if self == self.smallest else replace(job, timeout=_LONGER * job.timeout)
 
     def timing(self, form: str, launch: str) -> Job:
         """It runs whatever the validation finds. The tables then leave its figure out."""
@@ -119,7 +130,7 @@ class Row:
 
     def rival(self, kind: str, provider: Provider) -> Job:
         work = functools.partial(self._time_rival, kind, provider)
-        timeout = self.network.timeout * (1.5 if provider == "tensorrt" else 1)
+        timeout = self.network.timeout * (_LONGER if provider == "tensorrt" else 1)
         name = self._name(f"{kind} on {provider}")
         return Job(name, work, timeout, (self.network.exporting(),))
 
@@ -144,12 +155,15 @@ class Row:
 
     def _time(self, form: str, launch: str) -> OurTiming:
         fast, feeds = self._load(form)
+        original = GraphIndex(load(self.network.file("int8")))
+        expected = b"".join(x.tobytes() for x in Original(original, feeds).outputs.values())
         open_session = functools.partial(session, dependent_launch=launch == DEPENDENT)
         wait_for_turn()
         seconds = self.network.seconds
         timing = time_model(fast, "onnxopt", feeds, seconds=seconds, open_ours=open_session)
         outputs = b"".join(array.tobytes() for array in open_session(fast).run(None, feeds))
-        return OurTiming(timing, _hash(self.network.file("int8").read_bytes()), _hash(outputs))
+        file = self.network.file("int8").read_bytes()
+        return OurTiming(timing, _hash(file), _hash(outputs), outputs == expected)
 
     def _profile(self) -> dict[str, object]:
         (fast, feeds), original = self._load(FUSED), load(self.network.file("int8"))

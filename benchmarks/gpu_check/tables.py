@@ -37,15 +37,19 @@ class Tables:
     def ours(self, row: Row, form: str = FUSED, launch: str = DEPENDENT) -> Any:
         """Return our timing, if the file that was timed is known to be right."""
         timed = self.value(row.timing(form, launch))
-        is_right = self.value(row.validating(form)) and not self._disagrees(row)
-        return timed["timing"] if timed and is_right else None
+        if not timed or self._disagrees(row) or not self.value(row.smallest.validating(form)):
+            return None
+        # Validating a large batch takes minutes, so it comes late. Until then the outputs decide.
+        status = self._status(row.validating(form))
+        is_right = status == "passed" or (status == _NOTHING and timed["identical"])
+        return timed["timing"] if is_right else None
 
     def disagreements(self) -> list[Row]:
         """Return the rows whose validated variants gave different outputs."""
         return [row for row in self._rows if self._disagrees(row)]
 
     def _disagrees(self, row: Row) -> bool:
-        valid = [(form, launch) for form, launch in VARIANTS if self.value(row.validating(form))]
+        valid = [v for v in VARIANTS if self.value(row.smallest.validating(v[0]))]
         timings = filter(None, (self.value(row.timing(*variant)) for variant in valid))
         results = {(timed["original"], timed["outputs"]) for timed in timings}
         return len(results) > len({original for original, _ in results})
@@ -71,9 +75,9 @@ class Tables:
     def networks(self) -> str:
         lines = []
         for row in self._rows:
-            ours = self.ours(row)
+            ours, validation = self.ours(row), self._status(row.validating(FUSED))
             line = {
-                "Validation": self._status(row.validating(FUSED)),
+                "Validation": "same outputs" if ours and validation == _NOTHING else validation,
                 "onnxopt": _milliseconds(ours and ours["resident"]),
                 "onnxopt MB": f"{ours['device_bytes'] / 1e6:.0f}" if ours else _NOTHING,
             }

@@ -101,7 +101,9 @@ def test_a_failed_network_leaves_the_others_measured(tmp_path):
     assert jobs["damaged/batch 2/validate fused"]["status"] == "blocked"
     assert "CUDAExecutionProvider" in jobs["tiny/batch 2/fp16 on cuda"]["detail"]
 
-    timing = jobs["tiny/batch 2/time fused, dependent launch"]["value"]["timing"]
+    timed = jobs["tiny/batch 2/time fused, dependent launch"]["value"]
+    timing = timed["timing"]
+    assert timed["identical"]
     line = f"| tiny | 2 | passed | {timing['resident']['median_ms']:.3f} |"
     assert line in page and line in output
     assert "| damaged | 2 | blocked | - |" in page

@@ -39,6 +39,24 @@ def test_a_model_that_fails_validation_has_no_time():
     assert r"| a \| b c |" in text
 
 
+def test_until_a_large_batch_is_validated_its_outputs_must_be_the_references():
+    large = Row(ROW.network, 128)
+
+    def text(identical, validation=None):
+        timed = {"timing": timing(2.5), "original": "o", "outputs": "a", "identical": identical}
+        outcomes = {
+            ROW.validating(FUSED).name: Outcome("passed", value={"passed": True}),
+            large.timing(FUSED, DEPENDENT).name: Outcome("passed", value=timed),
+        }
+        if validation:
+            outcomes[large.validating(FUSED).name] = Outcome(validation, value={"passed": True})
+        return Tables([large], outcomes).networks()
+
+    assert "| same outputs | 2.500 |" in text(True)
+    assert "| passed | 2.500 |" in text(False, "passed")
+    assert "2.500" not in text(False) + text(True, "failed")
+
+
 def test_variants_that_give_different_outputs_fail():
     other = Outcome("passed", value={"timing": timing(0.3), "original": "o", "outputs": "b"})
     found = tables((ROW.timing(FUSED, ORDINARY), other))
