@@ -165,7 +165,7 @@ class _StepJudge:
     ) -> None:
         self.expected: dict[str, Array] = {}
         self._original, self._given = original, given
-        self._subject = (label(region.node), step.kind, step.nodes)
+        self._region, self._step = region, step
         self._tolerances: dict[Hashable, Tolerance] = {}
 
     def check(
@@ -187,16 +187,10 @@ class _StepJudge:
             # which the reference could then no longer fuse.
             if comparison.different or ours.dtype.kind != "f":
                 earlier[name] = ours
+            subject = (label(self._region.node), self._step.kind, self._step.nodes, name)
+            rule, words = tolerance.rule, str(tolerance)
             results.append(
-                KernelResult(
-                    *self._subject,
-                    name,
-                    tolerance.rule,
-                    str(tolerance),
-                    expected.size,
-                    *comparison,
-                    forced,
-                )
+                KernelResult(*subject, rule, words, ours.size, *comparison, forced=forced)
             )
         return results
 

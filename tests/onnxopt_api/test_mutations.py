@@ -120,7 +120,8 @@ class Mutant:
     def edit_code(self, kind, variant, edit):
         span = self.binary(kind, variant).code
         code = self.bytes_of(span).tobytes()
-        assert (edited := edit(code)) != code
+        edited = edit(code)
+        assert edited != code
         self.change_binary(kind, variant, code=self.append(span, edited))
 
 
