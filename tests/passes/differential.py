@@ -4,9 +4,11 @@ Integers must be equal, and floats within rounding. Any other difference is a fa
 the causes in docs/numerics.md is shown to be at work in that very run.
 """
 
+import functools
 from collections import Counter
 
 import numpy as np
+import onnx
 
 import onnxopt
 from onnxopt.custom_ops.devices.execution import PlanRun
@@ -40,19 +42,20 @@ class Recorder(Interpreter):
         self.kernels.append(call.kernel)
         super().launch(call)
 
-    def run(self, regions, feeds):
+    def run(self, regions, feeds, settings=()):
         """Like `onnxopt.interpret`, for plans that are already read."""
-        outputs = run_regions(regions, feeds, self._run_region, self._run_stock)
+        stock = functools.partial(self._run_stock, settings)
+        outputs = run_regions(regions, feeds, self._run_region, stock)
         return [outputs[value.name] for value in regions[0].index.model.proto.graph.output]
 
-    def _run_stock(self, index, known, wanted):
+    def _run_stock(self, settings, index, known, wanted):
         """The nodes between regions get one session for all shapes, as they do in a real run."""
-        if (key := tuple(wanted)) not in self._sessions:
+        if (key := (settings, *wanted)) not in self._sessions:
             part = index.extract_for(known, wanted)
             for value in part.graph.input:
                 for dim in value.type.tensor_type.shape.dim:
                     dim.Clear()
-            self._sessions[key] = open_session(part.SerializeToString())
+            self._sessions[key] = open_session(part.SerializeToString(), settings)
         session = self._sessions[key]
         results = session.run(None, {x.name: known[x.name] for x in session.get_inputs()})
         return dict(zip(wanted, results, strict=True))
@@ -100,8 +103,7 @@ def check(seed, tally=None):
             tally["runs"] += 1
             launched = len(device.kernels)
             try:
-                found = device.run(regions, feeds)
-                verdict = judge(model, optimized, feeds, found, expected, graph.has_odd_bias)
+                verdict = judge(device, regions, model, feeds, expected, graph.has_odd_bias)
             except Exception as error:
                 if is_stated_limit(error):
                     tally["runs that fail with a stated reason"] += 1
@@ -130,13 +132,33 @@ def switched(plans, launched):
     return False
 
 
-def judge(model, optimized, feeds, found, expected, has_odd_bias):
+def with_shared_constants(model):
+    """Return the model with equal initializers as one, so that a session merges twins in time."""
+    shared, firsts, names = onnx.ModelProto(), {}, {}
+    shared.CopyFrom(model)
+    for tensor in model.graph.initializer:
+        content = tensor.data_type, *tensor.dims, tensor.raw_data
+        names[tensor.name] = firsts.setdefault(content, tensor.name)
+    for node in shared.graph.node:
+        node.input[:] = [names.get(name, name) for name in node.input]
+    return shared
+
+
+def judge(device, regions, model, feeds, expected, has_odd_bias):
     """Return how a run agrees with the default session, or fail."""
+    found = device.run(regions, feeds)
     if not difference(found, expected):
         return "that agree"
-    kept = default_outputs(model, feeds, KEEP_QUANTIZATIONS.items())
-    if kept is not None and not difference(found, kept):
-        return "that agree once the session keeps every quantization"
+    settings = tuple(KEEP_QUANTIZATIONS.items())
+    ours = device.run(regions, feeds, settings)
+    for variant, verdict in (
+        (model, "that agree once the session keeps every quantization"),
+        (with_shared_constants(model), "that agree once equal constants are shared too"),
+    ):
+        theirs = default_outputs(variant, feeds, settings)
+        if theirs is not None and not difference(ours, theirs):
+            return verdict
+    optimized = regions[0].index.model
     report = onnxopt.validate(model, optimized, inputs=feeds, executor="interpreter")
     assert report.passed, report.failures
     if any(kernel.different for kernel in report.kernels if kernel.rule != "exact"):

@@ -151,7 +151,8 @@ class RandomGraph(GraphBuilder):
         return np.float32(scale), self.byte(zero + np.iinfo(self.byte).min)
 
     def rounded(self, y, like=None):
-        if y.data.ndim > 1 and self.chance(0.04):
+        # ORT fuses a Softmax with a scale for each channel, and then reads only the first.
+        if y.data.ndim > 1 and self.chance(0.04) and not y.name.startswith("softmax"):
             scales = self.calibrated(y.data)[0] * self.rng.uniform(1, 2, y.shape[1]).astype("f")
             zeros = self.random(self.byte, y.shape[1:2])
             floats = self.dq(self.q(y.name, scales, zeros), scales, zeros)
