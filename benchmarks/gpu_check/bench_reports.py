@@ -44,12 +44,13 @@ def version(package: str) -> str:
 
 
 def write(path: Path, rows: Sequence[Row], outcomes: Mapping[str, Outcome]) -> None:
-    """Write the rows that are validated and timed."""
+    """Write the rows that are validated and timed, once there is one."""
     tables, network = Tables(rows, outcomes), rows[0].network
     done = [row for row in rows if tables.ours(row) and tables.value(row.validating(FUSED))]
     reports = tuple(_report(row, tables, outcomes) for row in done)
     results = Results(network.format, network.tune, version("torch"), reports)
-    write_json(path, "benchmarks.networks", results)
+    if reports:
+        write_json(path, "benchmarks.networks", results)
 
 
 def _report(row: Row, tables: Tables, outcomes: Mapping[str, Outcome]) -> RowReport:

@@ -127,6 +127,8 @@ def _run(options: argparse.Namespace, parts: set[str]) -> None:
 
     journal.make_folder(folder)
     results = journal.Journal(options.out, conditions, publish)
+    if options.json:
+        atomic.check_writable(options.json)
     results.write()
     scheduler = Scheduler(results, options.jobs, 60 * options.minutes, retry=options.retry)
     wanted: list[Job] = []

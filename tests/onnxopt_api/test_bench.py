@@ -1,5 +1,6 @@
 """`bench` and the GPU side of `validate`. The stand-in's times say nothing about speed."""
 
+import itertools
 import sys
 import time
 from types import SimpleNamespace
@@ -13,7 +14,7 @@ import onnxopt
 from onnxopt.benchmark import comparison, providers, rivals, timing
 from onnxopt.benchmark.comparison import rival, verdict
 from onnxopt.benchmark.report import Contender, Latency, Timing
-from onnxopt.custom_ops.devices.cuda_device import gpus
+from onnxopt.custom_ops.devices.cuda_device import CudaDevice, gpus
 from onnxopt.errors import OnnxOptError, UnavailableError
 from onnxopt.models.model_files import load
 from onnxopt.validation import on_gpu, stock
@@ -224,6 +225,8 @@ def test_on_a_real_gpu(tmp_path):
 
 @standin.child(memory=8 << 20)
 def test_the_profile_has_each_launch_and_its_floor_with_the_most_time_lost_first(fast):
+    times = itertools.count(1.0)
+    CudaDevice.time = lambda device, calls: [next(times)]  # it would run each launch 1,600 times
     report = onnxopt.bench(network(), fast, shape={"x0": (3, 16, 1, 1)}, seconds=0, profile=True)
     rows = {row.kernel: row for row in report.profile}
     assert sorted(rows) == ["conv", "elementwise"]
@@ -234,3 +237,4 @@ def test_the_profile_has_each_launch_and_its_floor_with_the_most_time_lost_first
     assert conv.lost_microseconds == conv.microseconds - conv.floor_microseconds
     lost = [row.lost_microseconds for row in report.profile]
     assert lost == sorted(lost, reverse=True)
+    assert [row.position for row in report.profile] == [1, 0]
