@@ -120,7 +120,7 @@ class CudaDevice:
         for arch in targets.runnable(self.gpu.arch, archs):
             try:
                 with self._current():
-                    for binary, code in archs[arch] if isinstance(archs, Mapping) else ():
+                    for binary, code in archs[arch]:
                         self._function(binary, code)
             except OutOfMemoryError:
                 raise

@@ -134,7 +134,7 @@ class Hooks:
         known, arguments = self.known[code], given[: len(image.parameter_bytes)]
         # What the code itself takes must be what the plan passes.
         planned = [4 if p.type in ("i32", "fp32") else 8 for p in known.kernel.parameters]
-        assert image.parameter_bytes == planned + [8] * known.binary.null_pointers
+        assert image.parameter_bytes == (*planned, *[8] * known.binary.null_pointers)
         assert not any(arguments[len(planned) :]), "the added pointers must be null"
         assert shared_bytes >= known.binary.shared_bytes, "too little shared memory"
         pointers = [
