@@ -137,7 +137,8 @@ def read_quantization(
     if integer_type is not None and "int" not in integer_type.name:
         raise Refusal(f"it is quantized to {integer_type}, which is not an integer type")
     zero_point = np.zeros((), np.int32) if zero_point is None else zero_point.astype(np.int32)
-    if max(scale.ndim, zero_point.ndim) > 1 or len({1, scale.size, zero_point.size}) > 2:
+    counts = {scale.size, zero_point.size} - {1}
+    if max(scale.ndim, zero_point.ndim) > 1 or len(counts) > 1 or 0 in counts:
         shapes = f"{list(scale.shape)} and {list(zero_point.shape)}"
         raise Refusal(f"its scale and zero point have the shapes {shapes}", malformed=True)
     scalars = [x.reshape(()) if x.size == 1 else x for x in (scale.astype(FLOAT32), zero_point)]

@@ -17,7 +17,7 @@ from onnxopt.errors import InvalidInputError
 from onnxopt.models.model_files import Model
 from onnxopt.models.regions import read_regions
 from onnxopt.validation.interpretation import run_regions
-from tests.passes.checks import assert_same_but_for_rounding
+from tests.passes.checks import assert_same_but_for_rounding, run_stock
 from tests.passes.random_graphs import RandomGraph
 from tests.passes.stock_process import default_outputs, open_session
 
@@ -159,6 +159,9 @@ def judge(device, regions, model, feeds, expected, has_odd_bias):
         if theirs is not None and not difference(ours, theirs):
             return verdict
     optimized = regions[0].index.model
+    stock = [node.op_type for node in optimized.proto.graph.node]
+    if "AveragePool" in stock and not difference(found, run_stock(model, feeds, optimize=False)):
+        return "in which a pool on the stock runtime is not fused beside a region"
     report = onnxopt.validate(model, optimized, inputs=feeds, executor="interpreter")
     assert report.passed, report.failures
     if any(kernel.different for kernel in report.kernels if kernel.rule != "exact"):
