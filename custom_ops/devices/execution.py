@@ -60,7 +60,6 @@ class PlanRun:
         archs = {target.arch: map(self._compiled, target.binaries) for target in plan.targets}
         arch = device.choose_target(archs) if archs else None  # the tuner brings its own code
         self.target = next((target for target in plan.targets if target.arch == arch), None)
-        self._target = self.target
         self._addresses: dict[Buffer, int] = {}
 
     def __enter__(self) -> Self:
