@@ -1,16 +1,24 @@
-"""The instructions of a lowered epilogue, and the Triton source that they stand for.
+"""The instructions of a generated function, and the Triton source that they stand for.
 
 An instruction is its name and its operands. An operand is an integer or the name of a value: one
 of the function's parameters, or "v" and the number of an earlier instruction. Nothing else can
 reach generated source, whatever a model or a plan holds.
 
-The last instruction hands the pointers, values and mask of the store back to the kernel. One that
-runs the epilogue several times stores afterwards, so that the compiler can share their loads.
+An epilogue ends by handing the pointers, values and mask of its store back to the kernel. One that
+runs it several times stores afterwards, so that the compiler can share their loads. A prologue, and
+the function between two producers, ends by giving its bytes.
+
+| Parameter | Meaning |
+|---|---|
+| `result` | What the producer computed. For a prologue, whether this block stores its output |
+| `images`, `rows`, `columns` | Indices that walk the axes of a `Tiling` |
+| `live` | Whether a row is real |
+| `earlier` | What a composite's first producer computed, where both feed one epilogue |
 """
 
 import re
 import string
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from onnxopt.custom_ops.ir.plan import Instruction
 from onnxopt.errors import InvalidInputError
@@ -61,33 +69,41 @@ TEMPLATES = {
     "masked_load": "tl.load({0}, mask={1}, other=0)",
     "lookup": "intrinsics.lookup({0}, {1})",
     "store": "return {0}, {1}, {2}",
+    "give": "return tl.cast({0}, tl.int8)",
+    "side_store": "tl.store({0}, {1}, mask={2})",
     "flag": "intrinsics.flag({0}, {1})",
 }
-EFFECTS = ("store", "flag")
-PARAMETERS = ("result", "rows", "columns", "live")
+EFFECTS = ("store", "give", "side_store", "flag")
+PARAMETERS = ("result", "rows", "columns", "live", "images", "earlier")
 
-_HEADER = f"""\
+_HEADER = """\
 import triton
 import triton.language as tl
 
 from onnxopt.custom_ops.kernels import intrinsics
-
+"""
+_FUNCTION = """
 
 @triton.jit
-def epilogue({", ".join(PARAMETERS)}, arguments):
+def {name}(result, rows, columns, live, arguments, images=0, earlier=0):
 """
 
 
-def source(program: Sequence[Instruction]) -> str:
-    """Return the source of a module whose function `epilogue` runs `program`."""
-    lines = []
-    for number, instruction in enumerate(program):
-        if not _is_valid(instruction):
-            raise InvalidInputError(f"the plan holds an unknown instruction: {instruction!r:.80}")
-        name, *operands = instruction
-        text = TEMPLATES[str(name)].format(*operands)
-        lines.append(f"    {text}\n" if name in EFFECTS else f"    v{number} = {text}\n")
-    return _HEADER + "".join(lines)
+def source(programs: Mapping[str, Sequence[Instruction]]) -> str:
+    """Return the source of a module with a function for each program, named in lower case."""
+    lines = [_HEADER]
+    for role, program in programs.items():
+        if not re.fullmatch("[A-Z_]+", role):
+            raise InvalidInputError(f"the plan holds an unknown function: {role!r:.80}")
+        lines.append(_FUNCTION.format(name=role.lower()))
+        for number, instruction in enumerate(program):
+            if not _is_valid(instruction):
+                message = f"the plan holds an unknown instruction: {instruction!r:.80}"
+                raise InvalidInputError(message)
+            name, *operands = instruction
+            text = TEMPLATES[str(name)].format(*operands)
+            lines.append(f"    {text}\n" if name in EFFECTS else f"    v{number} = {text}\n")
+    return "".join(lines)
 
 
 def _is_valid(instruction: Instruction) -> bool:

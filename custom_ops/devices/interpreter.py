@@ -5,17 +5,15 @@ from __future__ import annotations
 import atexit
 import contextlib
 import dataclasses
-import math
 import os
+from collections.abc import Collection
 from typing import Any, Self, cast
 
 from onnxopt.custom_ops.devices.device import Bytes, Call
-from onnxopt.custom_ops.ir.sizes import power_of_two
+from onnxopt.custom_ops.lowering.registry import KERNELS
 from onnxopt.errors import OnnxOptError
 from onnxopt.support.worker import ONE_THREAD, Worker
 
-_LARGEST_TILE = 1 << 20
-_WIDEST = 1024
 _idle: dict[int, Worker] = {}  # by process, since a fork must not share one; starting takes 1 s
 
 
@@ -40,7 +38,7 @@ class Interpreter:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def choose_target(self, archs: list[str]) -> str | None:
+    def choose_target(self, archs: Collection[str]) -> str | None:
         return None
 
     def allocate(self, length: int) -> int:
@@ -79,22 +77,13 @@ def _end_idle_worker() -> None:
 
 
 def _with_large_tiles(call: Call) -> Call:
-    """The interpreter's time goes by the operation, far more than by the element."""
-    constants: dict[str, Any] = dict(call.kernel.constants)
-    rows = constants["BLOCK_ROWS"]
-    column_tiles = call.blocks // -(-call.rows // rows)
-    if call.kernel.producer == "conv":
-        depth = constants["WEIGHT_PITCH"]
-        if any(parameter.name == "padding" for parameter in call.kernel.parameters):
-            depth = min(depth, constants["PADDING_SHAPE"][1])
-        constants["BLOCK_DEPTH"] = max(32, min(power_of_two(depth), _WIDEST))
-        # Tiles merge only where they end as before, since masks and groups rely on that.
-        most = _WIDEST // constants["BLOCK_COLUMNS"]
-        merged = math.gcd(column_tiles // constants["GROUPS"], most)
-        constants["BLOCK_COLUMNS"] *= merged
-        column_tiles //= merged
-    columns, depth = (constants.get(f"BLOCK_{name}", 4) for name in ("COLUMNS", "DEPTH"))
-    width = columns * depth if call.kernel.producer == "reduce" else max(columns, depth)
-    rows = constants["BLOCK_ROWS"] = max(rows, min(power_of_two(call.rows), _LARGEST_TILE // width))
-    kernel = dataclasses.replace(call.kernel, constants=tuple(constants.items()))
-    return Call(kernel, column_tiles * -(-call.rows // rows), call.arguments)
+    kernel = call.kernel
+    record = next((each for each in KERNELS if each.name == kernel.producer), None)
+    if not record:
+        return call  # the worker names the fault
+    constants: dict[str, Any] = dict(kernel.constants)
+    arguments = zip((p.name for p in kernel.parameters), call.arguments, strict=True)
+    known = {**constants, **dict(arguments), **kernel.programs}
+    changes, blocks = record.for_interpreter(known, call.rows, call.blocks)
+    larger = dataclasses.replace(kernel, constants=tuple((constants | changes).items()))
+    return Call(larger, blocks, call.arguments)

@@ -11,6 +11,8 @@ import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
 
+from onnxopt.custom_ops.devices import interpreter_shortcuts
+from onnxopt.custom_ops.devices.device import MARKER
 from onnxopt.custom_ops.ir.tensor import Array
 from onnxopt.custom_ops.kernels import assembly
 
@@ -39,8 +41,10 @@ def install(is_reachable: Callable[[Array, int], bool]) -> None:
         interpreter._patch_lang(function_of_module)
     interpreter.InterpretedFunction.__call__ = lambda self, *a, **k: self.rewrite()(*a, **k)
     interpreter._get_np_dtype = _remembering(interpreter._get_np_dtype)
+    tl.constexpr.__rmod__ = lambda self, other: other % self.value  # a shape's size is one
     # Triton 3.6 converts a one-element array to an int, which NumPy 2.4 refuses.
     tl.tensor.__index__ = lambda self: int(self.handle.data.item())
+    interpreter_shortcuts.install()
 
 
 def run(function: Any, blocks: int, values: dict[str, Any]) -> None:
@@ -121,10 +125,44 @@ def _to_byte(builder: Any, x: Any) -> Array:
     return np.asarray(np.rint(np.minimum(np.fmax(x.data, 0), 255)), np.int32)
 
 
+class _SharedMemory:
+    """What a kernel keeps in shared memory. Each block starts with markers, from address 0."""
+
+    words = np.empty(0, np.int32)
+
+    @classmethod
+    def reserve(cls, builder: Any, length: Any) -> Array:
+        cls.words = np.full(int(length.data.item()), MARKER, np.uint8).view(np.int32)
+        return np.zeros(length.data.shape, np.int32)
+
+    @classmethod
+    def load(cls, builder: Any, addresses: Any) -> Array:
+        return np.asarray(cls.words[cls._places(addresses.data, 1)])
+
+    @classmethod
+    def store(cls, builder: Any, addresses: Any, *words: Any) -> Array:
+        places = cls._places(addresses.data, len(words))
+        for index, word in enumerate(words):
+            cls.words[places + index] = word.data
+        return np.zeros(places.shape, np.int32)
+
+    @classmethod
+    def _places(cls, addresses: Array, count: int) -> Array:
+        places = addresses // 4
+        if (addresses % (4 * count)).any() or places.min() < 0 or places.max() >= cls.words.size:
+            raise StrayAccessError("an access to shared memory is misaligned or outside it")
+        return places
+
+
 _ASSEMBLY: dict[str, Callable[..., Array]] = {
     assembly.DP4A.value: _dp4a,
     assembly.PRMT.value: _prmt,
     assembly.LOAD_BYTE.value: _load_byte,
+    assembly.OWN_SHARED.value: _SharedMemory.reserve,
+    assembly.LOAD_SHARED.value: _SharedMemory.load,
+    assembly.STORE_SHARED.value: _SharedMemory.store,
+    assembly.STORE_SHARED_2.value: _SharedMemory.store,
+    assembly.STORE_SHARED_4.value: _SharedMemory.store,
     assembly.TO_BYTE.value: _to_byte,
     assembly.PACK_UNSIGNED.value: lambda builder, x: _to_byte(builder, x).astype(np.int8),
     assembly.PACK_SIGNED.value: lambda builder, x: (_to_byte(builder, x) - 128).astype(np.int8),

@@ -7,7 +7,8 @@ only `fma` is fused.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -104,6 +105,7 @@ class Load(Expr):
 
     With no `indices` the tensor is broadcast to the output. Otherwise each of its axes follows
     the output's axis of that number, or is indexed by an expression, which must be in range.
+    Along an axis that turns out to be empty it may be -1, and then loads nothing.
     """
 
     tensor: Tensor
@@ -149,6 +151,26 @@ class Guard(Expr):
     @property
     def operands(self) -> Sequence[Expr]:
         return (self.value, self.holds)
+
+
+def substituted(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
+    """Return the expression with `change` applied to each term, from the leaves up."""
+
+    @functools.cache
+    def changed(term: Expr) -> Expr:
+        operands = [changed(operand) for operand in term.operands]
+        match term:
+            case Apply(instruction):
+                term = Apply(instruction, tuple(operands))
+            case Lookup(table):
+                term = Lookup(table, *operands)
+            case Guard(message=message):
+                term = Guard(operands[0], operands[1], message)
+            case Load(tensor, tuple() as indices):
+                term = Load(tensor, tuple(i if isinstance(i, int) else changed(i) for i in indices))
+        return change(term)
+
+    return changed(expr)
 
 
 def as_expr(operand: Operand) -> Expr:

@@ -7,11 +7,11 @@ than the last stage. A composite producer is two producers with stages between t
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
-from onnxopt.custom_ops.ir.expressions import Expr, Load, Result
+from onnxopt.custom_ops.ir.expressions import Expr, Load
 from onnxopt.custom_ops.ir.notation import Notation, size_text
 from onnxopt.custom_ops.ir.sizes import Dim, Shape
 from onnxopt.custom_ops.ir.tensor import Array, Tensor
@@ -26,6 +26,11 @@ class Window:
     dilations: tuple[int, ...]
     pads_before: Shape
     pads_after: Shape
+
+    @property
+    def spans(self) -> tuple[int, ...]:
+        """How many pixels it reaches over, along each axis."""
+        return tuple((k - 1) * d + 1 for k, d in zip(self.kernel, self.dilations, strict=True))
 
     def __str__(self) -> str:
         words = ["x".join(map(str, self.kernel))]
@@ -93,7 +98,7 @@ class Pool(Producer):
         return f"{self.mode} pool {self.window}"
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Sum(Producer):
     """The sum over `axes`, which the output keeps: int32 for bytes, float32 for floats."""
 
@@ -278,9 +283,29 @@ class FusedOp:
         return self.producer.kind if self.producer else "elementwise"
 
     @property
+    def is_view(self) -> bool:
+        """Whether it only looks at its input in another way."""
+        return isinstance(self.producer, Movement) and not isinstance(self.producer, Concat)
+
+    @property
     def last_producer(self) -> Producer | None:
         """The producer that reads `inputs`, and whose result the stages take."""
         return self.producer.second if isinstance(self.producer, Composite) else self.producer
+
+    @property
+    def feeds_its_producer(self) -> bool:
+        """Whether it is a composite whose first output is read by its second producer alone."""
+        if not isinstance(self.producer, Composite):
+            return False
+        between = self.producer.first.output
+        ours = (self, *(side.op for side in self.side_outputs))
+        loaded = (load.tensor for op in ours for stage in op.stages for load in stage.loads)
+        return self.inputs == (between,) and between not in loaded
+
+    @property
+    def sums(self) -> list[FusedOp]:
+        """The side outputs that sum its output."""
+        return [side.op for side in self.side_outputs if side.op.producer]
 
     @property
     def is_exact(self) -> bool:
@@ -325,9 +350,9 @@ class FusedOp:
             splits[IN_TWO] = composite.first, replace(self, producer=composite.second)
         elif self.prologues:
             splits[PROLOGUES_APART] = (*self.prologues, replace(self, prologues=()))
-        elif sums := [side.op for side in self.side_outputs if side.op.producer]:
+        elif self.sums:
             kept = tuple(side for side in self.side_outputs if not side.op.producer)
-            splits[SUMS_APART] = (replace(self, side_outputs=kept), *sums)
+            splits[SUMS_APART] = (replace(self, side_outputs=kept), *self.sums)
         return splits
 
     def unfused(self) -> list[FusedOp]:
@@ -335,6 +360,16 @@ class FusedOp:
         for parts in self.splits.values():
             return [op for part in parts for op in part.unfused()]
         return [self]
+
+
+def movable_tensors(operators: Iterable[FusedOp]) -> set[Tensor]:
+    """Return what can lie anywhere: a kernel writes it, or what it is a rearrangement of."""
+    movable: set[Tensor] = set()
+    for op in operators:
+        rearranges = isinstance(op.producer, Reshape | Transpose)
+        if not op.is_view or (rearranges and op.inputs[0] in movable):
+            movable.update(op.writes)
+    return movable
 
 
 @dataclass(frozen=True)

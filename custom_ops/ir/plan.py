@@ -15,7 +15,7 @@ from onnxopt.support import records
 
 DOMAIN = "ai.onnxopt"
 VERSION = 2
-KERNEL_REVISION = 2
+KERNEL_REVISION = 3
 """Raise this whenever a kernel's parameters or an instruction's meaning change.
 
 A plan's own code runs for ever. Today's source runs only a plan of today's revision.
@@ -78,7 +78,7 @@ class Kernel:
 
     producer: str
     parameters: tuple[Parameter, ...]
-    constants: tuple[tuple[str, int | tuple[int, ...]], ...]
+    constants: tuple[tuple[str, int | tuple[int, ...] | None], ...]
     epilogue: tuple[Instruction, ...]
     warps: int
     pipelining: int = field(metadata=records.stored_as("stages"))  # Triton's num_stages

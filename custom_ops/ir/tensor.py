@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from onnxopt.custom_ops.ir.sizes import Shape
+from onnxopt.custom_ops.ir.sizes import Dim, Shape, product
 
 Array: TypeAlias = npt.NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
@@ -35,6 +35,11 @@ class Tensor:
     def of(data: Array) -> Tensor:
         """Return a constant."""
         return Tensor(data.dtype, data.shape, data=data)
+
+    @property
+    def length(self) -> Dim:
+        """The number of bytes."""
+        return product(self.shape) * self.dtype.itemsize
 
     @property
     def rank(self) -> int:

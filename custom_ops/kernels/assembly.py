@@ -6,6 +6,20 @@ DP4A = tl.constexpr("dp4a.s32.s32 $0, $1, $2, $3;")
 PRMT = tl.constexpr("prmt.b32 $0, $1, $2, $3;")
 LOAD_BYTE = tl.constexpr("ld.global.nc.s8 $0, [$1];")
 TO_BYTE = tl.constexpr("cvt.rni.sat.u8.f32 $0, $1;")
+PREFETCH = tl.constexpr("prefetch.global.L2 [$1]; mov.u32 $0, 0;")
+
+# Triton keeps shared memory to itself. A kernel's own part lies at the end, after Triton's.
+OWN_SHARED = tl.constexpr("""{
+.reg .u32 start, length;
+mov.u32 start, global_smem;
+mov.u32 length, %dynamic_smem_size;
+add.u32 start, start, length;
+sub.u32 $0, start, $1;
+}""")
+LOAD_SHARED = tl.constexpr("ld.shared.b32 $0, [$1];")
+STORE_SHARED = tl.constexpr("st.shared.b32 [$1], $2; mov.u32 $0, 0;")
+STORE_SHARED_2 = tl.constexpr("st.shared.v2.b32 [$1], {$2, $3}; mov.u32 $0, 0;")
+STORE_SHARED_4 = tl.constexpr("st.shared.v4.b32 [$1], {$2, $3, $4, $5}; mov.u32 $0, 0;")
 
 # From sm_86 on, two conversions and the `cvt.pack` that reads them are one instruction.
 _PACK = """{

@@ -9,7 +9,13 @@ import triton
 import triton.language as tl
 
 from onnxopt.custom_ops.kernels.intrinsics import dp4a
-from onnxopt.custom_ops.kernels.tiling import store, tap_position, tile_position, window_origin
+from onnxopt.custom_ops.kernels.tiling import (
+    await_inputs,
+    store,
+    tap_position,
+    tile_position,
+    window_origin,
+)
 
 
 @triton.jit
@@ -20,39 +26,31 @@ def direct(
     bias,  # with the input zero point's share folded in
     input_zero,  # words
     row_count,
-    input_size,
-    output_size,
-    strides,  # in words
-    pads,
+    window,  # its strides count words
     arguments,
     EPILOGUE: tl.constexpr,
+    DEPENDENT: tl.constexpr,
     WORDS: tl.constexpr,
     COLUMNS: tl.constexpr,
     PLANES: tl.constexpr,  # weights too wide for int8 are a sum of planes that fit
-    KERNEL: tl.constexpr,
-    STRIDES: tl.constexpr,
-    DILATIONS: tl.constexpr,
-    GAPS: tl.constexpr,
-    PADDED: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
     BLOCK_DEPTH: tl.constexpr,
 ):
-    TAPS: tl.constexpr = KERNEL[0] * KERNEL[1] * KERNEL[2]
+    TAPS: tl.constexpr = window.KERNEL[0] * window.KERNEL[1] * window.KERNEL[2]
     STEP: tl.constexpr = BLOCK_DEPTH // 4 if BLOCK_DEPTH // 4 < WORDS else WORDS
+    await_inputs(DEPENDENT)
     row_tile, column_tile = tile_position(COLUMNS, BLOCK_COLUMNS)
     rows = row_tile * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
     columns = column_tile * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)[None, :]
-    image, origin = window_origin(tl.minimum(rows, row_count - 1), output_size, pads, STRIDES)
+    image, origin = window_origin(tl.minimum(rows, row_count - 1), window)
     filters = columns % COLUMNS
     group = tl.zeros((1, 1), tl.int32) if first_word is None else tl.load(first_word + filters)
-    x += image.to(tl.int64) * strides[0]
+    x += image.to(tl.int64) * window.strides[0]
 
     total = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.int32) + tl.load(bias + filters)
     for tap in range(TAPS):
-        offset, inside = tap_position(
-            origin, tap, input_size, strides, KERNEL, DILATIONS, GAPS, PADDED
-        )
+        offset, inside = tap_position(origin, tap, window)
         for start in range(0, WORDS, STEP):
             for index in tl.static_range(STEP):
                 # Past the last word, read it again and weigh it with zero.

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from onnxopt.custom_ops.kernels.tiling import store, tile_position
+from onnxopt.custom_ops.kernels.tiling import await_inputs, store, tile_position
 
 
 @triton.jit
@@ -12,10 +12,12 @@ def elementwise(
     column_count,
     arguments,
     EPILOGUE: tl.constexpr,
+    DEPENDENT: tl.constexpr,
     LONG_COLUMNS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
 ):
+    await_inputs(DEPENDENT)
     row_tile, column_tile = tile_position(column_count, BLOCK_COLUMNS)
     if LONG_COLUMNS:
         column_tile = column_tile.to(tl.int64)

@@ -46,3 +46,12 @@ def columns_by_thread(WIDTH: tl.constexpr):
     """Count to WIDTH in a way that shows the compiler no longer run than one thread holds."""
     column = tl.arange(0, WIDTH)[None, :]
     return column // (WIDTH // 4) * (WIDTH // 4) + column % (WIDTH // 4)
+
+
+@triton.jit
+def by_thread(product):
+    """Undo `shuffled_columns` alone, for a tile that is one part wide."""
+    ROWS: tl.constexpr = product.shape[0]
+    WIDTH: tl.constexpr = product.shape[1]
+    digits = tl.permute(tl.reshape(product, (ROWS, WIDTH // 8, 4, 2)), (0, 2, 1, 3))
+    return tl.reshape(digits, (ROWS, WIDTH))

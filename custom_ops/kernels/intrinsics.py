@@ -61,13 +61,42 @@ def lookup(table, index):
 @triton.jit
 def flag(fault, condition):
     """Set the int32 at `fault` if `condition` holds anywhere."""
-    tl.store(fault + tl.zeros(condition.shape, tl.int32), 1, mask=condition)
+    tl.atomic_or(fault + tl.zeros(condition.shape, tl.int32), 1, mask=condition, sem="relaxed")
+
+
+@triton.jit
+def prefetch(pointers):
+    """Start bringing these cache lines into L2."""
+    addresses = pointers.to(tl.int64, bitcast=True)
+    tl.inline_asm_elementwise(assembly.PREFETCH, "=r,l", [addresses], tl.int32, False, 1)
 
 
 @triton.jit
 def dp4a(a, b, total):
     """Add to `total` the products of the four signed bytes of `a` and `b`."""
     return tl.inline_asm_elementwise(assembly.DP4A, "=r,r,r,r", [a, b, total], tl.int32, True, 1)
+
+
+@triton.jit
+def split_four(x):
+    """Return the four parts of a tile whose last axis has four elements."""
+    even, odd = tl.split(tl.reshape(x, x.shape[:-1] + (2, 2)))  # noqa: RUF005
+    first, third = tl.split(even)
+    second, fourth = tl.split(odd)
+    return first, second, third, fourth
+
+
+@triton.jit
+def join_four(a, b, c, d):
+    """Undo `split_four`."""
+    return tl.reshape(tl.join(tl.join(a, c), tl.join(b, d)), a.shape + (4,))  # noqa: RUF005
+
+
+@triton.jit
+def as_words(x):
+    """Return each four int8 along the last axis, which has four, as one int32."""
+    a, b, c, d = split_four(x.to(tl.uint8, bitcast=True).to(tl.int32))
+    return a | b << 8 | c << 16 | d << 24
 
 
 @triton.jit

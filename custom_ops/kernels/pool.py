@@ -4,7 +4,13 @@ import triton
 import triton.language as tl
 
 from onnxopt.custom_ops.kernels.intrinsics import small_to_float
-from onnxopt.custom_ops.kernels.tiling import store, tap_position, tile_position, window_origin
+from onnxopt.custom_ops.kernels.tiling import (
+    await_inputs,
+    store,
+    tap_position,
+    tile_position,
+    window_origin,
+)
 
 
 @triton.jit
@@ -15,31 +21,26 @@ def pool(
     unscaled,
     row_count,
     column_count,
-    input_size,
-    output_size,
-    strides,
-    pads,
+    column_stride,
+    window,
     arguments,
     EPILOGUE: tl.constexpr,
+    DEPENDENT: tl.constexpr,
     MAXIMUM: tl.constexpr,
     LOWEST: tl.constexpr,  # the lowest value that a byte is stored as
     SHIFT: tl.constexpr,  # what a stored byte lacks of its value
-    KERNEL: tl.constexpr,
-    STRIDES: tl.constexpr,
-    DILATIONS: tl.constexpr,
-    GAPS: tl.constexpr,
-    PADDED: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
 ):
     BYTES: tl.constexpr = x.dtype.element_ty.is_int()
-    TAPS: tl.constexpr = KERNEL[0] * KERNEL[1] * KERNEL[2]
+    TAPS: tl.constexpr = window.KERNEL[0] * window.KERNEL[1] * window.KERNEL[2]
     UNROLL: tl.constexpr = TAPS if TAPS <= 9 else 1
+    await_inputs(DEPENDENT)
     row_tile, column_tile = tile_position(column_count, BLOCK_COLUMNS)
     rows = row_tile * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
     columns = column_tile * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)[None, :]
-    image, origin = window_origin(tl.minimum(rows, row_count - 1), output_size, pads, STRIDES)
-    x += image.to(tl.int64) * strides[0] + columns * strides[4]
+    image, origin = window_origin(tl.minimum(rows, row_count - 1), window)
+    x += image.to(tl.int64) * window.strides[0] + columns * column_stride
     scale = tl.where(unscaled == 1, 1.0, scale)
 
     if not MAXIMUM:
@@ -49,9 +50,7 @@ def pool(
     else:
         total = tl.full((BLOCK_ROWS, BLOCK_COLUMNS), float("-inf"), tl.float32)
     for tap in tl.range(TAPS, loop_unroll_factor=UNROLL):
-        offset, inside = tap_position(
-            origin, tap, input_size, strides, KERNEL, DILATIONS, GAPS, PADDED
-        )
+        offset, inside = tap_position(origin, tap, window)
         # Triton 3.6 would give a constant `other` to only the first of every four bytes.
         value = tl.load(x + offset, mask=inside & (columns < column_count), other=0)
         if MAXIMUM:

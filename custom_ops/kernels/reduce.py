@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from onnxopt.custom_ops.kernels.tiling import store, tile_position
+from onnxopt.custom_ops.kernels.tiling import await_inputs, store, tile_position
 
 
 @triton.jit
@@ -15,12 +15,14 @@ def reduce(
     strides,  # of rows, the summed axis and columns
     arguments,
     EPILOGUE: tl.constexpr,
+    DEPENDENT: tl.constexpr,
     SHIFT: tl.constexpr,  # what a stored byte lacks of its value
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
     BLOCK_DEPTH: tl.constexpr,
 ):
     BYTES: tl.constexpr = x.dtype.element_ty.is_int()
+    await_inputs(DEPENDENT)
     row_tile, column_tile = tile_position(column_count, BLOCK_COLUMNS)
     rows = row_tile * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
     columns = column_tile * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)[None, :]

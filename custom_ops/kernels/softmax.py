@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from onnxopt.custom_ops.kernels.intrinsics import divide
-from onnxopt.custom_ops.kernels.tiling import store
+from onnxopt.custom_ops.kernels.tiling import await_inputs, store
 
 
 @triton.jit
@@ -27,9 +27,11 @@ def softmax(
     strides,
     arguments,
     EPILOGUE: tl.constexpr,
+    DEPENDENT: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
 ):
+    await_inputs(DEPENDENT)
     rows = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
     local_columns = tl.arange(0, BLOCK_COLUMNS)[None, :]
     x += tl.minimum(rows, row_count - 1).to(tl.int64) * strides[0]

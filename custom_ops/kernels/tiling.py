@@ -1,4 +1,7 @@
-"""Index arithmetic that the kernels share."""
+"""What the kernels share: index arithmetic, the start and the end.
+
+A `window` is the named tuple that `lowering.windows.Sliding.arguments` describes.
+"""
 
 import triton
 import triton.language as tl
@@ -22,46 +25,51 @@ def split_index(index, extent):
 
 
 @triton.jit
-def window_origin(rows, output_size, pads, STRIDES: tl.constexpr):
+def window_origin(rows, window):
     """Return the image of each output pixel, and its window's first depth, row and column."""
-    lines, column = split_index(rows, output_size[2])
-    planes, line = split_index(lines, output_size[1])
-    image, plane = split_index(planes, output_size[0])
-    return image, (
-        plane * STRIDES[0] - pads[0],
-        line * STRIDES[1] - pads[1],
-        column * STRIDES[2] - pads[2],
+    lines, column = split_index(rows, window.output_size[2])
+    planes, line = split_index(lines, window.output_size[1])
+    image, plane = split_index(planes, window.output_size[0])
+    return image, pixel_origin(plane, line, column, window)
+
+
+@triton.jit
+def pixel_origin(plane, line, column, window):
+    """Return the first depth, row and column of the window of an output pixel."""
+    return (
+        plane * window.STRIDES[0] - window.pads[0],
+        line * window.STRIDES[1] - window.pads[1],
+        column * window.STRIDES[2] - window.pads[2],
     )
 
 
 @triton.jit
-def tap_position(
-    origin,
-    tap,
-    input_size,
-    strides,
-    KERNEL: tl.constexpr,
-    DILATIONS: tl.constexpr,
-    GAPS: tl.constexpr,
-    PADDED: tl.constexpr,
-):
+def tap_position(origin, tap, window):
     """Return the offset within its image of each window's tap, and whether a pixel is there."""
     offset = tl.zeros(origin[0].shape, tl.int32)
     inside = offset == 0
     for axis in tl.static_range(2, -1, -1):
         coordinate = origin[axis]
-        if KERNEL[axis] > 1:
-            coordinate = coordinate + tap % KERNEL[axis] * DILATIONS[axis]
-            tap = tap // KERNEL[axis]
-        if PADDED[axis]:
+        if window.KERNEL[axis] > 1:
+            coordinate = coordinate + tap % window.KERNEL[axis] * window.DILATIONS[axis]
+            tap = tap // window.KERNEL[axis]
+        if window.PADDED[axis]:
             # One unsigned comparison tests both ends.
-            extent = tl.cast((input_size[axis] - 1) * GAPS[axis] + 1, tl.uint32)
+            extent = tl.cast((window.input_size[axis] - 1) * window.GAPS[axis] + 1, tl.uint32)
             inside = inside & (coordinate.to(tl.uint32) < extent)
-        if GAPS[axis] > 1:
-            inside = inside & (coordinate % GAPS[axis] == 0)
-            coordinate = coordinate // GAPS[axis]
-        offset = offset + coordinate * strides[axis + 1]
+        if window.GAPS[axis] > 1:
+            inside = inside & (coordinate % window.GAPS[axis] == 0)
+            coordinate = coordinate // window.GAPS[axis]
+        offset = offset + coordinate * window.strides[axis + 1]
     return offset, inside
+
+
+@triton.jit
+def await_inputs(DEPENDENT: tl.constexpr):
+    """Let the next launch start, and wait for the last. Only constants may be touched before."""
+    if DEPENDENT:
+        tl.extra.cuda.gdc_launch_dependents()
+        tl.extra.cuda.gdc_wait()
 
 
 @triton.jit

@@ -6,24 +6,33 @@ from dataclasses import replace
 
 from onnxopt.custom_ops.ir import ops
 from onnxopt.custom_ops.lowering.context import Context
-from onnxopt.custom_ops.lowering.elementwise import copy
 from onnxopt.custom_ops.lowering.placement import input_places
+from onnxopt.custom_ops.lowering.staging import copying
 from onnxopt.custom_ops.lowering.views import View
 
 
-def lower_movement(context: Context, op: ops.FusedOp, place: View | None) -> View:
-    """Return where the output lies: at `place` if one is given, with the copies that takes."""
-    if place and (wanted := input_places(op, place)):
-        for tensor, target in zip(op.inputs, wanted, strict=True):
-            if context.view(tensor) != target:
-                copy(context, context.view(tensor), target)
-        return place
-    view = _rearranged(context, op)
-    return copy(context, view, place) if place else view
+def lower_movement(context: Context, op: ops.FusedOp, place: View | None) -> list[ops.FusedOp]:
+    """Set the view of the output, at `place` if one is given. Return the copies that takes."""
+    sources = [context.view(x) for x in op.inputs]
+    targets = input_places(op, place) if place else None
+    if not place or not targets:
+        view = _rearranged(op, sources[0])
+        if view:
+            sources, targets = [view], [place or view]
+        else:
+            view = View.allocate(op.output.dtype, op.output.shape, None)
+            dense = View.dense(view.storage, view.dtype, op.inputs[0].shape)
+            targets = [replace(dense, flipped=view.flipped)]
+            if place:
+                sources, targets = [*sources, view], [*targets, place]
+        place = place or view
+    context.views[op.output] = place
+    return [copying(context, a, b) for a, b in zip(sources, targets, strict=True) if a != b]
 
 
-def _rearranged(context: Context, op: ops.FusedOp) -> View:
-    x, shape = context.view(op.inputs[0]), op.output.shape
+def _rearranged(op: ops.FusedOp, x: View) -> View | None:
+    """Return the output as a view of the input. A reshape may have none."""
+    shape = op.output.shape
     match op.producer:
         case ops.Transpose(permutation):
             return x.transposed(permutation)
@@ -31,8 +40,4 @@ def _rearranged(context: Context, op: ops.FusedOp) -> View:
             return x.sliced(starts, steps, shape)
         case ops.Expand():
             return x.expanded(shape)
-    if reshaped := x.reshaped(shape):
-        return reshaped
-    dense = View.allocate(x.dtype, shape, None)
-    copy(context, x, replace(View.dense(dense.storage, x.dtype, x.shape), flipped=dense.flipped))
-    return dense
+    return x.reshaped(shape)

@@ -7,38 +7,46 @@ and transposes to the kernel that writes the tensor.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from onnxopt.custom_ops.ir import ops
-from onnxopt.custom_ops.ir.ops import FusedOp, Region
+from onnxopt.custom_ops.ir.ops import FusedOp, Region, movable_tensors
 from onnxopt.custom_ops.ir.sizes import Dim
 from onnxopt.custom_ops.ir.tensor import Tensor
+from onnxopt.custom_ops.lowering import registry
 from onnxopt.custom_ops.lowering.views import View
 
 
 def place(region: Region, outputs: Mapping[Tensor, View]) -> dict[Tensor, View]:
-    """Return the place of every tensor that a kernel writes, and of those that must be copied."""
-    lanes = _natural_lanes(region)
-    movable: set[Tensor] = set()  # a kernel writes it, or what it is a rearrangement of
-    for op in region.ops:
-        rearranges = isinstance(op.producer, ops.Reshape | ops.Transpose)
-        if not is_view(op) or (rearranges and op.inputs[0] in movable):
-            movable.add(op.output)
+    """Return the place of every tensor that a kernel writes, and of those that must be copied.
 
+    A tensor that a fused kernel keeps on the chip gets one too, for the forms that are not fused.
+    """
+    parts = [part for op in region.ops for alone in op.unfused() for part in alone.parts()]
+    sums = {side.output for op in region.ops for side in op.sums}
+    natural, movable = _natural_lanes(parts), movable_tensors(parts)
     places = dict(outputs)
-    for op in reversed(region.ops):
-        output = op.output
-        if output not in places and not is_view(op):
-            places[output] = View.allocate(output.dtype, output.shape, lanes[output])
-        for tensor, wish in _wishes(op, places.get(output)):
-            if tensor in movable:
-                places.setdefault(tensor, wish)
+    wanted_lanes: dict[Tensor, int] = {}
+    for op in reversed(parts):
+        y = op.output
+        if y not in places and not op.is_view:
+            places[y] = View.allocate(y.dtype, y.shape, wanted_lanes.get(y, natural[y]))
+        elif y not in places and y in wanted_lanes and y in movable:
+            places[y] = View.allocate(y.dtype, y.shape, wanted_lanes[y])
+            if not input_places(op, places[y]):
+                del places[y]
+        if y in sums:
+            places[y] = replace(places[y], storage=replace(places[y].storage, zeroed=True))
+
+        lane = wanted_lanes.get(y) if isinstance(op.producer, ops.Slice) else registry.lane(op)
+        if lane is not None:
+            wanted_lanes.setdefault(op.inputs[0], lane)
+        elif y in places and (wishes := input_places(op, places[y])):
+            for x, wish in zip(op.inputs, wishes, strict=True):
+                if x in movable:
+                    places.setdefault(x, wish)
     return places
-
-
-def is_view(op: FusedOp) -> bool:
-    """Tell whether `op` only looks at its input in another way."""
-    return isinstance(op.producer, ops.Movement) and not isinstance(op.producer, ops.Concat)
 
 
 def input_places(op: FusedOp, place: View) -> list[View] | None:
@@ -61,31 +69,15 @@ def input_places(op: FusedOp, place: View) -> list[View] | None:
     return None
 
 
-def _wishes(op: FusedOp, place: View | None) -> Iterator[tuple[Tensor, View]]:
-    lane = _own_lane(op)
-    if lane is not None:
-        x = op.inputs[0]
-        yield x, View.allocate(x.dtype, x.shape, lane)
-    elif place and (places := input_places(op, place)):
-        yield from zip(op.inputs, places, strict=True)
-
-
-def _own_lane(op: FusedOp) -> int | None:
-    """Return the axis that the kernel of `op` wants innermost, in its input and its output."""
-    if isinstance(op.producer, ops.Convolution | ops.Pool):
-        return 1
-    return op.output.rank - 1 if isinstance(op.producer, ops.MatrixProduct) else None
-
-
-def _natural_lanes(region: Region) -> dict[Tensor, int | None]:
+def _natural_lanes(parts: Sequence[FusedOp]) -> dict[Tensor, int | None]:
     """Return the innermost axis of each tensor that nothing wishes elsewhere: its source's."""
     lanes: dict[Tensor, int | None] = {}
-    for op in region.ops:
+    for op in parts:
         alike = [lanes.get(tensor) for tensor in op.reads if tensor.rank == op.output.rank]
-        lane = next((lane for lane in (_own_lane(op), *alike) if lane is not None), None)
+        lane = next((lane for lane in (registry.lane(op), *alike) if lane is not None), None)
         if isinstance(op.producer, ops.Transpose) and lane is not None:
             lane = op.producer.permutation.index(lane)
         elif isinstance(op.producer, ops.Reshape) and op.inputs[0].shape != op.output.shape:
             lane = None
-        lanes[op.output] = lane
+        lanes.update((stage.output, lane) for stage in op.stages)
     return lanes

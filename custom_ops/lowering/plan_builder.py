@@ -49,6 +49,15 @@ class Integer:
 KernelArgument: TypeAlias = Pointer | Integer | float
 
 
+@dataclass(frozen=True)
+class Memory:
+    """The fields of a plan that have these names."""
+
+    buffers: tuple[plan.Buffer, ...]
+    scratch: tuple[plan.Size, ...]
+    zeroed: tuple[int, ...]
+
+
 def onnx_type(dtype: DType) -> int:
     """Return the number by which ONNX knows `dtype`."""
     return int(onnx.helper.np_dtype_to_tensor_dtype(dtype))
@@ -127,23 +136,24 @@ class PlanBuilder:
         (bits,) = struct.unpack("<I", struct.pack("<f", value))
         return plan.Parameter(name, "fp32", False), plan.Argument("f32", bits)
 
-    def memory(self, weigh: Mapping[Storage, int]) -> tuple[list[plan.Buffer], list[plan.Size]]:
-        """Return the buffers and the scratch sizes. Buffers that never live together share.
+    def memory(self, weigh: Mapping[Storage, int]) -> Memory:
+        """Lay out the scratch. Buffers that never live together share.
 
         The largest by `weigh` are placed first, each in the first piece that is free throughout.
         """
         pieces: list[list[Storage]] = []
         homes: dict[Storage, int] = {}
         for storage in sorted(self.scratch, key=lambda storage: -weigh[storage]):
-            free = (i for i, piece in enumerate(pieces) if not self._overlaps(storage, piece))
+            free = (i for i, piece in enumerate(pieces) if self._may_share(storage, piece))
             homes[storage] = next(free, len(pieces))
             if homes[storage] == len(pieces):
                 pieces.append([])
             pieces[homes[storage]].append(storage)
         lengths = [dict.fromkeys(storage.length for storage in piece) for piece in pieces]
-        return (
-            [plan.Buffer(s.kind, homes.get(s, s.index)) for s in self._buffers],
-            [self.size(functools.reduce(maximum, piece)) for piece in lengths],
+        return Memory(
+            tuple(plan.Buffer(s.kind, homes.get(s, s.index)) for s in self._buffers),
+            tuple(self.size(functools.reduce(maximum, piece)) for piece in lengths),
+            tuple(index for index, piece in enumerate(pieces) if piece[0].zeroed),
         )
 
     @property
@@ -151,10 +161,12 @@ class PlanBuilder:
         """The scratch buffers in use."""
         return [storage for storage in self._buffers if storage.kind == "scratch"]
 
-    def _overlaps(self, storage: Storage, others: Sequence[Storage]) -> bool:
+    def _may_share(self, storage: Storage, others: Sequence[Storage]) -> bool:
+        if storage.zeroed or others[0].zeroed:
+            return False
         first, last = self._lifetimes[storage]
         spans = map(self._lifetimes.__getitem__, reversed(others))
-        return any(start <= last and first <= end for start, end in spans)
+        return not any(start <= last and first <= end for start, end in spans)
 
     def _entry(self, operator: plan.SizeOperator, a: int, b: int) -> plan.Size:
         return self.sizes.setdefault((operator, a, b), len(self.sizes))

@@ -11,6 +11,7 @@ from typing import TypeAlias
 
 from onnxopt.custom_ops.codegen.instructions import EFFECTS
 from onnxopt.custom_ops.ir.plan import Instruction
+from onnxopt.custom_ops.lowering.plan_builder import KernelArgument
 
 Name: TypeAlias = str | int
 """A value of the program, or a literal."""
@@ -19,18 +20,34 @@ Name: TypeAlias = str | int
 class Program:
     """Instructions, each named after its place."""
 
-    def __init__(self) -> None:
+    def __init__(self, arguments: list[KernelArgument]) -> None:
+        self._arguments = arguments
+        self._shared: dict[KernelArgument, Name] = {}
         self._names: dict[Instruction, str] = {}
         self._instructions: dict[Name, Instruction] = {}
 
     def emit(self, *instruction: Name) -> Name:
         """Add an instruction, and return the name of its value."""
-        match instruction:
-            case "store", pointers, value, mask if rounded := self._as_rounded(value):
-                instruction = ("store", pointers, self.emit("to_stored_byte", *rounded), mask)
         name = self._names.setdefault(instruction, f"v{len(self._names)}")
         self._instructions[name] = instruction
         return name
+
+    def argument(self, value: KernelArgument) -> Name:
+        """Add an argument of its own, so that layers which differ only in numbers share code."""
+        self._arguments.append(value)
+        return self.emit("argument", len(self._arguments) - 1)
+
+    def shared_argument(self, value: KernelArgument) -> Name:
+        """Add an argument, unless this method has added an equal one."""
+        if value not in self._shared:
+            self._shared[value] = self.argument(value)
+        return self._shared[value]
+
+    def stored(self, value: Name, shift: int) -> Name:
+        """Return `value + shift`, as a store or a product takes it."""
+        value = self.shift(value, shift)
+        rounded = self._as_rounded(value)
+        return self.emit("to_stored_byte", *rounded) if rounded else value
 
     def shift(self, value: Name, amount: int) -> Name:
         """Add a literal to an integer."""

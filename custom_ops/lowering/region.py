@@ -2,31 +2,21 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from onnxopt.custom_ops.ir import ops, plan
-from onnxopt.custom_ops.ir.sizes import Dim, Hint, evaluate, is_nonnegative, product, symbol_name
-from onnxopt.custom_ops.ir.tensor import DTYPES, FLOAT64, Array, Tensor
+from onnxopt.custom_ops.ir.sizes import Hint, evaluate, is_nonnegative, symbol_name
+from onnxopt.custom_ops.ir.tensor import Array, Tensor
+from onnxopt.custom_ops.lowering import registry
 from onnxopt.custom_ops.lowering.context import Context
-from onnxopt.custom_ops.lowering.convolution import lower_convolution
-from onnxopt.custom_ops.lowering.elementwise import lower_elementwise
+from onnxopt.custom_ops.lowering.forms import Entrant, Variants, lower_operator
 from onnxopt.custom_ops.lowering.movement import lower_movement
 from onnxopt.custom_ops.lowering.placement import place
 from onnxopt.custom_ops.lowering.plan_builder import PlanBuilder, onnx_type
-from onnxopt.custom_ops.lowering.reductions import lower_pool, lower_softmax, lower_sum
 from onnxopt.custom_ops.lowering.schedules import Chooser, Schedule, Task, by_rule
+from onnxopt.custom_ops.lowering.staging import Stager
 from onnxopt.custom_ops.lowering.views import Storage, View
-
-_LOWERINGS: dict[str, Callable[[Context, ops.FusedOp, View], None]] = {
-    "conv": lower_convolution,
-    "matmul": lower_convolution,
-    "pool": lower_pool,
-    "sum": lower_sum,
-    "softmax": lower_softmax,
-    "elementwise": lambda context, op, output: lower_elementwise(context, op.stages, output),
-}
 
 
 @dataclass(frozen=True)
@@ -35,53 +25,38 @@ class Lowered:
 
     plan: plan.Plan
     constants: Sequence[Array]
+    entrants: Sequence[Entrant] = ()  # the tuner's challengers
 
 
-def refusal(op: ops.FusedOp) -> str | None:
-    """Return why no kernel can run `op`, or None if one can."""
-    for tensor in (*op.reads, op.output):
-        # A float64 can be loaded, in order to be cast.
-        if tensor.dtype not in DTYPES and (tensor.dtype != FLOAT64 or tensor is op.output):
-            return f"no kernel handles {tensor.dtype} tensors"
-    if isinstance(op.producer, ops.Convolution | ops.Pool):
-        if len(op.producer.window.kernel) > 3:
-            return "no kernel handles more than three spatial axes"
-        image = product(op.inputs[0].shape[1:])
-        if isinstance(image, int) and image >= 2**30:
-            return "one image of the batch has over 2**30 elements"
-    return None
-
-
-def lower(region: ops.Region, hints: Sequence[Hint], choose: Chooser = by_rule) -> Lowered:
+def lower(
+    region: ops.Region,
+    hints: Sequence[Hint],
+    choose: Chooser = by_rule,
+    *,
+    tensor_cores: bool = True,
+) -> Lowered:
     """Plan a region. `hints` are values of its symbols for which to choose kernels."""
-    dimensions: dict[str, tuple[int, int]] = {}
-    for index, tensor in enumerate(region.inputs):
-        for axis, size in enumerate(tensor.shape):
-            if name := symbol_name(size):
-                dimensions.setdefault(name, (index, axis))
-    builder = PlanBuilder(dimensions)
-    context = Context(builder, hints, choose)
-    for index, x in enumerate(region.inputs):
-        context.views[x] = View.dense(Storage("input", _length(x), index), x.dtype, x.shape)
-    outputs = {
-        y: View.dense(Storage("output", _length(y), index), y.dtype, y.shape)
-        for index, y in enumerate(region.outputs)
-    }
-    places = place(region, outputs)
+    builder = PlanBuilder(_dimensions(region))
+    context = Context(builder, hints, tensor_cores=tensor_cores)
+    context.views.update(_dense_views("input", region.inputs))
+    places = place(region, _dense_views("output", region.outputs))
+    context.views.update(places)
+    stager = Stager(context, region)
 
-    steps = []
+    steps, entrants = [], []
     sources: dict[Tensor, list[str]] = {}  # what each tensor with no name follows from
-    for builder.step, op in enumerate(region.ops):
-        context.launches = []
+    for number, op in enumerate(region.ops):
+        context.start_step(number)
         if isinstance(op.producer, ops.Movement):
-            view = lower_movement(context, op, places.get(op.output))
+            launched = lower_movement(context, op, places.get(op.output))
         else:
-            _LOWERINGS[op.kind](context, op, view := places[op.output])
-        context.views[op.output] = view
-        names = [name for x in (*op.reads, *op.shape_sources) for name in sources.get(x, [x.name])]
-        if not op.output.name:
-            sources[op.output] = names
-        steps.append(_step(context, op, tuple(dict.fromkeys(names))))
+            launched = stager.staged(op)
+        parts = [lower_operator(context, each, choose) for each in launched]
+        entrants += [entrant for part in parts for entrant in part.entrants]
+        given = [*op.reads, *(x for part in op.parts() for x in part.shape_sources)]
+        names = list(dict.fromkeys(name for x in given for name in sources.get(x, [x.name])))
+        sources.update((y, names) for y in op.writes if not y.name)
+        steps.append(_step(context, op, names, parts))
 
     requirements = dict.fromkeys([*region.requirements, *context.requirements])
     checks = [
@@ -90,7 +65,7 @@ def lower(region: ops.Region, hints: Sequence[Hint], choose: Chooser = by_rule) 
         if not is_nonnegative(r.slack)
     ]
     input_ports, output_ports = _ports(builder, region.inputs), _ports(builder, region.outputs)
-    buffers, scratch = builder.memory({s: evaluate(s.length, hints[-1]) for s in builder.scratch})
+    memory = builder.memory({s: evaluate(s.length, hints[-1]) for s in builder.scratch})
     draft = plan.Plan(
         version=plan.VERSION,
         fingerprint="",
@@ -99,18 +74,19 @@ def lower(region: ops.Region, hints: Sequence[Hint], choose: Chooser = by_rule) 
         inputs=input_ports,
         outputs=output_ports,
         constants=(),
-        scratch=tuple(scratch),
+        scratch=memory.scratch,
         faults=tuple(builder.faults),
-        buffers=tuple(buffers),
+        buffers=memory.buffers,
         kernels=tuple(builder.kernels),
         targets=(),
         steps=tuple(steps),
         kernel_revision=plan.KERNEL_REVISION,
+        zeroed=memory.zeroed,
     )
-    return Lowered(draft, builder.constants)
+    return Lowered(draft, builder.constants, entrants)
 
 
-def tasks(region: ops.Region, hints: Sequence[Hint]) -> list[Task]:
+def tasks(region: ops.Region, hints: Sequence[Hint], *, tensor_cores: bool = True) -> list[Task]:
     """Return every choice that lowering the region makes."""
     found = []
 
@@ -118,12 +94,25 @@ def tasks(region: ops.Region, hints: Sequence[Hint]) -> list[Task]:
         found.append(task)
         return by_rule(task)
 
-    lower(region, hints, note)
+    lower(region, hints, note, tensor_cores=tensor_cores)
     return found
 
 
-def _length(tensor: Tensor) -> Dim:
-    return product(tensor.shape) * tensor.dtype.itemsize
+def _dimensions(region: ops.Region) -> dict[str, tuple[int, int]]:
+    """Return the input and the axis at which each symbol is first seen."""
+    dimensions: dict[str, tuple[int, int]] = {}
+    for index, tensor in enumerate(region.inputs):
+        for axis, size in enumerate(tensor.shape):
+            if name := symbol_name(size):
+                dimensions.setdefault(name, (index, axis))
+    return dimensions
+
+
+def _dense_views(kind: plan.BufferKind, tensors: Sequence[Tensor]) -> dict[Tensor, View]:
+    return {
+        x: View.dense(Storage(kind, x.length, index), x.dtype, x.shape)
+        for index, x in enumerate(tensors)
+    }
 
 
 def _ports(builder: PlanBuilder, tensors: Sequence[Tensor]) -> tuple[plan.Port, ...]:
@@ -133,27 +122,24 @@ def _ports(builder: PlanBuilder, tensors: Sequence[Tensor]) -> tuple[plan.Port, 
     )
 
 
-def _step(context: Context, op: ops.FusedOp, inputs: tuple[str, ...]) -> plan.Step:
-    moved = sum(map(_length, (*op.reads, op.output))) if context.launches else 0
-    operations = product(op.output.shape)
-    producer = op.producer
-    if isinstance(producer, ops.MatrixProduct):
-        producer = producer.convolution
-    if isinstance(producer, ops.Convolution):
-        moved += producer.weights.size
-        operations *= 2 * math.prod(producer.weights.shape[1:])
-        operations //= math.prod(producer.input_dilations)
-    elif isinstance(producer, ops.Movement):
-        operations = 0
-    elif producer:
-        operations = product(op.inputs[0].shape)
+def _step(
+    context: Context, op: ops.FusedOp, inputs: Sequence[str], parts: Sequence[Variants]
+) -> plan.Step:
+    builder = context.builder
+    *sides, output = (builder.placement(context.views[y]) for y in op.writes)
+    nodes = dict.fromkeys(node for part in op.parts() for node in part.nodes)
     return plan.Step(
         kind=op.kind,
-        nodes=tuple(node.label for node in op.nodes),
-        inputs=inputs,
+        nodes=tuple(node.label for node in nodes),
+        inputs=tuple(inputs),
         output=op.output.name,
-        placement=context.builder.placement(context.views[op.output]),
-        launches=tuple(context.launches),
-        operations=context.builder.size(operations),
-        bytes_moved=context.builder.size(moved),
+        placement=output,
+        launches=tuple(launch for part in parts for launch in part.launches),
+        operations=builder.size(registry.operations(op)),
+        bytes_moved=builder.size(sum(part.bytes_moved for part in parts)),
+        side_outputs=tuple(
+            plan.SideOutput(y.name, place)
+            for y, place in zip(op.writes, sides, strict=False)
+            if y.name
+        ),
     )

@@ -27,6 +27,7 @@ class Storage:
     kind: BufferKind
     length: Dim
     index: int = 0
+    zeroed: bool = False  # kernels add to it
 
 
 @dataclass(frozen=True)
@@ -119,6 +120,35 @@ class View:
                 if (shape[axis], product(shape[:axis])) == wanted:
                     return replace(whole, lane=axis)
         return replace(whole, lane=None, readable=0, writable=0)
+
+    def readable_extent(self, axis: int) -> Dim:
+        """Return how far to load along an axis: its elements, and spare ones to a whole vector."""
+        extent = self.shape[axis]
+        if axis == self.lane and isinstance(extent, int):
+            return min(extent + self.readable, round_up(extent, VECTOR_BYTES))
+        return extent
+
+    def writable_extent(self, axes: Sequence[int]) -> Dim:
+        """Return how far to store along these axes, merged."""
+        extent = product(self.shape[axis] for axis in axes)
+        if isinstance(extent, int) and list(axes) == [self.lane]:
+            return min(extent + self.writable, round_up(extent, VECTOR_BYTES))
+        return extent
+
+    def runs(self, groups: Sequence[Sequence[int]]) -> tuple[Shape, Shape] | None:
+        """Return the extents and the strides of groups of axes, if one index can walk each."""
+        shapes = [[self.shape[axis] for axis in group] for group in groups]
+        strides = [[self.strides[axis] for axis in group] for group in groups]
+        runs = list(map(merge_axes, shapes, strides))
+        if any(len(run) > 1 for run in runs):
+            return None
+        return tuple(map(product, shapes)), tuple(run[0][1] if run else 1 for run in runs)
+
+    def allocate_in_runs(self, groups: Sequence[Sequence[int]]) -> View:
+        """Return new scratch memory for this tensor, in which each group of axes is one run."""
+        order = [axis for group in groups for axis in group]
+        place = View.allocate(self.dtype, self.transposed(order).shape, None)
+        return place.transposed([order.index(axis) for axis in range(len(order))])
 
     def has_vectors(self, axis: int, extent: int) -> bool:
         """Tell whether `extent` bytes along `axis` can be loaded as aligned vectors of int8."""

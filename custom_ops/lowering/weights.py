@@ -28,11 +28,18 @@ class Grouping:
     columns: int  # padded
 
 
+def fits_int8(conv: Convolution) -> bool:
+    """Tell whether the weights are int8 once their zero points are subtracted."""
+    axes, zero = tuple(range(1, conv.weights.ndim)), conv.weight_zero.astype(np.int16)
+    low, high = conv.weights.min(axes) - zero, conv.weights.max(axes) - zero
+    return bool(low.min() >= -128 and high.max() <= 127)
+
+
 class Weights:
     """A convolution, restated for an input that is stored as int8."""
 
     def __init__(self, conv: Convolution, input_is_flipped: bool) -> None:
-        self.groups = conv.groups
+        self._conv, self.groups = conv, conv.groups
         self.columns, self.group_channels = conv.weights.shape[:2]
         self.taps = math.prod(conv.window.kernel)
         self.kernel = conv.window.kernel
@@ -79,8 +86,7 @@ class Weights:
         """
         grouping = self.grouping()
         columns = grouping.columns * grouping.groups
-        low, high = (end(self._filters, axis=(1, 2)) - self._zero for end in (np.min, np.max))
-        fits = low.min() >= -128 and high.max() <= 127
+        fits = fits_int8(self._conv)
         zero = np.pad(self._signed_zero * (not fits), (0, columns - self.columns))
         depth = self.taps * grouping.channels
         packed = np.empty((columns, round_up(depth, VECTOR_BYTES)), np.int8)

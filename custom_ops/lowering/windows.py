@@ -12,9 +12,9 @@ from onnxopt.custom_ops.lowering.views import View
 Item = TypeVar("Item", bound=Dim)
 
 
-def widened(values: tuple[Item, ...], filler: Item, rank: int = 3) -> tuple[Item, ...]:
-    """Add leading axes up to `rank`."""
-    return (filler,) * (rank - len(values)) + values
+def widened(values: tuple[Item, ...], filler: Item) -> tuple[Item, ...]:
+    """Add leading axes up to three."""
+    return (filler,) * (3 - len(values)) + values
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,7 @@ class Sliding:
         w = self.window
         flags = []
         for axis, size in enumerate(self.x.shape[2:]):
-            span = (w.kernel[axis] - 1) * w.dilations[axis]
-            last = (self.output_size[axis] - 1) * w.strides[axis] + span
+            last = (self.output_size[axis] - 1) * w.strides[axis] + w.spans[axis] - 1
             # Only a pool that rounds its size up can pass the end with no padding there.
             fits = is_nonnegative((size - 1) * self.gaps[axis] - last) or w.pads_after[axis] == 0
             flags.append(int(w.pads_before[axis] != 0 or not fits))
@@ -51,23 +50,18 @@ class Sliding:
         reach = sum((extent - 1) * stride for extent, stride in extents)
         return Requirement(2**31 - 2**20 - reach, "one image of the batch is larger than 2 GB")
 
-    def arguments(self, unit: int, rank: int = 3) -> dict[str, Dim | Shape]:
-        """Return the sizes and pads, and the strides of the batch and of space in `unit`s."""
-        x = self.x
+    def arguments(self, unit: int) -> dict[str, Shape]:
+        """Return a kernel's `window`. Its strides, of the batch and of space, count `unit`s."""
+        x, window = self.x, self.window
         strides = tuple(0 if n == 1 else s // unit for n, s in zip(x.shape, x.strides, strict=True))
         return {
-            "input_size": widened(x.shape[2:], 1, rank),
-            "output_size": widened(self.output_size, 1, rank),
-            "strides": (strides[0], *widened(strides[2:], 0, rank)),
-            "pads": widened(self.window.pads_before, 0, rank),
-        }
-
-    def constants(self) -> dict[str, tuple[int, ...]]:
-        """Return what `tiling.tap_position` needs."""
-        return {
-            "KERNEL": widened(self.window.kernel, 1),
-            "STRIDES": widened(self.window.strides, 1),
-            "DILATIONS": widened(self.window.dilations, 1),
+            "input_size": widened(x.shape[2:], 1),
+            "output_size": widened(self.output_size, 1),
+            "strides": (strides[0], *widened(strides[2:], 0)),
+            "pads": widened(window.pads_before, 0),
+            "KERNEL": widened(window.kernel, 1),
+            "STRIDES": widened(window.strides, 1),
+            "DILATIONS": widened(window.dilations, 1),
             "GAPS": widened(self.gaps, 1),
             "PADDED": widened(self.padded, 0),
         }

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import statistics
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 
+from onnxopt.custom_ops.codegen import targets
 from onnxopt.custom_ops.codegen.compiler import Compiled, Compiler
 from onnxopt.custom_ops.devices.cuda_device import CudaDevice
 from onnxopt.custom_ops.devices.device import Call
@@ -20,42 +21,53 @@ from onnxopt.custom_ops.ir.plan import Span
 from onnxopt.custom_ops.ir.sizes import Hint, evaluate
 from onnxopt.custom_ops.ir.tensor import BYTES, FLOATS, Array, Tensor
 from onnxopt.custom_ops.lowering.region import lower
-from onnxopt.custom_ops.lowering.schedules import SHARED_BYTES, Schedule, Task
+from onnxopt.custom_ops.lowering.schedules import SHARED_BYTES, Chooser, Schedule, Task
 
 _FINALISTS = 3
+_CHOSEN = 1  # the variant that a run takes
 
 
 @dataclass(frozen=True)
 class Race:
-    """A task and its entrants. The first is the default, whose output the others must match."""
+    """A task, and the variant of its step that tries each schedule.
+
+    The first is the default, whose output the others must match.
+    """
 
     task: Task
     step: int
-    entrants: tuple[Schedule, ...]
+    variants: Mapping[Schedule, int]
 
 
 class Arena:
-    """A region at one shape, lowered with a launch for every entrant of every race."""
+    """A region at one shape, lowered with a variant for every entrant of every race."""
 
     def __init__(
         self,
         region: Region,
         hint: Hint,
-        challengers: Callable[[Task], Sequence[Schedule]],
+        choose: Chooser,
         device: CudaDevice,
         compiler: Compiler,
     ) -> None:
+        """`choose` gives each task's default, and then its challengers."""
         self._device, self._compiler = device, compiler
-        self.races: list[Race] = []
-        steps = {op: index for index, op in enumerate(region.ops)}
+        defaults: dict[Task, Schedule] = {}
 
         def enter(task: Task) -> tuple[Schedule, ...]:
-            entrants = tuple(dict.fromkeys([task.default, *challengers(task)]))
-            if len(entrants) > 1 or len(task.candidates) > 1:
-                self.races.append(Race(task, steps[task.op], entrants))
+            entrants = tuple(dict.fromkeys(choose(task)))
+            defaults[task] = entrants[0]
             return entrants
 
-        lowered = lower(region, [hint], enter)
+        cores = targets.have_int8_tensor_cores([device.gpu.arch])
+        lowered = lower(region, [hint], enter, tensor_cores=cores)
+        variants: dict[tuple[Task, int], dict[Schedule, int]] = {}
+        for entrant in lowered.entrants:
+            first = {defaults[entrant.task]: _CHOSEN}
+            entered = variants.setdefault((entrant.task, entrant.step), first)
+            entered[entrant.schedule] = entrant.variant
+        self.races = [Race(task, step, entered) for (task, step), entered in variants.items()]
+
         spans = tuple(Span(i, 0, data.size) for i, data in enumerate(lowered.constants))
         rng = np.random.default_rng(0)
         self._run = PlanRun(
@@ -64,7 +76,6 @@ class Arena:
             device,
             [_sample(rng, x, hint) for x in region.inputs],
         )
-        self._challengers = {race.step: len(race.entrants) - 1 for race in self.races}
 
     def __enter__(self) -> Self:
         return self
@@ -74,34 +85,42 @@ class Arena:
 
     def time_defaults(self) -> list[float]:
         """Return the microseconds of each race's default."""
-        calls = self._compiled([self._calls(race)[0] for race in self.races])
         self._run_up_to(len(self._run.plan.steps))
-        return [self._time(call, 5) for call in calls]
+        return [self._time(self._compiled(self._calls(race, _CHOSEN)), 5) for race in self.races]
 
-    def prepare(self, race: Race) -> list[Future[Compiled]]:
+    def prepare(self, race: Race) -> dict[Schedule, list[Future[Compiled]]]:
         """Start compiling a race's entrants."""
-        return [self._compiler.submit(c.kernel, self._device.gpu.arch) for c in self._calls(race)]
+        arch = self._device.gpu.arch
+        return {
+            schedule: [self._compiler.submit(c.kernel, arch) for c in self._calls(race, variant)]
+            for schedule, variant in race.variants.items()
+        }
 
     def run(self, race: Race, winners: int = 1) -> dict[Schedule, float]:
         """Return the microseconds of the default, and of the fastest challengers that match it."""
-        calls = {}
-        for schedule, call, job in zip(
-            race.entrants, self._calls(race), self.prepare(race), strict=True
-        ):
+        calls = {
+            schedule: self._compiled(self._calls(race, race.variants[schedule]))
+            for schedule, jobs in self.prepare(race).items()
             # A tile that the compiler refuses, or that some GPUs have no room for, drops out.
-            if not job.exception() and job.result().shared_bytes <= SHARED_BYTES:
-                calls[schedule] = self._compiled([call])[0]
+            if all(not j.exception() and j.result().shared_bytes <= SHARED_BYTES for j in jobs)
+        }
+        # What all of them launch, such as a change of layout, would only hide their differences.
+        first, *others = calls.values()
+        shared = [call for call in first if others and all(call in other for other in others)]
+        timed = {s: [call for call in calls[s] if call not in shared] or calls[s] for s in calls}
         self._run_up_to(race.step + 1)
         placement = self._run.plan.steps[race.step].placement
         expected = self._run.read(placement)
         spoiled = (~expected.view(f"u{expected.itemsize}")).view(expected.dtype)
 
-        times = {race.task.default: self._time(calls.pop(race.task.default), 25)}
-        ranking = sorted(calls, key=lambda schedule: self._time(calls[schedule], 3))
-        finals = {s: self._time(calls[s], 25) for s in ranking[: max(_FINALISTS, winners)]}
+        default = next(iter(race.variants))
+        times = {default: self._time(timed.pop(default), 25)}
+        ranking = sorted(timed, key=lambda schedule: self._time(timed[schedule], 3))
+        finals = {s: self._time(timed[s], 25) for s in ranking[: max(_FINALISTS, winners)]}
         for schedule in sorted(finals, key=finals.__getitem__):
             self._run.write(placement, spoiled)
-            self._device.launch(calls[schedule])
+            for call in calls[schedule]:
+                self._device.launch(call)
             if self._run.read(placement).tobytes() != expected.tobytes():
                 message = f"{schedule} gives wrong results for {race.task.key}, and is not used"
                 warnings.warn(message, stacklevel=1)
@@ -111,14 +130,19 @@ class Arena:
                 break
         return times
 
-    def _calls(self, race: Race) -> list[Call]:
-        return self._run.calls(self._run.plan.steps[race.step])[-len(race.entrants) :]
+    def _calls(self, race: Race, variant: int) -> list[Call]:
+        step = self._run.plan.steps[race.step]
+        forced = [
+            replace(launch, blocks=launch.full_blocks)
+            for launch in step.launches
+            if launch.variant == variant and launch.full_blocks is not None
+        ]
+        return self._run.calls(replace(step, launches=tuple(forced)))
 
     def _run_up_to(self, end: int) -> None:
         """Run the first steps with their defaults. Buffers are reused, so each race needs it."""
-        calls = []
-        for index, step in enumerate(self._run.plan.steps[:end]):
-            calls += self._run.calls(step)[: -self._challengers.get(index, 0) or None]
+        calls = [call for step in self._run.plan.steps[:end] for call in self._run.calls(step)]
+        self._run.restart()
         for call in self._compiled(calls):
             self._device.launch(call)
 
@@ -129,8 +153,8 @@ class Arena:
             for call, job in zip(calls, jobs, strict=True)
         ]
 
-    def _time(self, call: Call, samples: int) -> float:
-        return statistics.median(self._device.time([call], samples=samples))
+    def _time(self, calls: Sequence[Call], samples: int) -> float:
+        return statistics.median(self._device.time(calls, samples=samples))
 
 
 def _sample(rng: np.random.Generator, x: Tensor, hint: Hint) -> Array:

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
+from onnxopt.custom_ops.codegen import targets
 from onnxopt.custom_ops.codegen.compiler import Compiler
 from onnxopt.custom_ops.codegen.compiler_cache import source_digest
 from onnxopt.custom_ops.devices.cuda_device import CudaDevice, Gpu, gpus
@@ -38,7 +39,13 @@ def tune(
     deadline = time.monotonic() + seconds
     gpu = next((gpu for gpu in gpus() if gpu.arch in archs), None)
     book = _Book(path, gpu, archs)
-    wanted = {t.key: t for r in regions for t in tasks(r, hints) if len(t.candidates) > 1}
+    cores = targets.have_int8_tensor_cores(archs)
+    if gpu and cores != targets.have_int8_tensor_cores([gpu.arch]):
+        gpu = None  # it would race kernels that the file cannot hold
+    every = (task for region in regions for task in tasks(region, hints, tensor_cores=cores))
+    wanted = {task.key: task for task in every if len(task.candidates) > 1}
+    if not wanted:
+        warnings.warn("nothing was tuned: no layer has a choice of kernels or tiles", stacklevel=1)
 
     def missing() -> list[str]:
         return [key for key, task in wanted.items() if not book.find(task)]
@@ -99,10 +106,10 @@ def _measure(
 ) -> None:
     entered: set[str] = set()
 
-    def challengers(task: Task) -> Sequence[Schedule]:
+    def entrants(task: Task) -> tuple[Schedule, ...]:
         is_new = task.key not in entered and not book.find(task)
         entered.add(task.key)
-        return task.candidates if is_new else ()
+        return task.candidates if is_new else (task.default,)
 
     with contextlib.ExitStack() as stack:
         device = stack.enter_context(CudaDevice(gpu.index))
@@ -112,11 +119,11 @@ def _measure(
         for region in regions:
             for hint in hints:
                 if time.monotonic() < deadline:
-                    arena = stack.enter_context(Arena(region, hint, challengers, device, compiler))
+                    arena = stack.enter_context(Arena(region, hint, entrants, device, compiler))
                     times = arena.time_defaults()
                     for race, microseconds in zip(arena.races, times, strict=True):
                         shares[race.task.key] += microseconds / sum(times)
-                    races += [(arena, race) for race in arena.races if len(race.entrants) > 1]
+                    races += [(arena, race) for race in arena.races]
         races.sort(key=lambda entry: -shares[entry[1].task.key])
         for done, (arena, race) in enumerate(races):
             progress("Tuning", done, len(races))

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from onnxopt.custom_ops.codegen.compiler import Compiler
 from onnxopt.custom_ops.devices.cuda_device import CudaDevice
-from onnxopt.custom_ops.lowering import schedules
-from onnxopt.custom_ops.lowering.schedules import Schedule, Task
+from onnxopt.custom_ops.lowering.per_kernel import direct as direct_kernel
+from onnxopt.custom_ops.lowering.schedules import Schedule, Task, unfused
 from onnxopt.custom_ops.tuning.arena import Arena
 from onnxopt.errors import InvalidInputError, OnnxOptError
 from onnxopt.models.model_files import Model
@@ -36,19 +36,21 @@ def sweep_direct(
         if any(n < 1 or n & (n - 1) for n in tile):
             raise InvalidInputError(f"the tile {list(tile)} is not made of powers of two")
     # One dp4a takes four input channels, and a narrower tile would be the same kernel.
-    direct = {schedules.direct(a, b, max(c, 4)): (a, b, c) for a, b, c in tiles}
+    direct = {direct_kernel.direct(a, b, max(c, 4)): (a, b, c) for a, b, c in tiles}
 
-    def challengers(task: Task) -> list[Schedule]:
+    def entrants(task: Task) -> tuple[Schedule, ...]:
+        if task.op.splits or task.op.kind != "conv":
+            return unfused(task)
         on_tensor_cores = [s for s in task.candidates if s.producer == "conv"][:1]
-        return [*on_tensor_cores, *direct] if task.op.kind == "conv" else []
+        return (task.default, *on_tensor_cores, *direct)
 
     analysis = analyze(model)
     with CudaDevice() as device, Compiler() as compiler:
         for region in analysis.regions:
             hint = symbol_values(analysis, shape)[0]
-            with Arena(region, hint, challengers, device, compiler) as arena:
-                for race in (race for race in arena.races if race.task.op.kind == "conv"):
-                    times = arena.run(race, winners=len(race.entrants))
+            with Arena(region, hint, entrants, device, compiler) as arena:
+                for race in arena.races:
+                    times = arena.run(race, winners=len(race.variants))
                     if not (ranked := sorted((times[s], s) for s in direct if s in times)):
                         raise OnnxOptError("no tile of the direct kernel compiled and matched")
                     dense = next((t for s, t in times.items() if s.producer == "conv"), None)

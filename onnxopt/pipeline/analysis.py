@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from onnxopt.custom_ops.ir.ops import Region
-from onnxopt.custom_ops.lowering.region import refusal
+from onnxopt.custom_ops.lowering.registry import has_kernel, refusal
 from onnxopt.models.graph_index import GraphIndex
 from onnxopt.models.model_files import Model
 from onnxopt.passes.fusion.order import fusion_passes
@@ -62,4 +62,4 @@ def _fused(index: GraphIndex, number: int, region: Region, observe: Observer) ->
         observe(f"{region_name(number)}.{name}", subject)
 
     observe_region("partition", region)
-    return run_passes(fusion_passes(index, lambda op: True), region, observe_region)
+    return run_passes(fusion_passes(index, has_kernel), region, observe_region)

@@ -41,7 +41,7 @@ class Dump:
             stem = f"{region}.kernel{number}.{kernel.producer}"
             settings = [*kernel.constants, ("warps", kernel.warps)]
             header = "".join(f"# {name} = {value}\n" for name, value in settings)
-            self._write(f"{stem}.py", header + instructions.source(kernel.epilogue))
+            self._write(f"{stem}.py", header + instructions.source(kernel.programs))
             for arch, compiled in code.items():
                 self._write(f"{stem}.{arch}.ptx", compiled[number].ptx)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,7 +16,7 @@ from onnxopt.custom_ops.devices.cuda_device import gpus
 from onnxopt.custom_ops.ir.plan import Plan, Target
 from onnxopt.custom_ops.ir.plan_text import plan_text
 from onnxopt.custom_ops.lowering.region import lower
-from onnxopt.custom_ops.lowering.schedules import Chooser, by_rule
+from onnxopt.custom_ops.lowering.schedules import Chooser, by_rule, unfused
 from onnxopt.custom_ops.tuning import file, tuner
 from onnxopt.errors import InvalidInputError
 from onnxopt.models.model_files import Model, ModelSource, embed, load
@@ -28,6 +29,10 @@ from onnxopt.pipeline.shape_hints import Shapes, symbol_values
 from onnxopt.support.progress import Progress, silent
 
 TUNE_SECONDS = 300.0
+_SLOWED_BY_TURING = (
+    "all the targets of a file share their kernels, so with sm_75 among them none uses tensor "
+    "cores; write a separate file for the newer GPUs"
+)
 
 
 @dataclass(frozen=True)
@@ -113,12 +118,15 @@ def optimize_analysis(
     hints, archs = symbol_values(analysis, settings.shape), settings.archs
     if not analysis.regions:
         return Optimized(analysis.index.model, analysis, ())
-    choose: Chooser = by_rule
+    choose: Chooser = by_rule if settings.fuse_layers else unfused
     if settings.tune:
         given = settings.tuning_file
         path = file.default_path() if given is None else Path(given)
         choose = tuner.tune(analysis.regions, hints, archs, path, settings.tune_seconds, progress)
-    lowered = [lower(region, hints, choose) for region in analysis.regions]
+    cores = targets.have_int8_tensor_cores(archs)
+    if not cores and targets.have_int8_tensor_cores(archs[-2:-1]):
+        warnings.warn(_SLOWED_BY_TURING, stacklevel=1)
+    lowered = [lower(region, hints, choose, tensor_cores=cores) for region in analysis.regions]
     if dump:
         for number, part in enumerate(lowered):
             dump.observe(f"{region_name(number)}.lower", plan_text(part.plan))

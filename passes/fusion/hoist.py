@@ -1,8 +1,9 @@
-"""Let an epilogue reach the kernel that lies beyond transposes and reshapes.
+"""Let an epilogue reach the kernels that lie beyond transposes, reshapes and concatenations.
 
 A channels-last model transposes a convolution's result before it adds a bias or applies an
 activation. That work is done in the convolution's own shape instead, on side inputs that are seen
-through the opposite views, and the views then apply to its result.
+through the opposite views, and the views then apply to its result. After a Concat it is done on
+each part.
 """
 
 from __future__ import annotations
@@ -12,35 +13,87 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from onnxopt.custom_ops.ir import ops
-from onnxopt.custom_ops.ir.expressions import Apply, Expr, Load, Lookup, Result
+from onnxopt.custom_ops.ir.expressions import Expr, Load, Result, substituted
 from onnxopt.custom_ops.ir.ops import FusedOp, Region, Stage
-from onnxopt.custom_ops.ir.sizes import Shape
+from onnxopt.custom_ops.ir.sizes import Dim, Shape
 from onnxopt.custom_ops.ir.tensor import FLOAT16, Tensor
 from onnxopt.passes.fusion.fuse import MOST_STAGES, is_pointwise, source_nodes
+
+_MOST_PARTS = 16  # of a Concat; each takes its own copy of the work
 
 
 def hoist(region: Region) -> Region:
     """Return the region with such epilogues merged into their kernels."""
-    readers = Counter([*region.outputs, *(x for op in region.ops for x in op.reads)])
+    readers = Counter([*region.outputs, *(x for op in region.ops for x in _uses(op))])
     makers: dict[Tensor, FusedOp] = {}  # in the order of running
-    for op in region.ops:
+    pending = list(reversed(region.ops))
+    while pending:
+        op = pending.pop()
         chains = (_chain(x, makers, readers) for x in op.reads if is_pointwise(op))
-        chain = next((chain for chain in chains if _can_merge(chain, op)), [])
-        for old in chain:
-            del makers[old.output]
-        for new in _merged(chain, op) if chain else [op]:
+        if chain := next((chain for chain in chains if _can_merge(chain, op)), None):
+            for old in chain:
+                del makers[old.output]
+            finished = _merged(chain, op)
+            if isinstance(chain[0].producer, ops.Concat):  # each part may go on to its own kernel
+                pending += reversed(finished)
+                continue
+        else:
+            finished = [op]
+        for new in finished:
             makers[new.output] = new
             readers.setdefault(new.output, 1)
     return replace(region, ops=tuple(makers.values()))
 
 
+def interleave(region: Region) -> Region:
+    """Where a reshape gives each part of a Concat an index of its own, join along that axis.
+
+    That is how a channel shuffle starts. Each part can then be written to its shuffled place.
+    """
+    readers = Counter([*region.outputs, *(x for op in region.ops for x in _uses(op))])
+    makers: dict[Tensor, FusedOp] = {}
+    for op in region.ops:
+        is_reshape = isinstance(op.producer, ops.Reshape)
+        chain = _chain(op.inputs[0], makers, readers) if is_reshape else []
+        if chain and _is_stacked(chain, op.output.shape):
+            concat = chain[0]
+            assert isinstance(concat.producer, ops.Concat)
+            axis, shape = concat.producer.axis, concat.inputs[0].shape
+            parts = [
+                _view(ops.Reshape(), x, (*shape[:axis], 1, *shape[axis:])) for x in concat.inputs
+            ]
+            for old in chain:
+                del makers[old.output]
+            makers.update((part.output, part) for part in parts)
+            inputs = tuple(part.output for part in parts)
+            op = _standing_for([*chain, op], replace(concat, inputs=inputs, stages=op.stages))
+        makers[op.output] = op
+    return replace(region, ops=tuple(makers.values()))
+
+
+def _is_stacked(chain: Sequence[FusedOp], shape: Shape) -> bool:
+    concat, *views = chain
+    if not isinstance(concat.producer, ops.Concat):
+        return False
+    axis, part = concat.producer.axis, concat.inputs[0].shape
+    return (
+        all(isinstance(view.producer, ops.Reshape) for view in views)
+        and all(x.shape == part for x in concat.inputs)
+        and shape == (*part[:axis], len(concat.inputs), *part[axis:])
+    )
+
+
+def _uses(op: FusedOp) -> Sequence[Tensor]:
+    return op.inputs if isinstance(op.producer, ops.Concat) else op.reads
+
+
 def _chain(x: Tensor, makers: dict[Tensor, FusedOp], readers: Counter[Tensor]) -> list[FusedOp]:
-    """Return a kernel and the views from it to `x`, if nothing else reads any of them."""
+    """Return a kernel or a Concat and the views from it to `x`, if nothing else reads any."""
     chain: list[FusedOp] = []
     while x in makers and readers[x] == 1:
         chain.append(op := makers[x])
         if not isinstance(op.producer, ops.Transpose | ops.Reshape):
-            return [] if isinstance(op.producer, ops.Movement) else chain[::-1]
+            return [] if op.is_view else chain[::-1]
         x = op.inputs[0]
     return []
 
@@ -52,16 +105,17 @@ def _side_inputs(op: FusedOp, main: Tensor) -> list[Tensor]:
 
 
 def _can_merge(chain: Sequence[FusedOp], op: FusedOp) -> bool:
-    if len(chain) < 2 or chain[-1].output.shape != op.output.shape:
+    if not chain or chain[-1].output.shape != op.output.shape:
         return False
-    if chain[0].output.dtype == FLOAT16:  # it would no longer be rounded
+    head = chain[0]
+    if head.output.dtype == FLOAT16:  # it would no longer be rounded
         return False
     # Any other reshape of a side input may take a copy.
     keeps_axes = all(
         isinstance(view.producer, ops.Transpose) or _axes(view.inputs[0]) == _axes(view.output)
         for view in chain[1:]
     )
-    fits = len(chain[0].stages) + len(op.stages) <= MOST_STAGES
+    fits = len(head.stages) + len(op.stages) <= MOST_STAGES and len(head.inputs) <= _MOST_PARTS
     return fits and (keeps_axes or not _side_inputs(op, chain[-1].output))
 
 
@@ -70,30 +124,66 @@ def _axes(tensor: Tensor) -> Shape:
 
 
 def _merged(chain: Sequence[FusedOp], op: FusedOp) -> list[FusedOp]:
-    kernel, *views = chain
-    twins = {views[-1].output: kernel.output}
-    result: list[FusedOp] = []
-    for side in _side_inputs(op, views[-1].output):
+    head, *views = chain
+    main, result = chain[-1].output, []
+    sides = {}  # each side input, in the head's shape
+    for side in _side_inputs(op, main):
         result.append(_view(ops.Expand(), side, op.output.shape))
         for view in reversed(views):
             result.append(_view(_opposite(view), result[-1].output, view.inputs[0].shape))
-        twins[side] = result[-1].output
+        sides[side] = result[-1].output
 
-    stages = list(kernel.stages)
-    for stage in op.stages:
-        twins[stage.output] = Tensor(stage.output.dtype, kernel.output.shape)
-        stages.append(Stage(twins[stage.output], _loading(stage.expression, twins, {})))
-    sources = tuple(dict.fromkeys(x for part in (*chain, op) for x in part.shape_sources))
-    result.append(
-        replace(
-            kernel, stages=tuple(stages), shape_sources=sources, nodes=source_nodes([*chain, op])
-        )
-    )
+    if isinstance(head.producer, ops.Concat):
+        result += _on_each_part(head, op, main, sides)
+    else:
+        stages = _stages_on(op, {main: head.output, **sides}, head.output.shape)
+        result.append(replace(head, stages=(*head.stages, *stages)))
+    result[-1] = _standing_for([*chain, op], result[-1])
     for view in views:
         assert view.producer
         result.append(_view(view.producer, result[-1].output, view.output.shape))
-    result[-1] = replace(result[-1], stages=(Stage(op.output, Result()),))
+    *earlier, last = result[-1].stages
+    result[-1] = replace(result[-1], stages=(*earlier, replace(last, output=op.output)))
     return result
+
+
+def _on_each_part(
+    concat: FusedOp, op: FusedOp, main: Tensor, sides: dict[Tensor, Tensor]
+) -> list[FusedOp]:
+    """Return `op` for each input of a Concat, and last the Concat of their outputs."""
+    assert isinstance(concat.producer, ops.Concat)
+    result, parts = [], []
+    start: Dim = 0
+    for x in concat.inputs:
+        starts = tuple(start if axis == concat.producer.axis else 0 for axis in range(x.rank))
+        twins = {main: x}
+        for side, whole in sides.items():
+            result.append(_view(ops.Slice(starts, (1,) * x.rank), whole, x.shape))
+            twins[side] = result[-1].output
+        result.append(FusedOp(None, (), _stages_on(op, twins, x.shape)))
+        parts.append(result[-1].output)
+        start += x.shape[concat.producer.axis]
+    joined = Stage(Tensor(op.output.dtype, concat.output.shape), Result())
+    return [*result, FusedOp(concat.producer, tuple(parts), (joined,))]
+
+
+def _stages_on(op: FusedOp, twins: dict[Tensor, Tensor], shape: Shape) -> tuple[Stage, ...]:
+    """Return the stages of `op` in another shape, with each tensor's twin in its place."""
+
+    def with_twin(expr: Expr) -> Expr:
+        return Load(twins[expr.tensor]) if isinstance(expr, Load) else expr
+
+    stages = []
+    for stage in op.stages:
+        twins[stage.output] = Tensor(stage.output.dtype, shape)
+        expression = substituted(stage.expression, with_twin)
+        stages.append(Stage(twins[stage.output], expression, exact=stage.exact))
+    return tuple(stages)
+
+
+def _standing_for(parts: Sequence[FusedOp], op: FusedOp) -> FusedOp:
+    sources = tuple(dict.fromkeys(x for part in parts for x in part.shape_sources))
+    return replace(op, shape_sources=sources, nodes=source_nodes(parts))
 
 
 def _view(movement: ops.Producer, x: Tensor, shape: Shape) -> FusedOp:
@@ -105,19 +195,3 @@ def _opposite(view: FusedOp) -> ops.Movement:
         return ops.Reshape()
     order = view.producer.permutation
     return ops.Transpose(tuple(map(order.index, range(len(order)))))
-
-
-def _loading(expr: Expr, twins: dict[Tensor, Tensor], done: dict[Expr, Expr]) -> Expr:
-    """Return the expression with each tensor's twin in its place."""
-    if expr not in done:
-        operands = tuple(_loading(operand, twins, done) for operand in expr.operands)
-        match expr:
-            case Load(tensor):
-                done[expr] = Load(twins[tensor])
-            case Apply(instruction):
-                done[expr] = Apply(instruction, operands)
-            case Lookup(table):
-                done[expr] = Lookup(table, *operands)
-            case _:
-                done[expr] = expr
-    return done[expr]

@@ -6,20 +6,29 @@ import numpy as np
 
 from onnxopt.custom_ops.devices.execution import PlanRun
 from onnxopt.custom_ops.lowering.region import lower
-from onnxopt.custom_ops.lowering.schedules import by_rule
+from onnxopt.custom_ops.lowering.registry import records_for
+from onnxopt.custom_ops.lowering.schedules import unfused
 from onnxopt.models.graph_index import GraphIndex
 from onnxopt.models.model_files import load
 from onnxopt.pipeline.analysis import analyze
 from onnxopt.pipeline.packaging import assemble
 from onnxopt.pipeline.shape_hints import symbol_values
-from onnxopt.validation.stock import Reference
+from onnxopt.validation.reference import Reference
 
 
-def lowered(model, shape=None, schedule=None):
-    """With `schedule`, every convolution takes it."""
+def most_fused(task):
+    """Take a kernel for the whole operator, even at a size where the rules would split it."""
+    whole = (s for s in task.candidates if s.producer not in task.op.splits)
+    return (next(whole, task.default),)
+
+
+def lowered(model, shape=None, schedule=None, form=unfused):
+    """With `schedule`, every operator takes it that can. `form` chooses for the others."""
 
     def choose(task):
-        return (schedule,) if schedule and task.op.kind != "sum" else by_rule(task)
+        takes = schedule and any(each.name == schedule.producer for each in records_for(task.op))
+        is_split = task.op.splits and form is unfused
+        return (schedule,) if takes and not is_split else form(task)
 
     analysis = analyze(load(model))
     assert len(analysis.regions) == 1 and not analysis.stock, analysis.stock
@@ -51,9 +60,9 @@ class Executor:
     compiler: object
     producers: tuple = ()  # of the latest run's launches
 
-    def run(self, model, feeds, *, shape=None, schedule=None):
+    def run(self, model, feeds, *, shape=None, schedule=None, form=unfused):
         shape = shape or {name: [max(n, 1) for n in x.shape] for name, x in feeds.items()}
-        part = lowered(model, shape, schedule)
+        part = lowered(model, shape, schedule, form)
         jobs = [self.compiler.submit(k, self.arch) for k in part.plan.kernels if self.arch]
         plan, blobs = assemble(part, {self.arch: [job.result() for job in jobs]} if jobs else {})
         inputs = [feeds[port.name] for port in plan.inputs]

@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pytest
 
-from onnxopt.custom_ops.lowering.schedules import Gemm, Schedule, direct
+from onnxopt.custom_ops.lowering.per_kernel.conv import Gemm
+from onnxopt.custom_ops.lowering.per_kernel.direct import direct
+from onnxopt.custom_ops.lowering.schedules import Schedule
 from tests.builders import GraphBuilder
 from tests.custom_ops import references
 from tests.custom_ops.harness import assert_identical, stock
@@ -174,6 +176,6 @@ def test_a_residual_and_a_table_join_the_convolution(executor):
 @pytest.mark.slow
 def test_every_tile_that_the_tuner_may_pick_is_right(executor):
     model, feeds, expected = build(Layer(80, 136, batch=4))
-    gemms = (Gemm(rows, 144, 80, 9, 1, False) for rows in (49, 40_000))
+    gemms = (Gemm(rows, 144, ((80, 9),), 1, 1) for rows in (49, 40_000))
     for schedule in sorted({schedule for gemm in gemms for schedule in gemm.candidates()}):
         assert_identical(executor.run(model, feeds, schedule=schedule), [expected])

@@ -102,4 +102,4 @@ def test_an_index_out_of_range_is_an_error_and_no_stray_read(executor):
 )
 def test_no_text_from_a_plan_reaches_generated_source(instruction):
     with pytest.raises(InvalidInputError, match="unknown instruction"):
-        instructions.source([instruction])
+        instructions.source({"EPILOGUE": [instruction]})

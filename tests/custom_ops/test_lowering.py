@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from onnxopt.custom_ops.ir.plan import Plan
-from onnxopt.custom_ops.lowering.schedules import SHARED_BYTES, Gemm
+from onnxopt.custom_ops.lowering.per_kernel.conv import Gemm
+from onnxopt.custom_ops.lowering.schedules import SHARED_BYTES
 from onnxopt.errors import InvalidInputError
 from onnxopt.pipeline.packaging import assemble
 from tests.builders import GraphBuilder
@@ -63,7 +64,8 @@ def test_exactly_one_variant_runs_and_tiles_grow_with_the_batch():
 
 
 def test_every_tile_fits_every_supported_gpu():
-    choices = (1, 49, 3136, 400_000), (16, 80, 2048), (4, 32, 144, 2048), (1, 9), [1], (False, True)
+    reductions = [(pair,) for pair in itertools.product((4, 32, 144, 2048), (1, 9))]
+    choices = (1, 49, 3136, 400_000), (16, 80, 2048), reductions, [1], (1, 2)
     for gemm in itertools.starmap(Gemm, itertools.product(*choices)):
         for tile in (gemm.default(), *gemm.candidates()):
             assert (tile.rows + tile.columns) * tile.depth * tile.pipelining <= SHARED_BYTES, gemm

@@ -12,7 +12,7 @@ import pytest
 import onnxopt
 from onnxopt.benchmark.direct_sweep import sweep_direct
 from onnxopt.custom_ops.devices.cuda_device import CudaDevice, gpus
-from onnxopt.custom_ops.lowering import schedules
+from onnxopt.custom_ops.lowering.per_kernel.depthwise import Depthwise
 from onnxopt.custom_ops.lowering.schedules import Schedule
 from onnxopt.custom_ops.tuning import file
 from onnxopt.models.model_files import load
@@ -44,7 +44,7 @@ def strips(model):
 
 def few_candidates():
     """For a child process only. Each candidate costs a compilation, and each replay a launch."""
-    schedules.depthwise_candidates = lambda height: CANDIDATES
+    Depthwise.candidates = lambda self, hint: CANDIDATES
     CudaDevice.time = lambda self, calls, samples: [float(sum(c.blocks for c in calls))] * samples
 
 
@@ -138,6 +138,8 @@ def test_processes_that_write_at_once_lose_nothing(tmp_path):
 
 def test_a_version_1_file_opens_whole():
     entries = [json.loads(line) for line in FIXTURE.read_text().splitlines()]
+    for entry in entries:
+        entry["schedule"]["window"] = []
     assert [onnxopt.support.records.to_json(entry) for entry in file.read(FIXTURE)] == entries
 
 

@@ -231,7 +231,7 @@ def test_many_samples_are_checked_in_batches(monkeypatch):
     x = make_inputs(Model(network()), batch=9)["x0"]
     report = onnxopt.validate(network(), optimized(), inputs=x, samples=6)
     assert (report.passed, report.batches, report.shapes) == (True, 3, {"x0": (6, 8, 4, 4)})
-    assert report.kernels[0].elements == 6 * 128
+    assert report.kernels[0].elements == 6 * 256
     assert dataclasses.astuple(report.outputs[0].ours) == (6, 6, 0, 0, 6)
 
 

@@ -5,7 +5,7 @@ import inspect
 import textwrap
 from pathlib import Path
 
-from onnxopt.custom_ops.lowering.region import refusal
+from onnxopt.custom_ops.lowering.registry import refusal
 from onnxopt.passes import constants, stock_layouts
 from onnxopt.passes.normalizing import integer_groups, normal_form, spell_as_qdq, weights
 from onnxopt.passes.translation import (

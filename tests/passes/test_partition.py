@@ -92,7 +92,9 @@ def test_a_tensor_that_each_reader_quantizes_alike_is_quantized_once():
 
 def test_quantizations_that_differ_are_kept_apart():
     outcome = on_gpu(lambda b: blocks_that_quantize_for_each_reader(b, stem(b), 0.051))
-    assert outcome.kernels.count("elementwise") == 2
+    operators = [name for step in outcome.report.regions[0].steps for name in step.operators]
+    assert [kernel.output for kernel in outcome.validation.kernels if "relu" in kernel.output]
+    assert operators.count("QuantizeLinear") == 5
 
 
 def test_repeated_quantizations_of_a_stock_nodes_output_all_stay_with_it():

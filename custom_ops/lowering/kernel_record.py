@@ -1,0 +1,93 @@
+"""What the compiler knows of a kernel. Each kernel has one subclass, listed in `registry`."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar
+
+from onnxopt.custom_ops.ir.ops import FusedOp
+from onnxopt.custom_ops.ir.sizes import Dim, Hint, power_of_two, product
+from onnxopt.custom_ops.lowering.context import Context
+from onnxopt.custom_ops.lowering.draft import Draft
+from onnxopt.custom_ops.lowering.schedules import Schedule, Usage
+from onnxopt.custom_ops.lowering.views import View
+
+INTERPRETED_ELEMENTS = 1 << 20  # of the largest tile on the interpreter
+
+
+class KernelRecord(abc.ABC):
+    """The class describes a kernel, and an instance lowers one operator to it."""
+
+    name: ClassVar[str]  # of its module in `kernels/`, and of the function there
+    enough_blocks: ClassVar[int] = 512  # a launch with fewer leaves much of a large GPU idle
+    needs_tensor_cores: ClassVar[bool] = False
+
+    def __init__(self, context: Context, op: FusedOp) -> None:
+        self.context, self.op = context, op
+
+    @classmethod
+    @abc.abstractmethod
+    def takes(cls, op: FusedOp) -> bool:
+        """Tell whether the kernel can run all of `op` in one launch."""
+
+    @classmethod
+    def lane(cls, op: FusedOp) -> int | None:
+        """Return the axis that the kernel wants innermost, in its input and its output."""
+        return None
+
+    @classmethod
+    def staging(cls, op: FusedOp, x: View) -> View | None:
+        """Return a new place for the producer's input, if the kernel cannot read it at `x`."""
+        return None
+
+    @classmethod
+    def operations(cls, op: FusedOp) -> Dim:
+        """Return the arithmetic of an operator that cannot be split."""
+        return product((op.inputs[0] if op.inputs else op.output).shape)
+
+    @classmethod
+    def weight_bytes(cls, op: FusedOp) -> int:
+        """Return what such an operator reads besides its tensors."""
+        return 0
+
+    @abc.abstractmethod
+    def default(self, hint: Hint) -> Schedule | None:
+        """Return the tile for this size, or None where another kernel or form is better."""
+
+    def candidates(self, hint: Hint) -> Iterable[Schedule]:
+        """Return the tiles that are worth measuring. None of them may change a result."""
+        return ()
+
+    @property
+    def details(self) -> object:
+        """What decides the best tile, beside the operator's shapes and stages."""
+        return ()
+
+    @abc.abstractmethod
+    def draft(self, schedule: Schedule) -> Draft:
+        """Return the launch."""
+
+    @classmethod
+    def handover(cls, small: Usage, large: Usage) -> int:
+        """Return the amount of work from which `large`, a use of this kernel, replaces `small`."""
+        return large.work * cls.enough_blocks // large.blocks
+
+    @classmethod
+    def for_interpreter(
+        cls, known: Mapping[str, Any], rows: int, blocks: int
+    ) -> tuple[dict[str, Any], int]:
+        """Return other constants and a count of blocks that give the same result in larger tiles.
+
+        `known` holds a launch's constants and arguments. The interpreter's time goes by the
+        operation, far more than by the element.
+        """
+        width = known.get("BLOCK_COLUMNS", 4) * known.get("BLOCK_DEPTH", 1)
+        return taller_tiles(known["BLOCK_ROWS"], width, rows, blocks)
+
+
+def taller_tiles(height: int, width: int, rows: int, blocks: int) -> tuple[dict[str, Any], int]:
+    """Return BLOCK_ROWS for the interpreter, and the blocks that it then takes."""
+    column_tiles = blocks // -(-rows // height)
+    taller = max(height, min(power_of_two(rows), INTERPRETED_ELEMENTS // width))
+    return {"BLOCK_ROWS": taller}, column_tiles * -(-rows // taller)

@@ -1,0 +1,1 @@
+"""The record of each kernel. Its source has the same name, in `kernels/`."""

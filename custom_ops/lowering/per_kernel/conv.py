@@ -1,0 +1,208 @@
+"""Convolutions and matrix products on tensor cores: alone, behind a prologue, or two at once."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from onnxopt.custom_ops.ir.ops import Composite, FusedOp
+from onnxopt.custom_ops.ir.sizes import Hint, ceil_div, power_of_two, round_up
+from onnxopt.custom_ops.lowering.draft import Draft, Function
+from onnxopt.custom_ops.lowering.kernel_record import taller_tiles
+from onnxopt.custom_ops.lowering.layers import (
+    PADDING_SHAPE,
+    Layer,
+    LayerRecord,
+    convolution_of,
+    has_one_zero,
+    is_pointwise,
+)
+from onnxopt.custom_ops.lowering.schedules import MULTIPROCESSORS, SHARED_BYTES, Schedule, Usage
+
+_ENOUGH_BLOCKS = 96
+_WIDEST_INTERPRETED = 1024
+_FEW_SUMS = 2 * MULTIPROCESSORS * 64 * 64  # up to here a launch mostly waits for its weights
+
+
+def takes_prologues(op: FusedOp) -> bool:
+    """Tell whether `gemm.patches` can run the prologue of a convolution, if it has one."""
+    conv = convolution_of(op)
+    if not conv or not op.prologues:
+        return conv is not None
+    # One that stores its result must meet each element once.
+    is_storable = is_pointwise(conv) or op.prologues[0].is_exact
+    return conv.groups == 1 and has_one_zero(conv) and is_storable
+
+
+class Conv(LayerRecord):
+    name = "conv"
+    enough_blocks = _ENOUGH_BLOCKS
+    needs_tensor_cores = True
+
+    @classmethod
+    def takes(cls, op: FusedOp) -> bool:
+        if op.sums or not takes_prologues(op):
+            return False
+        if not isinstance(op.producer, Composite):
+            return True
+        first, conv = op.producer.first, convolution_of(op)
+        other = convolution_of(first)
+        return (
+            conv is not None
+            and other is not None
+            and first.output not in op.inputs
+            and not (first.splits or first.side_outputs or op.prologues)
+            and (first.output.shape, cls.lane(first)) == (op.output.shape, cls.lane(op))
+            and len(conv.weights) == len(other.weights)
+            and all(c.groups == 1 and has_one_zero(c) for c in (conv, other))
+        )
+
+    @property
+    def _other(self) -> FusedOp | None:
+        return self.op.producer.first if isinstance(self.op.producer, Composite) else None
+
+    def _gemm(self, hint: Hint) -> Gemm:
+        layer, grouping = self.layer, self.layer.grouping
+        layers = [layer, *([Layer.of(self.context, self._other)] if self._other else [])]
+        reductions = tuple((each.grouping.channels, each.weights.taps) for each in layers)
+        loaded = (load.tensor for stage in self.op.stages for load in stage.loads)
+        has_residual = any(x in self.op.reads and x.shape == self.op.output.shape for x in loaded)
+        tiles = len(layers) + has_residual
+        return Gemm(layer.pixels(hint), grouping.columns, reductions, grouping.groups, tiles)
+
+    def default(self, hint: Hint) -> Schedule | None:
+        if not self.layer.suits_tensor_cores:
+            return None
+        gemm = self._gemm(hint)
+        schedule = gemm.default()
+        blocks = gemm.blocks(schedule.rows, schedule.columns)
+        return schedule if self.layer.prologue_pays(hint, schedule, blocks) else None
+
+    def candidates(self, hint: Hint) -> Iterable[Schedule]:
+        if self.layer.suits_tensor_cores:
+            gemm = self._gemm(hint)
+            yield gemm.default()
+            if self.layer.weights.group_channels > 1 or self.layer.weights.groups == 1:
+                yield from gemm.candidates()
+
+    def draft(self, schedule: Schedule) -> Draft:
+        layer, other = self.layer, self._other
+        columns = layer.grouping.columns * layer.grouping.groups
+        reach, pixels = round_up(columns, schedule.columns), layer.sliding.pixels
+        second = Layer.of(self.context, other) if other else None
+        is_small = schedule.rows <= 64 and schedule.columns <= 64 and layer.depth > 64
+        return Draft(
+            {
+                "layer": layer.for_tensor_cores(reach, schedule.depth),
+                "other": second.for_tensor_cores(reach, schedule.depth) if second else None,
+                "row_count": pixels,
+                "PAIRED": int(other is not None),
+                "PREFETCH": int(is_small),
+                "ROW_WARPS": min(schedule.warps, schedule.rows // 16),
+                **schedule.tile,
+            },
+            {
+                **layer.prologue(schedule.depth),
+                "EPILOGUE": Function(self.op, layer.tiling(reach), other),
+            },
+            ceil_div(pixels, schedule.rows) * (reach // schedule.columns),
+            pixels,
+            schedule.warps,
+            schedule.pipelining,
+        )
+
+    @classmethod
+    def handover(cls, small: Usage, large: Usage) -> int:
+        work, a, b = super().handover(small, large), small.schedule, large.schedule
+        if a.producer != b.producer:
+            return work
+        # A block's time follows what it loads. Several rounds of small blocks lose to one round
+        # of large ones, though these leave much of the GPU idle.
+        blocks = MULTIPROCESSORS * (b.rows + b.columns) // (a.rows + a.columns)
+        return min(work, small.work * blocks // small.blocks)
+
+    @classmethod
+    def for_interpreter(
+        cls, known: Mapping[str, Any], rows: int, blocks: int
+    ) -> tuple[dict[str, Any], int]:
+        depth = known["BLOCK_DEPTH"]
+        if "PROLOGUE" not in known:  # whose masks rely on where the steps end
+            is_padded = known["layer.padding"] or known.get("other.padding")
+            longest = PADDING_SHAPE[1] if is_padded else _WIDEST_INTERPRETED
+            depth = max(32, min(power_of_two(known["layer.WEIGHT_PITCH"]), longest))
+        # Tiles merge only where they end as before, since masks and groups rely on that.
+        column_tiles = blocks // -(-rows // known["BLOCK_ROWS"]) // known["layer.GROUPS"]
+        merged = math.gcd(column_tiles, _WIDEST_INTERPRETED // known["BLOCK_COLUMNS"])
+        columns = known["BLOCK_COLUMNS"] * merged
+        tile, blocks = taller_tiles(
+            known["BLOCK_ROWS"], max(columns, depth), rows, blocks // merged
+        )
+        return {**tile, "BLOCK_COLUMNS": columns, "BLOCK_DEPTH": depth}, blocks
+
+
+@dataclass(frozen=True)
+class Gemm:
+    """A launch as the tensor cores see it. `columns` are one group's."""
+
+    rows: int
+    columns: int
+    reductions: tuple[tuple[int, int], ...]  # the channels of a group, and the taps, of each
+    groups: int
+    tiles: int  # that a block holds in registers: of sums, and of a residual
+
+    @property
+    def depth(self) -> int:
+        return sum(channels * taps for channels, taps in self.reductions)
+
+    def default(self) -> Schedule:
+        """Large tiles where there are enough to fill the GPU, and else narrow ones."""
+        # A narrow tile wastes fewer columns, but the input is read again for each.
+        widest = min(self._widths(), key=lambda n: round_up(self.columns, n) * (1 + 24 / n))
+        if self.depth <= 64:  # bound by stores, so many small blocks hide the epilogue best
+            widest = 64 if widest == 128 and self.columns % 64 == 0 else widest
+        rows = 64 if self.depth <= 64 and widest >= 64 else 128
+        if self.blocks(rows, widest) >= _ENOUGH_BLOCKS:
+            deep = widest == 128 and self.depth >= 1024
+            return self._schedule(rows, widest, 128 if deep else 64, 3 if widest == 128 else 4)
+        narrower = [n for n in self._widths() if n <= min(widest, 64)]
+        columns = next((n for n in narrower if self.blocks(64, n) >= _ENOUGH_BLOCKS), 16)
+        # Few blocks wait on memory at every turn of the loop, so they take long strides.
+        depth = 256 if columns == 16 else 128 if columns == 32 else 64
+        return self._schedule(16 if self.rows <= 16 else 64, columns, depth, 4)
+
+    def candidates(self) -> Iterable[Schedule]:
+        """Tiles worth measuring."""
+        tiles = itertools.product((64, 128, 256), self._widths(), (64, 128, 256), (3, 6))
+        for rows, columns, depth, pipelining in tiles:
+            schedule = self._schedule(rows, columns, depth, pipelining)
+            blocks = self.blocks(rows, columns)
+            fits = (rows + columns) * schedule.depth * schedule.pipelining <= SHARED_BYTES
+            too_few = blocks < _ENOUGH_BLOCKS // 2 and (rows, columns) > (64, 32)
+            too_narrow = blocks > 2048 and columns < min(64, self.columns)
+            if fits and columns < 2 * self.columns and not too_few and not too_narrow:
+                yield schedule
+
+    def blocks(self, rows: int, columns: int) -> int:
+        """Return how many tiles of this shape it takes."""
+        return -(-self.rows // rows) * -(-self.columns // columns) * self.groups
+
+    def _widths(self) -> list[int]:
+        return [n for n in (128, 64, 32, 16) if self.groups == 1 or self.columns % n == 0]
+
+    def _schedule(self, rows: int, columns: int, depth: int, pipelining: int) -> Schedule:
+        while depth > 32 and not all(_suits(depth, *each) for each in self.reductions):
+            depth //= 2
+        turns = max(-(-channels * taps // depth) for channels, taps in self.reductions)
+        # With more than this for four warps, the compiler runs out of registers.
+        warps = 8 if rows * columns * self.tiles > 16384 else 4
+        return Schedule("conv", rows, columns, depth, warps, max(2, min(pipelining, turns)))
+
+
+def _suits(step: int, channels: int, taps: int) -> bool:
+    """Tell whether steps of this length waste little, and stay within a tap where some could."""
+    straddles = taps > 1 and channels % 32 == 0 and channels % step != 0
+    depth = channels * taps
+    return round_up(depth, step) <= 1.2 * round_up(depth, 32) and not straddles

@@ -1,0 +1,63 @@
+"""Depthwise convolutions. A schedule's tile is threads, the output pixels of each, and 1."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+
+from onnxopt.custom_ops.ir.ops import Convolution, FusedOp
+from onnxopt.custom_ops.ir.sizes import Hint, ceil_div, product, round_up
+from onnxopt.custom_ops.lowering.context import at_least_one
+from onnxopt.custom_ops.lowering.draft import Draft, Function
+from onnxopt.custom_ops.lowering.layers import LayerRecord, is_depthwise
+from onnxopt.custom_ops.lowering.plan_builder import Pointer
+from onnxopt.custom_ops.lowering.schedules import Schedule
+from onnxopt.custom_ops.lowering.windows import widened
+
+
+class Depthwise(LayerRecord):
+    name = "depthwise"
+
+    @classmethod
+    def takes(cls, op: FusedOp) -> bool:
+        return isinstance(op.producer, Convolution) and not op.splits and is_depthwise(op.producer)
+
+    def _height(self, hint: Hint) -> int:
+        return at_least_one(widened(self.layer.sliding.output_size, 1)[1], hint)
+
+    def default(self, hint: Hint) -> Schedule:
+        """Long strips reuse the most input rows, where there are plenty of words."""
+        layer, height = self.layer, self._height(hint)
+        is_light = layer.weights.taps <= 9 and widened(layer.sliding.window.strides, 1)[1] == 1
+        strip = 7 if height % 7 == 0 and is_light else 4
+        words = layer.pixels(hint) * -(-layer.weights.columns // 4)
+        if words < strip * 128 * self.enough_blocks or height < 3:
+            strip = 1
+        return Schedule(self.name, 128, strip, 1)
+
+    def candidates(self, hint: Hint) -> Iterable[Schedule]:
+        height = self._height(hint)
+        for strip, warps in itertools.product((1, 2, 4, 7, 8), (4, 8)):
+            if round_up(height, strip) <= 1.3 * height:
+                yield Schedule(self.name, 32 * warps, strip, 1, warps)
+
+    def draft(self, schedule: Schedule) -> Draft:
+        layer, sliding, strip = self.layer, self.layer.sliding, schedule.columns
+        columns = round_up(layer.weights.columns, 4)
+        _, height, width = widened(sliding.output_size, 1)
+        threads = product([sliding.x.shape[0], ceil_div(height, strip), width, columns // 4])
+        return Draft(
+            {
+                "x": Pointer.to(sliding.x, "i32"),
+                "filters": layer.for_strips(),
+                "input_zero": self.context.constant(layer.weights.input_zero_words(), "i32"),
+                "row_count": threads,
+                "window": sliding.arguments(4),
+                "STRIP": strip,
+                "BLOCK_ROWS": schedule.rows,
+            },
+            {"EPILOGUE": Function(self.op, layer.tiling(columns))},
+            ceil_div(threads, schedule.rows),
+            threads,
+            schedule.warps,
+        )

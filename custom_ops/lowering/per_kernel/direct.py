@@ -1,0 +1,64 @@
+"""Any convolution or matrix product, with dp4a: small groups, and GPUs with no tensor cores."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from onnxopt.custom_ops.ir.ops import FusedOp
+from onnxopt.custom_ops.ir.sizes import Hint, ceil_div, power_of_two, round_up
+from onnxopt.custom_ops.lowering.draft import Draft, Function
+from onnxopt.custom_ops.lowering.layers import LayerRecord, convolution_of
+from onnxopt.custom_ops.lowering.plan_builder import Pointer
+from onnxopt.custom_ops.lowering.schedules import Schedule
+
+
+def direct(pixels: int, columns: int, depth: int) -> Schedule:
+    """Return the schedule for a tile, with four sums to a thread or more."""
+    return Schedule("direct", pixels, columns, depth, max(1, min(4, pixels * columns // 128)))
+
+
+class Direct(LayerRecord):
+    name = "direct"
+
+    @classmethod
+    def takes(cls, op: FusedOp) -> bool:
+        return convolution_of(op) is not None and not op.splits
+
+    def default(self, hint: Hint) -> Schedule:
+        weights = self.layer.weights
+        # In a dense layer, a wider tile uses each word that it loads more often.
+        large_blocks = self.layer.pixels(hint) * weights.columns // (64 * 64)
+        is_wide = weights.groups == 1 and large_blocks >= self.enough_blocks // 4
+        return direct(64, min(64 if is_wide else 16, max(4, power_of_two(weights.columns))), 16)
+
+    def candidates(self, hint: Hint) -> Iterable[Schedule]:
+        layer = self.layer
+        is_outrun = self.context.tensor_cores and layer.suits_tensor_cores
+        if layer.weights.group_channels > 1 and not (is_outrun and layer.useful_share > 1 / 4):
+            width = self.default(hint).columns
+            yield from (direct(pixels, width, 16) for pixels in (64, 32, 128))
+
+    def draft(self, schedule: Schedule) -> Draft:
+        layer, constant, sliding = self.layer, self.context.constant, self.layer.sliding
+        packed, first_word = layer.weights.for_direct()
+        columns = layer.weights.columns
+        reach = round_up(columns, schedule.columns)
+        return Draft(
+            {
+                "x": Pointer.to(sliding.x, "i32"),
+                "weights": constant(packed, "i32"),
+                "first_word": constant(first_word) if first_word.any() else None,
+                "bias": constant(layer.weights.bias(columns)),
+                "input_zero": constant(layer.weights.input_zero_words(), "i32"),
+                "row_count": sliding.pixels,
+                "window": sliding.arguments(4),
+                "WORDS": packed.shape[2],
+                "COLUMNS": columns,
+                "PLANES": len(packed),
+                **schedule.tile,
+            },
+            {"EPILOGUE": Function(self.op, layer.tiling(reach))},
+            ceil_div(sliding.pixels, schedule.rows) * (reach // schedule.columns),
+            sliding.pixels,
+            schedule.warps,
+        )

@@ -1,0 +1,97 @@
+"""Operators with no producer. The kernel walks its output in the order of that one's memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from onnxopt.custom_ops.ir.expressions import Coordinate, Load
+from onnxopt.custom_ops.ir.ops import FusedOp
+from onnxopt.custom_ops.ir.sizes import Hint, ceil_div, evaluate, power_of_two, product, round_up
+from onnxopt.custom_ops.lowering.context import Context
+from onnxopt.custom_ops.lowering.draft import Draft, Function, Tiling, column_reach
+from onnxopt.custom_ops.lowering.kernel_record import KernelRecord
+from onnxopt.custom_ops.lowering.plan_builder import Integer
+from onnxopt.custom_ops.lowering.schedules import Schedule
+from onnxopt.custom_ops.lowering.views import merge_axes
+
+TILE = 2048  # elements: 16 for each thread of four warps, a whole vector even of bytes
+
+
+def tile_width(columns: int, widest: int) -> int:
+    """Return the widest tile that wastes no more than a quarter of its columns, or else 32."""
+    width = min(power_of_two(columns), widest)
+    while width > 32 and round_up(columns, width) * 3 > columns * 4:
+        width //= 2
+    return width
+
+
+class Elementwise(KernelRecord):
+    name = "elementwise"
+
+    def __init__(self, context: Context, op: FusedOp) -> None:
+        super().__init__(context, op)
+        self._output = output = context.view(op.output)
+        alike = [op, *(s.op for s in op.side_outputs if s.op.output.shape == output.shape)]
+        stages = [stage for part in alike for stage in part.stages]
+        exprs = [expr for stage in stages for expr in stage.expression.walk()]
+        made = {stage.output for stage in stages}
+        loads = [expr for expr in exprs if isinstance(expr, Load) and expr.tensor not in made]
+        plain = [load.tensor for load in loads if not load.indices]
+        self._loaded = [context.view(tensor).expanded(output.shape) for tensor in plain]
+        self._stored = [context.view(part.output) for part in alike]
+        self._needs_coordinates = (
+            any(isinstance(expr, Coordinate) for expr in exprs)
+            or len(plain) < len(loads)
+            or len(alike) <= len(op.side_outputs)
+        )
+
+        # As many axes as possible go into the columns.
+        axes = [a for a, extent in enumerate(output.shape) if extent != 1 or a == output.lane]
+        axes.sort(key=lambda a: (a == output.lane, -abs(context.typical(output.strides[a]))))
+        split = max(0, len(axes) - 1)
+        while split and self._is_one_run(axes[split - 1 :]):
+            split -= 1
+        self._row_axes, self._column_axes = tuple(axes[:split]), tuple(axes[split:])
+        self._rows = product(output.shape[axis] for axis in self._row_axes)
+        self._columns = output.writable_extent(self._column_axes)
+
+    def _is_one_run(self, axes: Sequence[int]) -> bool:
+        if self._needs_coordinates or self._output.writable:
+            return False
+        shape = [self._output.shape[axis] for axis in axes]
+        views = (*self._stored, *self._loaded)
+        return all(len(merge_axes(shape, [v.strides[a] for a in axes])) <= 1 for v in views)
+
+    @classmethod
+    def takes(cls, op: FusedOp) -> bool:
+        return op.producer is None and not op.splits
+
+    def default(self, hint: Hint) -> Schedule:
+        """One tile serves every size."""
+        rows = self._rows
+        # A transposing kernel needs tall tiles, so that its loads too use whole cache lines.
+        steps = [v.strides[self._column_axes[-1]] for v in self._loaded] if self._row_axes else []
+        widest = 64 if any(step not in (0, 1) for step in steps) else TILE
+        if isinstance(rows, int):
+            widest = max(widest, TILE // power_of_two(rows))
+        most_columns = max(evaluate(self._columns, each) for each in self.context.hints)
+        width = tile_width(most_columns, widest)
+        height = min(TILE // width, power_of_two(rows)) if isinstance(rows, int) else TILE // width
+        return Schedule(self.name, height, width, 1)
+
+    def draft(self, schedule: Schedule) -> Draft:
+        rows, columns = self._rows, self._columns
+        is_long = not isinstance(columns, int) or columns >= 2**30
+        tiling = Tiling(self._row_axes, self._column_axes, column_reach(columns, schedule.columns))
+        return Draft(
+            {
+                "row_count": rows,
+                "column_count": Integer(columns, "i64") if is_long else columns,
+                "LONG_COLUMNS": int(is_long),
+                "BLOCK_ROWS": schedule.rows,
+                "BLOCK_COLUMNS": schedule.columns,
+            },
+            {"EPILOGUE": Function(self.op, tiling)},
+            ceil_div(rows, schedule.rows) * ceil_div(columns, schedule.columns),
+            rows,
+        )

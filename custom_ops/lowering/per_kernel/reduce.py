@@ -1,0 +1,108 @@
+"""Sums. The columns are the kept axis that is innermost in memory, and the depth is the terms."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from onnxopt.custom_ops.ir import ops
+from onnxopt.custom_ops.ir.sizes import Hint, ceil_div, power_of_two
+from onnxopt.custom_ops.ir.tensor import BYTES
+from onnxopt.custom_ops.lowering.context import Context, at_least_one
+from onnxopt.custom_ops.lowering.draft import Draft, Function, Tiling, column_reach
+from onnxopt.custom_ops.lowering.kernel_record import KernelRecord
+from onnxopt.custom_ops.lowering.per_kernel.elementwise import TILE
+from onnxopt.custom_ops.lowering.plan_builder import Pointer
+from onnxopt.custom_ops.lowering.schedules import Schedule
+from onnxopt.custom_ops.lowering.views import VECTOR_BYTES, View
+
+_ENOUGH_THREADS = 1 << 16
+
+
+def _axes(op: ops.FusedOp, x: View) -> tuple[tuple[int, ...], ...]:
+    """Return the axes of the rows, of the terms and of the columns."""
+    assert isinstance(op.producer, ops.Sum)
+    kept = [axis for axis in range(len(x.shape)) if axis not in op.producer.axes]
+    kept.sort(key=lambda axis: axis == x.lane)
+    return tuple(kept[:-1]), op.producer.axes, tuple(kept[-1:])
+
+
+class Reduce(KernelRecord):
+    name = "reduce"
+    enough_blocks = 128
+
+    def __init__(self, context: Context, op: ops.FusedOp) -> None:
+        super().__init__(context, op)
+        self._x = x = context.view(op.inputs[0])
+        self._row_axes, _, self._column_axes = axes = _axes(op, x)
+        runs = x.runs(axes)
+        assert runs
+        (self._rows, self._length, columns), self._strides = runs
+        self._columns = x.readable_extent(*self._column_axes) if self._column_axes else columns
+
+    @classmethod
+    def takes(cls, op: ops.FusedOp) -> bool:
+        return isinstance(op.producer, ops.Sum) and not op.splits
+
+    @classmethod
+    def staging(cls, op: ops.FusedOp, x: View) -> View | None:
+        if x.runs(_axes(op, x)):
+            return None
+        return x.allocate_in_runs(_axes(op, View.allocate(x.dtype, x.shape, None)))
+
+    @property
+    def details(self) -> object:
+        return self._row_axes, self._column_axes, self._strides[2] == 1
+
+    def _schedules(self, hint: Hint) -> list[Schedule]:
+        rows, columns, length = (
+            at_least_one(size, hint) for size in (self._rows, self._columns, self._length)
+        )
+        if self._strides[2] == 1 and columns > 1:
+            vector = min(VECTOR_BYTES // self._x.dtype.itemsize, power_of_two(columns))
+            return _along_vectors(rows, columns, length, vector)
+        depth = min(power_of_two(length), TILE)
+        width = min(power_of_two(columns), TILE // depth)
+        return [Schedule(self.name, min(power_of_two(rows), TILE // (depth * width)), width, depth)]
+
+    def default(self, hint: Hint) -> Schedule:
+        return self._schedules(hint)[0]
+
+    def candidates(self, hint: Hint) -> Iterable[Schedule]:
+        return self._schedules(hint) if self._x.dtype in BYTES else ()  # a tile orders a float sum
+
+    def draft(self, schedule: Schedule) -> Draft:
+        reach = column_reach(self._columns, schedule.columns)
+        return Draft(
+            {
+                "x": Pointer.to(self._x),
+                "row_count": self._rows,
+                "column_count": self._columns,
+                "length": self._length,
+                "strides": self._strides,
+                "SHIFT": 128 * self._x.flipped,
+                **schedule.tile,
+            },
+            {"EPILOGUE": Function(self.op, Tiling(self._row_axes, self._column_axes, reach))},
+            ceil_div(self._rows, schedule.rows) * ceil_div(self._columns, schedule.columns),
+            self._rows,
+            schedule.warps,
+        )
+
+
+def _along_vectors(rows: int, columns: int, length: int, vector: int) -> list[Schedule]:
+    """Tiles for a sum whose columns are adjacent in memory; the first is the default.
+
+    A thread loads `vector` columns at once. Threads that share a sum pay to combine their parts,
+    so there are only as many as it takes to fill the GPU.
+    """
+    vectors = -(-columns // vector)
+
+    def schedule(sharing: int) -> Schedule:
+        sharing = max(1, min(sharing, power_of_two(-(-length // 4)), 512))
+        least_across = 2 if sharing < 512 else 1  # two vectors make a whole sector
+        across = min(power_of_two(vectors), max(32 // sharing, least_across))
+        height = min(power_of_two(rows), max(1, 32 // (sharing * across)))
+        return Schedule("reduce", height, across * vector, sharing, max(1, sharing * across // 32))
+
+    wanted = power_of_two(_ENOUGH_THREADS // (rows * vectors))
+    return [schedule(n) for n in (wanted, wanted // 2, wanted * 2, wanted * 4)]

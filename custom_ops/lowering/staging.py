@@ -1,0 +1,51 @@
+"""Copy a tensor to where a kernel can read it: as a prologue, or in a launch that readers share."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import replace
+
+from onnxopt.custom_ops.ir.expressions import Load
+from onnxopt.custom_ops.ir.ops import Composite, FusedOp, Region, Stage
+from onnxopt.custom_ops.ir.tensor import Tensor
+from onnxopt.custom_ops.lowering import registry
+from onnxopt.custom_ops.lowering.context import Context
+from onnxopt.custom_ops.lowering.views import View
+
+
+def copying(context: Context, source: View, target: View) -> FusedOp:
+    """Return the operator that copies a tensor to another place."""
+    x, y = Tensor(source.dtype, source.shape), Tensor(target.dtype, target.shape)
+    context.views[x], context.views[y] = source, target
+    return FusedOp(None, (), (Stage(y, Load(x), exact=True),))
+
+
+class Stager:
+    """Knows the copies that a region's earlier steps have made."""
+
+    def __init__(self, context: Context, region: Region) -> None:
+        self._context = context
+        self._readers = Counter(x for op in region.ops for part in op.parts() for x in part.inputs)
+        self._copies: dict[tuple[Tensor, object], Tensor] = {}
+
+    def staged(self, op: FusedOp) -> list[FusedOp]:
+        """Return the shared copies to make first, and then `op` as it reads them."""
+        before: list[FusedOp] = []
+        if isinstance(composite := op.producer, Composite):
+            *before, first = self.staged(composite.first)
+            op = replace(op, producer=replace(composite, first=first))
+        if not op.inputs:
+            return [op]
+        x, alone = op.inputs[0], op.unfused()
+        last = next(part for part in alone if part.output is op.output)
+        source = self._context.view(x)
+        target = registry.records_for(last)[0].staging(last, source)
+        if target is None:
+            return [*before, op]
+        copy, key = copying(self._context, source, target), (x, target.strides)
+        if self._readers[x] == 1 and not isinstance(op.producer, Composite):
+            return [replace(op, inputs=(copy.output,), prologues=(copy,))]
+        if key not in self._copies:
+            self._copies[key] = copy.output
+            before.append(copy)
+        return [*before, replace(op, inputs=(self._copies[key],))]

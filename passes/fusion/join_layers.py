@@ -1,0 +1,96 @@
+"""Passes that put two neighbouring operators into one kernel, wherever a kernel can run both.
+
+They only offer: the lowering splits such an operator again at the sizes where that is faster.
+A tensor stays on the chip only if it is exact. `validate` could not follow a permitted step of
+difference through the producer that reads it.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from onnxopt.custom_ops.ir import ops
+from onnxopt.custom_ops.ir.expressions import Load, Result, substituted
+from onnxopt.custom_ops.ir.ops import Composite, FusedOp, Region, SideOutput, Stage
+from onnxopt.custom_ops.ir.tensor import BYTES, INT32, Tensor
+from onnxopt.passes.fusion.fuse import MOST_STAGES, is_pointwise
+
+HasKernel = Callable[[FusedOp], bool]
+
+
+def compose(region: Region, has_kernel: HasKernel) -> Region:
+    """Join each producer with the one before it: a convolution and its depthwise layer, say."""
+
+    def composites(first: FusedOp, second: FusedOp) -> Iterator[FusedOp]:
+        may_stay_inside = first.is_exact or first.output not in second.inputs
+        if second.producer and may_stay_inside and all(map(_has_one_producer, (first, second))):
+            yield replace(second, producer=Composite(first, second.producer))
+
+    return _join_with_sole_readers(region, composites, has_kernel)
+
+
+def add_prologues(region: Region, has_kernel: HasKernel) -> Region:
+    """Let a producer compute an input as it loads it: a quantization or a gate, say."""
+
+    def with_prologue(prologue: FusedOp, op: FusedOp) -> Iterator[FusedOp]:
+        if not is_pointwise(prologue) or prologue.side_outputs:
+            return
+        if isinstance(op.producer, Composite):
+            for first in with_prologue(prologue, op.producer.first):
+                yield replace(op, producer=replace(op.producer, first=first))
+        elif op.inputs == (prologue.output,):
+            yield replace(op, prologues=(prologue,))
+
+    return _join_with_sole_readers(region, with_prologue, has_kernel)
+
+
+def sum_early(region: Region, has_kernel: HasKernel) -> Region:
+    """Let the kernel that writes bytes also sum them. Integers add up alike in any order."""
+    makers: dict[Tensor, FusedOp] = {}
+    for op in region.ops:
+        kernel = makers.get(op.inputs[0]) if isinstance(op.producer, ops.Sum) else None
+        if kernel and kernel.is_exact and kernel.output.dtype in BYTES:
+            totals = Tensor(INT32, op.output.shape)
+            summing = FusedOp(op.producer, op.inputs, (Stage(totals, Result(), exact=True),))
+            sides = (*kernel.side_outputs, SideOutput(summing, (0,) * totals.rank))
+            if has_kernel(both := replace(kernel, side_outputs=sides)):
+                makers[kernel.output], op = both, _loading_its_result(op, totals)
+        makers[op.output] = op
+    return replace(region, ops=tuple(makers.values()))
+
+
+def _loading_its_result(op: FusedOp, result: Tensor) -> FusedOp:
+    def loaded(stage: Stage) -> Stage:
+        expression = substituted(
+            stage.expression, lambda e: Load(result) if isinstance(e, Result) else e
+        )
+        return replace(stage, expression=expression)
+
+    return replace(op, producer=None, inputs=(), stages=tuple(map(loaded, op.stages)))
+
+
+def _has_one_producer(op: FusedOp) -> bool:
+    return op.producer is not None and not isinstance(op.producer, Composite | ops.Movement)
+
+
+def _join_with_sole_readers(
+    region: Region, joined: Callable[[FusedOp, FusedOp], Iterator[FusedOp]], has_kernel: HasKernel
+) -> Region:
+    """Offer `joined` each operator whose bytes are used just once, with the one that uses them."""
+    uses = Counter(region.outputs)
+    for part in (part for op in region.ops for part in op.parts()):
+        uses.update([*part.inputs, *{load.tensor for s in part.stages for load in s.loads}])
+    makers: dict[Tensor, FusedOp] = {}  # in the order of running
+    for op in region.ops:
+        before = [makers[x] for x in op.reads if x in makers and uses[x] == 1 and x.dtype in BYTES]
+        offers = [(first, both) for first in before for both in joined(first, op)]
+        for first, both in offers:
+            is_short = sum(len(part.stages) for part in both.parts()) <= MOST_STAGES
+            if is_short and has_kernel(both):
+                del makers[first.output]
+                op = both
+                break
+        makers[op.output] = op
+    return replace(region, ops=tuple(makers.values()))

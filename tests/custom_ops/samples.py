@@ -1,0 +1,57 @@
+"""A tiny model for each kernel, which the default rules give to that kernel."""
+
+import numpy as np
+
+from tests.builders import GraphBuilder
+
+U8 = np.uint8
+QUANTIZATION = 0.05, U8(120)
+
+
+def hard_swish(b, x):
+    return b.q(b.HardSwish(b.dq(x)))
+
+
+def depthwise(b, x, channels, kernel=3, stride=1, **attributes):
+    attributes = {"pads": [kernel // 2] * 4, "strides": [stride] * 2, **attributes}
+    return b.qlinear_conv(x, channels, channels, (kernel, kernel), group=channels, **attributes)
+
+
+def add(b, x, y):
+    return b.QLinearAdd(x, *QUANTIZATION, y, *QUANTIZATION, 0.07, U8(120))
+
+
+def mean(b, x):
+    return b.QLinearGlobalAveragePool(x, *QUANTIZATION, 0.01, U8(120))
+
+
+def squeeze_excite(b, x, channels, hidden, pool=mean):
+    excited = b.qlinear_conv(b.qlinear_conv(pool(b, x), channels, hidden), hidden, channels)
+    gate = b.q(b.Sigmoid(b.dq(excited)), 1 / 255, U8(0))
+    return b.QLinearMul(x, *QUANTIZATION, gate, 1 / 255, U8(0), *QUANTIZATION)
+
+
+def _sample(shape, make, dtype=U8):
+    def build():
+        b = GraphBuilder()
+        return b.model(make(b, b.input(dtype, shape))), b.feeds
+
+    return build
+
+
+SAMPLES = {
+    "conv_window": _sample(
+        (2, 16, 14, 14), lambda b, x: depthwise(b, hard_swish(b, b.qlinear_conv(x, 16, 64)), 64)
+    ),
+    "conv_chain": _sample(
+        (2, 96, 1, 1), lambda b, x: b.qlinear_conv(b.qlinear_conv(x, 96, 24), 24, 96)
+    ),
+    "depthwise": _sample((2, 24, 9, 9), lambda b, x: depthwise(b, x, 24)),
+    "conv": _sample((2, 32, 9, 9), lambda b, x: b.qlinear_conv(x, 32, 48, (3, 3), pads=[1] * 4)),
+    "direct": _sample((1, 70, 3, 4, 4), lambda b, x: b.qlinear_conv(x, 70, 70, (2,) * 3, group=70)),
+    "pool": _sample((2, 16, 9, 9), lambda b, x: b.MaxPool(x, kernel_shape=[3, 3])),
+    "reduce": _sample((2, 40, 7, 7), mean),
+    "softmax": _sample((3, 50), lambda b, x: b.Softmax(x), np.float32),
+    "elementwise": _sample((2, 8, 9), lambda b, x: b.q(x), np.float32),
+}
+"""By kernel: a function that returns the model and its inputs."""

@@ -1,0 +1,139 @@
+"""Prologues, side outputs and composites give the stock runtime's bits, in the launches claimed."""
+
+import numpy as np
+import pytest
+
+from onnxopt.custom_ops.lowering.registry import KERNELS
+from onnxopt.custom_ops.lowering.schedules import by_rule
+from tests.builders import GraphBuilder
+from tests.custom_ops.harness import assert_identical, launched, lowered, most_fused, stock
+from tests.custom_ops.samples import (
+    QUANTIZATION,
+    SAMPLES,
+    U8,
+    add,
+    depthwise,
+    hard_swish,
+    squeeze_excite,
+)
+
+S8 = np.int8
+
+
+def channels_last(b, channels, height, width, batch=2):
+    """An input that needs no change of layout."""
+    x = b.input(S8, (batch, height, width, channels))
+    return b.q(b.dq(b.Transpose(x, perm=[0, 3, 1, 2]), 0.05, S8(0)))
+
+
+def expand_and_filter(channels, columns, size, *arguments, **attributes):
+    def make(b):
+        x = b.qlinear_conv(b.input(U8, (2, 8, *size)), 8, channels)
+        y = hard_swish(b, b.qlinear_conv(b.MaxPool(x, kernel_shape=[1, 6]), channels, columns))
+        return depthwise(b, y, columns, *arguments, **attributes)
+
+    return make
+
+
+def stem(kernel, size, second):
+    def make(b):
+        x = b.q(b.input(np.float32, (2, 3, *size)))
+        y = b.qlinear_conv(x, 3, 24, (kernel,) * 2, strides=[2, 2], pads=[kernel // 2] * 4)
+        return second(b, y)
+
+    return make
+
+
+def max_pool(**attributes):
+    return lambda b, x: b.MaxPool(x, kernel_shape=[3, 3], strides=[2, 2], **attributes)
+
+
+def excited_block(**options):
+    def make(b):
+        y = depthwise(b, b.qlinear_conv(b.input(U8, (3, 16, 17, 19)), 16, 72), 72, 5, 2)
+        return b.qlinear_conv(squeeze_excite(b, y, 72, 19, **options), 72, 27)
+
+    return make
+
+
+def shortcut(b):
+    x = b.qlinear_conv(b.input(U8, (2, 16, 11, 9)), 16, 32)
+    main = b.qlinear_conv(b.qlinear_conv(x, 32, 64, (3, 3), strides=[2, 2], pads=[1] * 4), 64, 72)
+    return add(b, main, b.qlinear_conv(x, 32, 72, strides=[2, 2]))
+
+
+def partial_residual(b):
+    x = b.qlinear_conv(b.input(U8, (2, 16, 6, 7)), 16, 27)
+    y = b.qlinear_conv(x, 27, 38, (3, 3), pads=[1] * 4)
+    parts = add(b, b.Slice(y, [0], [27], [1]), x), b.Slice(y, [27], [38], [1])
+    joined = b.QLinearConcat(*QUANTIZATION, parts[0], 0.07, U8(120), parts[1], 0.04, U8(99), axis=1)
+    return b.qlinear_conv(joined, 38, 16)
+
+
+def second_reader(b):
+    y = b.qlinear_conv(b.input(U8, (2, 16, 6, 7)), 16, 40)
+    return y, hard_swish(b, y), hard_swish(b, b.Slice(y, [1, 2], [5, 6], [2, 3]))
+
+
+def activation_after_concat(b):
+    x = b.qlinear_conv(b.input(U8, (2, 16, 6, 7)), 16, 16)
+    parts = (b.qlinear_conv(x, 16, n, (3, 3), pads=[1] * 4) for n in (24, 8))
+    scale = b.dq(b.random(U8, (32, 1, 1)))
+    return b.q(b.Max(b.dq(b.Concat(*parts, axis=1)), scale))
+
+
+def shuffle_unit(b):
+    x = b.qlinear_conv(b.input(U8, (2, 16, 6, 7)), 16, 64)
+    kept, changed = b.Split(x, outputs=2, axis=1, num_outputs=2)
+    joined = b.Concat(kept, b.qlinear_conv(changed, 32, 32), axis=1)
+    shuffled = b.Transpose(b.Reshape(joined, [2, 2, 32, 6, 7]), perm=[0, 2, 1, 3, 4])
+    return b.qlinear_conv(b.Reshape(shuffled, [2, 64, 6, 7]), 64, 16)
+
+
+def lone_convolution(b):
+    return b.qlinear_conv(b.input(U8, (1, 20, 9, 7)), 20, 24, (3, 3), pads=[1, 0, 1, 2])
+
+
+WINDOW = ("conv_window", "conv_window")
+CASES = {
+    "expansion and 3x3": (expand_and_filter(24, 144, (19, 28)), WINDOW),
+    "expansion and 5x5, stride 2": (expand_and_filter(40, 27, (15, 22), 5, 2), WINDOW),
+    "a dilated window, padded on one side": (
+        expand_and_filter(160, 40, (9, 15), dilations=[2, 1], pads=[3, 0, 0, 2]),
+        WINDOW,
+    ),
+    "stem and max pool": (stem(7, (38, 30), max_pool(pads=[1] * 4)), ("conv_window",)),
+    "stem and a pool that rounds up": (stem(3, (20, 23), max_pool(ceil_mode=1)), ("conv_window",)),
+    "stem and depthwise": (stem(3, (21, 20), lambda b, x: depthwise(b, x, 24)), ("conv_window",)),
+    "squeeze-excite": (excited_block(), ("conv_window", "conv_chain", "conv")),
+    "shortcut": (shortcut, ("conv",) * 3),
+    "partial residual": (partial_residual, ("conv",) * 3),
+    "a second reader, and a slice of space": (second_reader, ("conv",)),
+    "an activation after a Concat": (activation_after_concat, ("conv",) * 3),
+    "a channel shuffle": (shuffle_unit, ("conv",) * 3),
+    "NCHW bytes": (lone_convolution, ("conv",)),
+}
+
+
+def build(make):
+    b = GraphBuilder()
+    outputs = make(b)
+    return b.model(*([outputs] if isinstance(outputs, str) else outputs)), b.feeds
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_fused_form_equals_the_stock_runtime(name, executor):
+    make, kernels = CASES[name]
+    model, feeds = build(make)
+    ours, expected = executor.run(model, feeds, form=most_fused), stock(model, feeds)
+    assert executor.producers == kernels
+    assert_identical(ours, expected)
+    assert all(len(np.unique(y)) > 20 for y in expected)
+
+
+@pytest.mark.parametrize("record", KERNELS, ids=lambda record: record.name)
+def test_each_kernel_has_a_sample_that_reaches_it(record):
+    model, feeds = SAMPLES[record.name]()
+    shapes = {name: x.shape for name, x in feeds.items()}
+    kernels = launched(lowered(model, shapes, form=by_rule).plan, list(shapes.values()))
+    assert record.name in [kernel.producer for kernel in kernels]
