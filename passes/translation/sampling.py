@@ -29,7 +29,7 @@ def sample(x: Tensor, indices: dict[int, Expr]) -> Expr:
 
 
 def require_content(site: Site, x: Tensor, shape: list[Dim]) -> None:
-    """An index limited to an empty axis would still be out of range."""
+    """Hold that an output with elements has an input with some."""
     if not isinstance(size := product(x.shape), int) or not size:
         site.require(size - minimum(product(shape), 1), "it reads from an empty tensor")
 
@@ -50,7 +50,8 @@ def _pad(site: Site) -> Tensor:
     if mode not in ("constant", "edge", "reflect", "wrap") or not (grows or mode == "constant"):
         raise Refusal(f"it crops in the mode {mode!r}")
     shape = [sum(sizes) for sizes in zip(x.shape, before, after, strict=True)]
-    require_content(site, x, shape)
+    if mode != "constant" or 0 in x.shape:
+        require_content(site, x, shape)
     indices, inside = {}, as_expr(np.True_)
     for axis, extent in enumerate(x.shape):
         if before[axis] == after[axis] == 0:

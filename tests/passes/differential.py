@@ -22,12 +22,8 @@ from tests.passes.random_graphs import RandomGraph
 from tests.passes.stock_process import default_outputs, open_session
 
 LARGE_BATCH = 40
-STATED_LIMITS = ("it reads from an empty tensor", "is 0 in this run")
-# What `validate` says where it knows no narrower cause.
-UNEXPLAINED = {
-    "its changes of layout reorder arithmetic",
-    "its fusions change what the graph means",
-}
+STATED_LIMIT = "is 0 in this run"  # of Reshape, in docs/numerics.md
+NO_GROUPS = (("optimization.disable_specified_optimizers", "QDQSelectorActionTransformer"),)
 KEEP_QUANTIZATIONS = {"session.qdqisint8allowed": "1", "session.disable_double_qdq_remover": "1"}
 
 
@@ -105,7 +101,7 @@ def check(seed, tally=None):
             try:
                 verdict = judge(device, regions, model, feeds, expected, graph.has_odd_bias)
             except Exception as error:
-                if is_stated_limit(error):
+                if isinstance(error, InvalidInputError) and STATED_LIMIT in str(error):
                     tally["runs that fail with a stated reason"] += 1
                     continue
                 error.add_note(f"seed {seed}, shape {shape}")
@@ -115,11 +111,6 @@ def check(seed, tally=None):
             tally[f"runs {verdict}"] += 1
         tally["graphs run on both sides of a variant switch"] += switched(plans, device.kernels)
     return tally
-
-
-def is_stated_limit(error):
-    """Tell whether a run met one of the limits on empty tensors that docs/numerics.md lists."""
-    return isinstance(error, InvalidInputError) and any(x in str(error) for x in STATED_LIMITS)
 
 
 def switched(plans, launched):
@@ -150,15 +141,17 @@ def judge(device, regions, model, feeds, expected, has_odd_bias):
     if not difference(found, expected):
         return "that agree"
     settings = tuple(KEEP_QUANTIZATIONS.items())
-    ours = device.run(regions, feeds, settings)
     for variant, verdict in (
         (model, "that agree once the session keeps every quantization"),
         (with_shared_constants(model), "that agree once equal constants are shared too"),
     ):
         theirs = default_outputs(variant, feeds, settings)
-        if theirs is not None and not difference(ours, theirs):
+        if theirs is not None and not difference(device.run(regions, feeds, settings), theirs):
             return verdict
     optimized = regions[0].index.model
+    # Only the nodes that stay on the stock runtime take this setting.
+    if not difference(device.run(regions, feeds, NO_GROUPS), expected):
+        return "in which a node on the stock runtime is fused only beside a region"
     stock = [node.op_type for node in optimized.proto.graph.node]
     if "AveragePool" in stock and not difference(found, run_stock(model, feeds, optimize=False)):
         return "in which a pool on the stock runtime is not fused beside a region"
@@ -167,8 +160,10 @@ def judge(device, regions, model, feeds, expected, has_odd_bias):
     if any(kernel.different for kernel in report.kernels if kernel.rule != "exact"):
         return "in which a float step rounds otherwise, within its rule"
     if all(y.ours.identical_samples == y.ours.samples for y in report.outputs):
-        causes = sorted(found.cause for found in report.default_causes)
-        if causes and not UNEXPLAINED.intersection(causes):
+        causes = sorted(each.cause for each in report.default_causes)
+        # To turn whole levels of the optimizer off names no cause, and could hide a fault.
+        is_vague = any("optimization_level" in each.setting for each in report.default_causes)
+        if causes and not is_vague:
             return f"in which the session differs because {' and '.join(causes)}"
         if causes and has_odd_bias:
             return "in which the session's fusion ignores the scale of a bias"

@@ -225,6 +225,13 @@ def test_auto_pad_shifts_windows_that_skip_pixels(mode):
     like_default(make, [[(1, 1, n)] for n in range(8, 17)])
 
 
+def test_a_constant_pad_of_an_empty_tensor_is_all_padding():
+    def make(b):
+        return b.Pad(free(b, U8, 2), [1, 0, 1, 2], U8(9))
+
+    like_default(make, [[(0, 3)], [(2, 0)], [(0, 0)], [(1, 1)]])
+
+
 def test_a_size_of_zero_that_a_reshape_would_read_as_a_copy_fails_the_run():
     def make(b):
         x = free(b, U8, 2)
