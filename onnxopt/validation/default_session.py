@@ -35,6 +35,23 @@ class _Remedy:
 _SATURATION = "its uint8 x int8 kernels saturate on this CPU"
 
 
+def _with_shared_constants(model: Model) -> Model:
+    proto = onnx.ModelProto()
+    proto.CopyFrom(model.proto)
+    overridable = {value.name for value in proto.graph.input}
+    first: dict[tuple[int, bytes], str] = {}
+    shared = {
+        tensor.name: first.setdefault(
+            (tensor.data_type, model.array(tensor).tobytes()), tensor.name
+        )
+        for tensor in proto.graph.initializer
+        if not tensor.dims and tensor.name not in overridable
+    }
+    for node in proto.graph.node:
+        node.input[:] = [shared.get(name, name) for name in node.input]
+    return Model(proto, model.folder, model.held)
+
+
 def _remedies(index: GraphIndex) -> Iterator[_Remedy]:
     """Yield what may matter for a graph. One that lets groups fuse comes before one for kernels."""
     dequantized = [node.input[0] for node in index.nodes if node.op_type == "DequantizeLinear"]
@@ -54,6 +71,11 @@ def _remedies(index: GraphIndex) -> Iterator[_Remedy]:
         )
         yield _Remedy("it quantizes float activations before a product", stock.FLOAT_ACTIVATIONS)
         yield _Remedy("it rounds float weights or biases to integers", stock.KEEP_FLOAT_WEIGHTS)
+        yield _Remedy(
+            "it does not fuse a group whose result is quantized twice alike",
+            edit=_with_shared_constants,
+            edit_text="one initializer for each set of equal scales or zero points",
+        )
     yield _Remedy("it folds float operators into their neighbours", stock.KEEP_FLOAT_OPERATORS)
     yield _Remedy("its changes of layout reorder arithmetic", stock.NO_LAYOUTS)
     yield _Remedy("its fusions change the results", stock.AS_WRITTEN)

@@ -24,6 +24,7 @@ class EndToEnd:
         self.outputs: dict[str, OutputResult] = {}
         self.default_causes: list[DefaultCause] = []
         self._elements = self._unlike_default = 0
+        self._whole_fuses_otherwise = False
         self._explanation: list[str] = []
         self._notes: list[str] = []
 
@@ -55,6 +56,7 @@ class EndToEnd:
                 raise RunFailure(
                     f"every step is identical to the reference, but the output {name!r} is not"
                 )
+            self._whole_fuses_otherwise = True
             self._notes.append(
                 f"Output {name!r} is what the stock runtime gives step by step. Given the whole "
                 "graph at once it fuses other nodes, and gives another result."
@@ -98,7 +100,8 @@ class EndToEnd:
 
     def _explain(self, original: Original, ours: Outputs, default: Outputs) -> Iterator[str]:
         """Yield why the default session departs from the reference, and why we do."""
-        expected = _numbers(original.outputs)
+        # Where every step was identical, ours is the reference step by step.
+        expected = ours if self._whole_fuses_otherwise else _numbers(original.outputs)
         reached = None
         if not default_session.is_same(expected, default):
             self.default_causes, reached = default_session.explain(

@@ -18,6 +18,13 @@ TRANSCENDENTAL_BOUND = "2^-20 of each transcendental's magnitude"
 SUM_BOUND = "(4 + 4 sqrt(n)) 2^-24 of the summed magnitudes of n terms"
 HALF_SUM_BOUND = "2^-10 of them for float16 terms"
 
+# Float operators whose result leaves an implementation no choice.
+EXACT = MOVEMENT | {
+    "Abs", "Cast", "CastLike", "Ceil", "Clip", "Concat", "DequantizeLinear", "Floor",
+    "GlobalMaxPool", "Max", "MaxPool", "Min", "Neg", "Pad", "ReduceMax", "ReduceMin", "Relu",
+    "Round", "Sign", "Where",
+}  # fmt: skip
+
 _TRANSCENDENTAL = 2.0**-20
 _PLAIN = frozenset({
     "Celu", "Cos", "Elu", "Erf", "Log", "Pow", "Selu", "Sigmoid", "Sin", "Softplus", "Tanh",
@@ -28,7 +35,7 @@ _PRODUCTS = frozenset({"Conv", "ConvTranspose", "FusedMatMul", "Gemm", "MatMul"}
 _REDUCTIONS = frozenset({"AveragePool", "GlobalAveragePool", "ReduceMean", "ReduceSum", "Resize"})
 
 TRANSCENDENTALS = _PLAIN | _GATED | {"Exp", "Softmax"}
-SUMS = _PRODUCTS | _REDUCTIONS | {"BatchNormalization", "Softmax"}
+SUMS = _PRODUCTS | _REDUCTIONS | {"BatchNormalization", "MatMulNBits", "Softmax"}
 
 
 def slack(
@@ -69,7 +76,9 @@ def bias_rounding(replay: Replay, node: onnx.NodeProto) -> float:
 
 def _dequantized(replay: Replay, name: str) -> list[Array] | None:
     """Return the integers and the scale that a tensor comes from."""
-    node = producer(replay.index, source(replay.index, name, MOVEMENT | {"Cast", "Relu"}))
+    node = producer(
+        replay.index, source(replay.index, name, EXACT - {"DequantizeLinear"} | {"Resize"})
+    )
     if node is None or node.op_type != "DequantizeLinear":
         return None
     return [np.asarray(operand, np.float64) for operand in replay.operands(node)[:2]]
@@ -83,7 +92,7 @@ def _terms(node: onnx.NodeProto, operands: Sequence[Array | None], y: Array) -> 
             return math.prod(others[0][1:])
         case "ConvTranspose":
             return others[0][0] * math.prod(others[0][2:])
-        case "Gemm" | "MatMul" | "FusedMatMul":
+        case "Gemm" | "MatMul" | "FusedMatMul" | "MatMulNBits":
             return x[-2 if attribute(node, "transA") else -1]
         case "AveragePool":
             return float(math.prod(attribute(node, "kernel_shape")))
@@ -98,6 +107,12 @@ def _summed_magnitudes(
     node: onnx.NodeProto, operands: Sequence[Array | None], run: RunNode
 ) -> Array:
     """Run `node` so that no term cancels another."""
+    if node.op_type == "MatMulNBits":  # its weights are packed, and unit vectors bring them out
+        x = np.asarray(operands[0])
+        depth = x.shape[-1]
+        rows = run(node, [np.eye(depth + 1, depth, dtype=x.dtype), *operands[1:]])
+        weights, bias = rows[:-1] - rows[-1], rows[-1]
+        return np.asarray(np.abs(x) @ np.abs(weights) + np.abs(bias))
     positive = onnx.NodeProto()
     positive.CopyFrom(node)
     for factor in positive.attribute:

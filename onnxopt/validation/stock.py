@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import onnx
@@ -158,10 +157,3 @@ def cpu_saturates() -> bool:
     opsets = [onnx.helper.make_opsetid("", 13)]
     model = Model(onnx.helper.make_model(graph, opset_imports=opsets, ir_version=8))
     return bool((run(model, {"x": x})["y"] != 127).any())
-
-
-def __getattr__(name: str) -> Any:
-    """These have moved to `reference`."""
-    if name not in ("Reference", "fused", "part", "with_values"):
-        raise AttributeError(name)
-    return getattr(importlib.import_module("onnxopt.validation.reference"), name)

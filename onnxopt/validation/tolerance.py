@@ -14,14 +14,8 @@ from onnxopt.validation.agreement import differs, distance, largest
 from onnxopt.validation.reference import Reference
 from onnxopt.validation.replay import Change, Operands, Replay, shifted
 from onnxopt.validation.report import Rule
-from onnxopt.validation.tracing import MOVEMENT, Array, attribute
+from onnxopt.validation.tracing import Array, attribute
 
-# Float operators whose result leaves an implementation no choice.
-_EXACT = MOVEMENT | {
-    "Abs", "Cast", "CastLike", "Ceil", "Clip", "Concat", "DequantizeLinear", "Floor",
-    "GlobalMaxPool", "Max", "MaxPool", "Min", "Neg", "Pad", "ReduceMax", "ReduceMin", "Relu",
-    "Round", "Sign", "Where",
-}  # fmt: skip
 _MOST_NUDGES = 3**5
 _LEAST_ERROR = 2.0**-10  # in steps: some 64 roundings of float32 at the far end of a byte's range
 
@@ -240,4 +234,4 @@ class Tolerance:
 def _is_exact(node: onnx.NodeProto) -> bool:
     if node.op_type == "Resize":
         return bool(attribute(node, "mode", b"nearest") == b"nearest")
-    return node.op_type in _EXACT
+    return node.op_type in float_bounds.EXACT

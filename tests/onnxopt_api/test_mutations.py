@@ -315,6 +315,7 @@ def test_side_outputs_are_checked_like_outputs(named):
     assert two.output not in wrong  # it is right for what it was given
 
 
+@pytest.mark.filterwarnings("ignore:all the targets of a file share their kernels")
 def test_right_code_for_every_card_is_well_formed():
     b = GraphBuilder()
     model = b.model(b.qlinear_conv(b.input(np.uint8, (1, 16, 1, 1)), 16, 16, group=16))

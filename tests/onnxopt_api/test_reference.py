@@ -145,7 +145,8 @@ def test_one_step_is_allowed_only_across_a_tie():
 def test_a_bias_may_join_the_integer_sum_and_no_more():
     def conv(bias):
         b = GraphBuilder()
-        x = b.dq(b.input(np.uint8, (8, 8, 6, 6)), 0.05)
+        x = b.dq(b.input(np.uint8, (8, 8, 6, 3)), 0.05)
+        x = b.Concat(x, x, axis=3)  # the scale lies behind it
         return reference(b, b.q(b.Conv(x, b.weights((8, 8, 1, 1), 0.002), [bias] * 8), 0.007))
 
     _, tolerance = conv(0.01004)  # 100.4 units of the sum
@@ -200,6 +201,15 @@ def test_a_nan_may_be_kept_or_skipped_and_nothing_else_moves(op_type, sign):
 
     assert mismatches(3, 6, -np.inf) == mismatches(np.nan, 6, np.finfo(np.float32).min) == 0
     assert mismatches(1, np.nan, 0) == 3
+
+
+def test_a_product_with_dequantized_weights_has_the_bound_of_a_sum():
+    b = GraphBuilder()
+    x, weights = b.input(np.float32, (2, 16, 64)), b.random(np.int8, (64, 32))
+    _, tolerance = reference(b, b.MatMul(x, b.dq(weights, 2.0**-7, np.int8(0))))
+    exact = b.feeds[x].astype(np.float64) @ weights * 2.0**-7
+    assert tolerance.compare(exact.astype(np.float32)).mismatches == 0
+    assert tolerance.compare((exact * (1 + 1e-4)).astype(np.float32)).mismatches > 0
 
 
 def softmax(x):
