@@ -6,6 +6,7 @@ import functools
 
 from benchmarks.gpu_check.job import Job, Stop
 from onnxopt.custom_ops.devices.cuda_device import require_gpus
+from onnxopt.custom_ops.lowering.registry import KERNELS
 from onnxopt.diagnosis import DoctorReport, doctor
 from onnxopt.models.model_files import load
 from onnxopt.models.regions import read_regions
@@ -19,8 +20,6 @@ _NO_INT8_DOT = ("sm_75",)  # where the rules never choose a kernel for tensor co
 
 def jobs(timeout: float) -> list[Job]:
     """Return `doctor`, and a job for each kernel that lowering knows."""
-    from onnxopt.custom_ops.lowering.registry import KERNELS
-
     kernels = [Job(PREFIX + k.name, functools.partial(_check, k.name), timeout) for k in KERNELS]
     return [Job("doctor", _doctor, timeout), *kernels]
 

@@ -67,6 +67,7 @@ class Tables:
                 lines.append({
                     "Kernel": name.removeprefix(kernel_jobs.PREFIX),
                     "Result": outcome.status,
+                    "Rule": ", ".join(sorted({step["rule"] for step in steps})),
                     "Elements compared": f"{sum(step['elements'] for step in steps):,}",
                     "Not identical": f"{sum(step['different'] for step in steps):,}",
                 })  # fmt: skip

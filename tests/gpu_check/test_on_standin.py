@@ -15,6 +15,7 @@ from benchmarks.gpu_check.journal import Journal
 from benchmarks.gpu_check.scheduler import Scheduler
 from onnxopt.benchmark.report import BenchReport
 from onnxopt.custom_ops.devices.cuda_device import gpus
+from onnxopt.custom_ops.lowering.registry import KERNELS
 from onnxopt.support import records
 from tests.builders import GraphBuilder
 from tests.provider import standin
@@ -126,15 +127,13 @@ def test_every_variant_and_rival_and_the_estimate(tmp_path):
 
 @pytest.mark.slow
 def test_every_kernel_is_checked(tmp_path):
-    from onnxopt.custom_ops.lowering.registry import KERNELS
-
     status, output = standin.run(check, "--only", "kernels", "--out", tmp_path, timeout=900)
     assert status == 0, output
     assert all(f"| {kernel.name} | passed |" in output for kernel in KERNELS)
 
 
 def test_a_run_that_is_out_of_time_says_how_to_go_on(tmp_path):
-    status, output = standin.run(check, "--only", "tests", "--out", tmp_path, "--minutes", 1e-9)
+    status, output = standin.run(check, "--out", tmp_path, "--minutes", 1e-9)
     assert status == 1
     assert f"run this again with --out {tmp_path}" in output
 

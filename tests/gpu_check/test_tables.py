@@ -26,6 +26,16 @@ def tables(*changes):
     return Tables([ROW], outcomes | {job.name: outcome for job, outcome in changes})
 
 
+def test_each_kernel_has_a_line_whatever_became_of_it():
+    step = {"rule": "float", "elements": 1500, "different": 7}
+    outcomes = {
+        "kernel/softmax": Outcome("passed", value={"kernels": [step]}),
+        "kernel/conv": Outcome("failed", "not done after 1 s"),
+    }
+    text = Tables([], outcomes).kernels()
+    assert "| conv | failed |  | 0 | 0 |\n| softmax | passed | float | 1,500 | 7 |" in text
+
+
 def test_rivals_and_variants_stand_beside_our_time():
     assert "| net | 1 | passed | 0.250 | 5 | 0.200 (0.80x) | 1.000 (4.00x) |" in tables().networks()
     assert "| fused, dependent launch | unfused, ordinary launch |" in tables().variants()
