@@ -27,6 +27,12 @@ def one_region():
     return b.model(_layer(b, x))
 
 
+def two_layers():
+    """One region that takes several launches."""
+    b, x = _start()
+    return b.model(_layer(b, _layer(b, x)))
+
+
 def two_regions():
     """Stock nodes before, between and after two regions. None of them rounds anything."""
     b, x = _start()

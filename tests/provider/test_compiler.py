@@ -20,14 +20,17 @@ from onnxopt.custom_ops.codegen.compiler import compile_kernels
 from onnxopt.models.model_files import load
 from onnxopt.models.regions import read_regions
 from tests.builders import GraphBuilder
-from tests.provider import networks
 from tests.provider.standin_images import read_image
 
 
 @functools.cache
 def kernel():
-    (region,) = read_regions(load(onnxopt.optimize(networks.one_region(), arch=())))
-    return next(kernel for kernel in region.plan.kernels if kernel.producer == "elementwise")
+    """An elementwise one, with inline PTX and a maximum that keeps NaN."""
+    b = GraphBuilder()
+    x, y = (b.dq(b.input(np.uint8, (4, 64))) for _ in range(2))
+    model = b.model(b.q(b.Max(b.Div(x, y), x)))
+    (region,) = read_regions(load(onnxopt.optimize(model, arch=())))
+    return region.plan.kernels[0]
 
 
 @pytest.mark.parametrize("arch", ["sm_75", "compute_75", "sm_90", "compute_80", "sm_120"])

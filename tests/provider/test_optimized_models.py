@@ -10,6 +10,8 @@ from numpy.testing import assert_array_equal
 
 import onnxopt
 from onnxopt.workloads.demo import INPUT, demo_model
+from tests.builders import GraphBuilder
+from tests.custom_ops import samples
 from tests.provider import native, networks, standin
 from tests.provider.handmade import allocate, open_session, use_gpu, write
 from tests.provider.networks import images, reference
@@ -40,6 +42,39 @@ def test_numpy_feeds_on_a_driver_of_the_series_r535(gpu):
     model, fast = networks.one_region(), optimized(networks.one_region)
     graphs = standin.run(numpy_feeds, model, fast, (2, 1, 2), gpus=[gpu], driver_version=12020)
     assert graphs == 3
+
+
+def edges_in_a_run(model, fast):
+    numpy_feeds(model, fast, [2])
+    return standin.count("launches"), standin.count("programmatic_edges")
+
+
+def test_on_hopper_every_kernel_but_the_first_starts_early():
+    model, fast = networks.two_layers(), optimized(networks.two_layers)
+    launches, edges = standin.run(edges_in_a_run, model, fast)
+    assert edges == launches - 1 > 0
+    assert standin.run(edges_in_a_run, model, fast, gpus=["sm_89"]) == (launches, 0)
+
+
+def run_twice(fast, feeds):
+    session = onnxopt.session(fast)
+    return [session.run(None, feeds) for _ in range(2)], standin.count("bytes_set")
+
+
+def test_sums_that_kernels_accumulate_start_afresh_in_each_run():
+    b = GraphBuilder()
+    x = samples.depthwise(b, b.qlinear_conv(b.input(np.uint8, (3, 16, 17, 19)), 16, 72), 72, 5, 2)
+    model = b.model(b.qlinear_conv(samples.squeeze_excite(b, x, 72, 19), 72, 27))
+    fast = onnxopt.optimize(model, arch="sm_80")
+    results, bytes_set = standin.run(run_twice, fast, b.feeds, gpus=["sm_120"])
+    np.testing.assert_equal(results, [onnxopt.interpret(fast, b.feeds)] * 2)
+    assert bytes_set > 0
+    assert len(np.unique(results)) > 5
+
+
+def test_a_t4_runs_a_file_that_was_made_for_it():
+    model, fast = networks.one_region(), optimized(networks.one_region, "sm_75")
+    assert standin.run(numpy_feeds, model, fast, [2], gpus=["sm_75"], driver_version=12020) == 1
 
 
 def test_regions_between_cpu_nodes():
@@ -74,10 +109,12 @@ def run_model(model, feeds):
     return onnxopt.session(model).run(None, feeds), standin.count("cuGraphLaunch")
 
 
-def test_a_network_runs_from_its_stored_code_to_the_stock_runtimes_logits():
+# Neither GPU has cubins in its file, so both get the PTX.
+@pytest.mark.parametrize(("arch", "gpu"), [("sm_80", "sm_120"), ("sm_75", "sm_80")])
+def test_a_network_runs_from_its_stored_code_to_the_stock_runtimes_logits(arch, gpu):
     x = np.random.default_rng(0).normal(size=(2, 3, 64, 64)).astype(np.float32)
-    fast = optimized(demo_model, "sm_80")
-    (logits,), graphs = standin.run(run_model, fast, {INPUT: x}, gpus=["sm_120"])
+    fast = optimized(demo_model, arch)
+    (logits,), graphs = standin.run(run_model, fast, {INPUT: x}, gpus=[gpu])
     assert_array_equal(logits, reference(demo_model(), x)[0])
     assert graphs == 1
     assert len(np.unique(logits)) > 5
