@@ -58,6 +58,8 @@ TEMPLATES = {
     "to_stored_byte": "intrinsics.to_stored_byte({0}, {1})",
     # Conversions. The small one is exact below 2**22.
     "small_to_float": "intrinsics.small_to_float({0}, {1})",
+    "int8_to_float": "intrinsics.int8_to_float({0}, {1}, {2})",
+    "from_int8": "tl.cast({0}, tl.int32)",
     "to_bool": "{0} != 0",
     "to_float": "tl.cast({0}, tl.float32)",
     "to_half": "tl.cast({0}, tl.float16)",

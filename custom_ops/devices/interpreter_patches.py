@@ -163,6 +163,7 @@ _ASSEMBLY: dict[str, Callable[..., Array]] = {
     assembly.STORE_SHARED.value: _SharedMemory.store,
     assembly.STORE_SHARED_2.value: _SharedMemory.store,
     assembly.STORE_SHARED_4.value: _SharedMemory.store,
+    assembly.UNPACK_ONTO_ROUNDER.value: lambda builder, x: x.data.astype(np.int32) + 0x4B400000,
     assembly.TO_BYTE.value: _to_byte,
     assembly.PACK_UNSIGNED.value: lambda builder, x: _to_byte(builder, x).astype(np.int8),
     assembly.PACK_SIGNED.value: lambda builder, x: (_to_byte(builder, x) - 128).astype(np.int8),

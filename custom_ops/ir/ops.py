@@ -122,7 +122,7 @@ class Softmax(Producer):
 
 @dataclass(frozen=True, eq=False)
 class Composite(Producer):
-    """`second`, in one kernel with the operator `first`, whose output stays on the chip.
+    """`second`, in one kernel with the operator `first`, whose output it takes on the chip.
 
     That output is an input of `second`, or else the stages after `second` load it.
     """
@@ -130,6 +130,7 @@ class Composite(Producer):
     kind = "composite"
     first: FusedOp
     second: Producer
+    keeps_first: bool = False  # that output has other readers, so it reaches memory too
 
 
 @dataclass(frozen=True, eq=False)
@@ -337,7 +338,9 @@ class FusedOp:
         What is not exact is always among them, since `validate` must see it.
         """
         inexact = [op.output for part in self.parts() for op in part.prologues if not op.is_exact]
-        return [*inexact, *(side.op.output for side in self.side_outputs), self.output]
+        composite = self.producer if isinstance(self.producer, Composite) else None
+        kept = [composite.first.output] if composite and composite.keeps_first else []
+        return [*inexact, *kept, *(side.op.output for side in self.side_outputs), self.output]
 
     @functools.cached_property
     def splits(self) -> dict[str, tuple[FusedOp, ...]]:

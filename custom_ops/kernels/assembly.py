@@ -6,6 +6,15 @@ DP4A = tl.constexpr("dp4a.s32.s32 $0, $1, $2, $3;")
 PRMT = tl.constexpr("prmt.b32 $0, $1, $2, $3;")
 LOAD_BYTE = tl.constexpr("ld.global.nc.s8 $0, [$1];")
 TO_BYTE = tl.constexpr("cvt.rni.sat.u8.f32 $0, $1;")
+# A dp4a extracts a signed byte and adds it to the bits of 1.5 * 2**23, on a pipe that is idle.
+UNPACK_ONTO_ROUNDER = tl.constexpr("""{
+.reg .b32 word;
+mov.b32 word, $4;
+dp4a.s32.s32 $0, word, 0x1, 0x4B400000;
+dp4a.s32.s32 $1, word, 0x100, 0x4B400000;
+dp4a.s32.s32 $2, word, 0x10000, 0x4B400000;
+dp4a.s32.s32 $3, word, 0x1000000, 0x4B400000;
+}""")
 PREFETCH = tl.constexpr("prefetch.global.L2 [$1]; mov.u32 $0, 0;")
 
 # Triton keeps shared memory to itself. A kernel's own part lies at the end, after Triton's.

@@ -55,3 +55,11 @@ def by_thread(product):
     WIDTH: tl.constexpr = product.shape[1]
     digits = tl.permute(tl.reshape(product, (ROWS, WIDTH // 8, 4, 2)), (0, 2, 1, 3))
     return tl.reshape(digits, (ROWS, WIDTH))
+
+
+@triton.jit
+def reshuffled_rows(tile, WARPS: tl.constexpr):
+    """Return a tile's rows in the order of `shuffled_rows` again, for another product."""
+    ROWS: tl.constexpr = tile.shape[0]
+    digits = tl.reshape(tile, (ROWS // (16 * WARPS), 2, WARPS, 8, tile.shape[1]))
+    return tl.reshape(tl.permute(digits, (0, 2, 1, 3, 4)), tile.shape)

@@ -33,6 +33,18 @@ def small_to_float(x, zero_point):
 
 
 @triton.jit
+def int8_to_float(x, SHIFT: tl.constexpr, zero_point):
+    """Return `x + SHIFT - zero_point`, for an int8 as it was loaded."""
+    if x.numel % 4 != 0:
+        result = small_to_float(x.to(tl.int32) + SHIFT, zero_point)
+    else:
+        TEXT: tl.constexpr = assembly.UNPACK_ONTO_ROUNDER
+        biased = tl.inline_asm_elementwise(TEXT, "=r,=r,=r,=r,r", [x], tl.int32, True, 4)
+        result = biased.to(tl.float32, bitcast=True) - (zero_point - SHIFT + ROUNDER)
+    return result
+
+
+@triton.jit
 def divide(a, b):
     """Divide with IEEE rounding. Triton's `/` is off by up to two units in the last place."""
     a, b = tl.broadcast(a, b)

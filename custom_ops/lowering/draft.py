@@ -45,6 +45,7 @@ class Function:
     op: FusedOp
     tiling: Tiling
     earlier: FusedOp | None = None  # whose stages come first, on the kernel's other result
+    also_stores: bool = False  # what it gives
 
 
 @dataclass(frozen=True)

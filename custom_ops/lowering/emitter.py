@@ -48,6 +48,8 @@ class Emitter:
             self._compute(earlier.stages, "earlier")
         value = self._compute(op.stages, "result")
         if role != "EPILOGUE":
+            if self._function.also_stores:
+                self._emit("side_store", *self._store_operands(value))
             if role == "PROLOGUE" and not op.is_exact:
                 pointers, stored, mask = self._store_operands(value)
                 self._emit("side_store", pointers, stored, self._emit("and", mask, "result"))
@@ -90,6 +92,8 @@ class Emitter:
                     return self._program.shift(self._expression(x), signed)
         operands = [self._expression(operand) for operand in expr.operands]
         match expr:
+            case expressions.Apply("small_to_float", (_, expressions.Scalar(float() as zero))):
+                return self._program.byte_to_float(operands[0], zero, operands[1])
             case expressions.Apply(instruction):
                 return self._emit(instruction, *operands)
             case expressions.Scalar(float() as value):
@@ -148,6 +152,7 @@ class Emitter:
                 mask = self._emit("and", mask, present) if mask else present
         value = self._emit("masked_load", pointers, mask) if mask else self._emit("load", pointers)
         if view.dtype in BYTES:
-            return self._program.shift(self._emit("to_int", value), 128 * view.flipped)
-        widen = {BOOL: "to_bool", FLOAT16: "to_float"}.get(view.dtype)
-        return self._emit(widen, value) if widen else value
+            widen = "from_int8" if view.flipped or view.dtype == INT8 else "to_int"
+            return self._program.shift(self._emit(widen, value), 128 * view.flipped)
+        convert = {BOOL: "to_bool", FLOAT16: "to_float"}.get(view.dtype)
+        return self._emit(convert, value) if convert else value

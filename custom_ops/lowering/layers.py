@@ -14,15 +14,12 @@ from onnxopt.custom_ops.lowering.context import Context, at_least_one
 from onnxopt.custom_ops.lowering.draft import Function, Member, Tiling
 from onnxopt.custom_ops.lowering.kernel_record import KernelRecord
 from onnxopt.custom_ops.lowering.plan_builder import Integer, Pointer
-from onnxopt.custom_ops.lowering.schedules import BYTES_PER_US, LAUNCH_US, MULTIPROCESSORS, Schedule
 from onnxopt.custom_ops.lowering.views import VECTOR_BYTES, View, merge_axes, padded_extent
 from onnxopt.custom_ops.lowering.weights import Grouping, Weights
 from onnxopt.custom_ops.lowering.wide_pixels import widen_pixels
 from onnxopt.custom_ops.lowering.windows import Sliding
 
 PADDING_SHAPE = (64, 256)  # a row for each of 64 pixels, as long as the deepest tile
-# Microseconds of one multiprocessor for an element of a prologue.
-_IN_VECTORS, _GATHERED = 3.5e-5, 1.1e-4
 
 
 def convolution_of(op: FusedOp) -> Convolution | None:
@@ -174,21 +171,6 @@ class Layer:
         images, rows = (self.row_axes, ()) if self._is_points else ((0,), self.row_axes[1:])
         tiling = Tiling(rows, (self.lane,), round_up(self.grouping.channels, step), images)
         return {"PROLOGUE": Function(self._prologues[0], tiling)} if self._prologues else {}
-
-    def prologue_pays(self, hint: Hint, schedule: Schedule, blocks: int) -> bool:
-        """A prologue saves a launch and a tensor, but runs for each tap and each column tile."""
-        if not self._prologues:
-            return True
-        (prologue,) = self._prologues
-        sources = (self._context.view(x).expanded(prologue.output.shape) for x in prologue.reads)
-        has_vectors = self.weights.taps == 1 and all(x.lane == self.lane for x in sources)
-        elements = schedule.rows * round_up(self.depth, schedule.depth)
-        cost = (
-            -(-blocks // MULTIPROCESSORS) * elements * (_IN_VECTORS if has_vectors else _GATHERED)
-        )
-        return (
-            cost < 0.8 * LAUNCH_US + 3 * at_least_one(prologue.output.length, hint) / BYTES_PER_US
-        )
 
     def for_tensor_cores(self, reach: int, step: int) -> dict[str, Member]:
         """Return the `layer` of `kernels.gemm`, for columns up to `reach` and steps of `step`."""

@@ -49,6 +49,16 @@ class Program:
         rounded = self._as_rounded(value)
         return self.emit("to_stored_byte", *rounded) if rounded else value
 
+    def byte_to_float(self, value: Name, zero: float, zero_name: Name) -> Name:
+        """Return `value - zero` as a float, in the fewest instructions."""
+        base, shift = self._as_shifted(value)
+        match self._instructions.get(base):
+            case "from_int8", loaded:
+                return self.emit("int8_to_float", loaded, shift, zero_name)
+            case "to_byte", _ if shift == zero:
+                return self.emit("to_float", base)
+        return self.emit("small_to_float", value, zero_name)
+
     def shift(self, value: Name, amount: int) -> Name:
         """Add a literal to an integer."""
         base, earlier = self._as_shifted(value)

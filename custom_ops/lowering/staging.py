@@ -39,6 +39,8 @@ class Stager:
         x, alone = op.inputs[0], op.unfused()
         last = next(part for part in alone if part.output is op.output)
         source = self._context.view(x)
+        if op.feeds_its_producer:
+            return [*before, op]
         target = registry.records_for(last)[0].staging(last, source)
         if target is None:
             return [*before, op]

@@ -31,6 +31,25 @@ def compose(region: Region, has_kernel: HasKernel) -> Region:
     return _join_with_sole_readers(region, composites, has_kernel)
 
 
+def compose_kept(region: Region, has_kernel: HasKernel) -> Region:
+    """Join a producer with the one before it, whose output has other readers and so is stored.
+
+    That saves only one reading of it, so it comes after the passes that save more.
+    """
+    operators: list[FusedOp] = []
+    positions: dict[Tensor, int] = {}  # of the operator whose output each tensor is
+    for op in region.ops:
+        x = op.reads[0] if _has_one_producer(op) and len(op.reads) == 1 else None
+        if op.producer and x and x in positions and x.name and x.dtype in BYTES:
+            both = replace(op, producer=Composite(operators[positions[x]], op.producer, True))
+            if _is_short(both) and has_kernel(both):
+                operators[positions.pop(x)] = both
+                continue
+        positions[op.output] = len(operators)
+        operators.append(op)
+    return replace(region, ops=tuple(operators))
+
+
 def add_prologues(region: Region, has_kernel: HasKernel) -> Region:
     """Let a producer compute an input as it loads it: a quantization or a gate, say."""
 
@@ -71,6 +90,10 @@ def _loading_its_result(op: FusedOp, result: Tensor) -> FusedOp:
     return replace(op, producer=None, inputs=(), stages=tuple(map(loaded, op.stages)))
 
 
+def _is_short(op: FusedOp) -> bool:
+    return sum(len(part.stages) for part in op.parts()) <= MOST_STAGES
+
+
 def _has_one_producer(op: FusedOp) -> bool:
     return op.producer is not None and not isinstance(op.producer, Composite | ops.Movement)
 
@@ -87,8 +110,7 @@ def _join_with_sole_readers(
         before = [makers[x] for x in op.reads if x in makers and uses[x] == 1 and x.dtype in BYTES]
         offers = [(first, both) for first in before for both in joined(first, op)]
         for first, both in offers:
-            is_short = sum(len(part.stages) for part in both.parts()) <= MOST_STAGES
-            if is_short and has_kernel(both):
+            if _is_short(both) and has_kernel(both):
                 del makers[first.output]
                 op = both
                 break

@@ -9,7 +9,7 @@ from onnxopt.custom_ops.ir.ops import FusedOp, Movement, Region
 from onnxopt.models.graph_index import GraphIndex
 from onnxopt.passes.fusion.fuse import fuse
 from onnxopt.passes.fusion.hoist import hoist, interleave
-from onnxopt.passes.fusion.join_layers import add_prologues, compose, sum_early
+from onnxopt.passes.fusion.join_layers import add_prologues, compose, compose_kept, sum_early
 from onnxopt.passes.fusion.properties import EPILOGUES_ONLY, IN_ORDER, ONE_STAGE_EACH
 from onnxopt.passes.fusion.side_outputs import add_side_outputs
 from onnxopt.passes.fusion.tabulate import tabulate
@@ -32,12 +32,8 @@ def fusion_passes(index: GraphIndex, has_kernel: Callable[[FusedOp], bool]) -> l
         Pass("hoist", hoist, simple, simple),
         Pass("add_side_outputs", add_side_outputs, simple, (IN_ORDER,)),
         Pass("interleave", interleave, (IN_ORDER,), (IN_ORDER,)),
-        Pass("compose", functools.partial(compose, has_kernel=has_kernel), runnable, runnable),
-        Pass("sum_early", functools.partial(sum_early, has_kernel=has_kernel), runnable, runnable),
-        Pass(
-            "add_prologues",
-            functools.partial(add_prologues, has_kernel=has_kernel),
-            runnable,
-            runnable,
+        *(
+            Pass(join.__name__, functools.partial(join, has_kernel=has_kernel), runnable, runnable)
+            for join in (compose, sum_early, add_prologues, compose_kept)
         ),
     ]

@@ -62,6 +62,20 @@ def shortcut(b):
     return add(b, main, b.qlinear_conv(x, 32, 72, strides=[2, 2]))
 
 
+def bottlenecks(b):
+    x = b.qlinear_conv(b.input(U8, (2, 16, 9, 9)), 16, 32, (3, 3))
+    y = add(
+        b,
+        b.qlinear_conv(b.qlinear_conv(x, 32, 32, (3, 3), pads=[1] * 4), 32, 144),
+        b.qlinear_conv(x, 32, 144),
+    )
+    inner = b.qlinear_conv(b.qlinear_conv(y, 144, 24), 24, 24, (3, 3), pads=[1] * 4)
+    y = add(b, b.qlinear_conv(inner, 24, 144), y)
+    return b.qlinear_conv(b.qlinear_conv(y, 144, 80), 80, 16, (3, 3)), b.MaxPool(
+        y, kernel_shape=[2, 2]
+    )
+
+
 def partial_residual(b):
     x = b.qlinear_conv(b.input(U8, (2, 16, 6, 7)), 16, 27)
     y = b.qlinear_conv(x, 27, 38, (3, 3), pads=[1] * 4)
@@ -107,6 +121,10 @@ CASES = {
     "stem and depthwise": (stem(3, (21, 20), lambda b, x: depthwise(b, x, 24)), ("conv_window",)),
     "squeeze-excite": (excited_block(), ("conv_window", "conv_chain", "conv")),
     "shortcut": (shortcut, ("conv",) * 3),
+    "bottlenecks": (
+        bottlenecks,
+        ("conv", "conv", "conv_chain", "conv", "conv_chain", "conv", "pool"),
+    ),
     "partial residual": (partial_residual, ("conv",) * 3),
     "a second reader, and a slice of space": (second_reader, ("conv",)),
     "an activation after a Concat": (activation_after_concat, ("conv",) * 3),

@@ -10,6 +10,7 @@ from typing import Any
 
 from onnxopt.custom_ops.ir.ops import Composite, FusedOp
 from onnxopt.custom_ops.ir.sizes import Hint, ceil_div, power_of_two, round_up
+from onnxopt.custom_ops.lowering.context import Context, at_least_one
 from onnxopt.custom_ops.lowering.draft import Draft, Function
 from onnxopt.custom_ops.lowering.kernel_record import taller_tiles
 from onnxopt.custom_ops.lowering.layers import (
@@ -20,11 +21,19 @@ from onnxopt.custom_ops.lowering.layers import (
     has_one_zero,
     is_pointwise,
 )
-from onnxopt.custom_ops.lowering.schedules import MULTIPROCESSORS, SHARED_BYTES, Schedule, Usage
+from onnxopt.custom_ops.lowering.schedules import (
+    BYTES_PER_US,
+    LAUNCH_US,
+    MULTIPROCESSORS,
+    SHARED_BYTES,
+    Schedule,
+    Usage,
+)
 
 _ENOUGH_BLOCKS = 96
 _WIDEST_INTERPRETED = 1024
-_FEW_SUMS = 2 * MULTIPROCESSORS * 64 * 64  # up to here a launch mostly waits for its weights
+# Microseconds of one multiprocessor for an element of a prologue.
+_IN_VECTORS, _GATHERED = 3.5e-5, 1.1e-4
 
 
 def takes_prologues(op: FusedOp) -> bool:
@@ -35,6 +44,23 @@ def takes_prologues(op: FusedOp) -> bool:
     # One that stores its result must meet each element once.
     is_storable = is_pointwise(conv) or op.prologues[0].is_exact
     return conv.groups == 1 and has_one_zero(conv) and is_storable
+
+
+def prologue_pays(context: Context, op: FusedOp, hint: Hint, tile: Schedule, blocks: int) -> bool:
+    """A prologue saves a launch and a tensor, but runs for each tap and each column tile."""
+    if not op.prologues:
+        return True
+    (prologue,), layer = op.prologues, Layer.of(context, op)
+    sources = (context.view(x).expanded(prologue.output.shape) for x in prologue.reads)
+    has_vectors = layer.weights.taps == 1 and all(x.lane == layer.lane for x in sources)
+    elements = -(-blocks // MULTIPROCESSORS) * tile.rows * round_up(layer.depth, tile.depth)
+    saved = 0.8 * LAUNCH_US + 3 * at_least_one(prologue.output.length, hint) / BYTES_PER_US
+    return elements * (_IN_VECTORS if has_vectors else _GATHERED) < saved
+
+
+def first_of(op: FusedOp) -> FusedOp | None:
+    """Return the first operator of a composite."""
+    return op.producer.first if isinstance(op.producer, Composite) else None
 
 
 class Conv(LayerRecord):
@@ -54,7 +80,7 @@ class Conv(LayerRecord):
             conv is not None
             and other is not None
             and first.output not in op.inputs
-            and not (first.splits or first.side_outputs or op.prologues)
+            and not (first.splits or first.side_outputs or op.prologues or op.producer.keeps_first)
             and (first.output.shape, cls.lane(first)) == (op.output.shape, cls.lane(op))
             and len(conv.weights) == len(other.weights)
             and all(c.groups == 1 and has_one_zero(c) for c in (conv, other))
@@ -62,7 +88,7 @@ class Conv(LayerRecord):
 
     @property
     def _other(self) -> FusedOp | None:
-        return self.op.producer.first if isinstance(self.op.producer, Composite) else None
+        return first_of(self.op)
 
     def _gemm(self, hint: Hint) -> Gemm:
         layer, grouping = self.layer, self.layer.grouping
@@ -79,7 +105,7 @@ class Conv(LayerRecord):
         gemm = self._gemm(hint)
         schedule = gemm.default()
         blocks = gemm.blocks(schedule.rows, schedule.columns)
-        return schedule if self.layer.prologue_pays(hint, schedule, blocks) else None
+        return schedule if prologue_pays(self.context, self.op, hint, schedule, blocks) else None
 
     def candidates(self, hint: Hint) -> Iterable[Schedule]:
         if self.layer.suits_tensor_cores:

@@ -1,77 +1,108 @@
-"""Two small products in a row, on one pixel for each image."""
+"""Two products in a row, of which the second is pointwise. A schedule's `window` is HIDDEN."""
 
 from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from onnxopt.custom_ops.ir.ops import Composite, FusedOp
 from onnxopt.custom_ops.ir.sizes import Hint, ceil_div, power_of_two, round_up
 from onnxopt.custom_ops.lowering.context import Context
 from onnxopt.custom_ops.lowering.draft import Draft, Function
+from onnxopt.custom_ops.lowering.kernel_record import taller_tiles
 from onnxopt.custom_ops.lowering.layers import Layer, LayerRecord, convolution_of, is_pointwise
-from onnxopt.custom_ops.lowering.per_kernel.conv import takes_prologues
+from onnxopt.custom_ops.lowering.per_kernel.conv import Conv, first_of, prologue_pays
 from onnxopt.custom_ops.lowering.schedules import Schedule
 from onnxopt.custom_ops.lowering.weights import fits_int8
 
-_MOST_HIDDEN = 256
+_MOST_HIDDEN = 256  # of a small product, whose whole hidden layer is one tile
+_DEEPEST, _WIDEST = 128, 128  # of large ones: the first's reductions, and the second's columns
+_FEW_ROWS = 16
+
+
+def _is_small(op: FusedOp) -> bool:
+    """Tell whether a composite has one pixel for each image, and a narrow hidden layer."""
+    first = first_of(op)
+    assert first and isinstance(op.producer, Composite)
+    lane = LayerRecord.lane(op)
+    pixel = [extent for axis, extent in enumerate(op.output.shape) if axis not in (0, lane)]
+    hidden = first.output.shape[lane]
+    is_narrow = isinstance(hidden, int) and hidden <= _MOST_HIDDEN
+    return set(pixel) <= {1} and is_narrow and not op.producer.keeps_first and not first_of(first)
 
 
 class ConvChain(LayerRecord):
     name = "conv_chain"
-    enough_blocks = 8
+    enough_blocks = 96
     needs_tensor_cores = True
 
     def __init__(self, context: Context, op: FusedOp) -> None:
         super().__init__(context, op)
         assert isinstance(op.producer, Composite)
-        self._first_op, self._first = op.producer.first, Layer.of(context, op.producer.first)
-        self._hidden = max(32, power_of_two(self._first.weights.columns))
+        self._first_op, self._keeps_first = op.producer.first, op.producer.keeps_first
+        self._first = Layer.of(context, self._first_op)
+        self._other_op = first_of(self._first_op)
+        self._other = Layer.of(context, self._other_op) if self._other_op else None
 
     @classmethod
     def takes(cls, op: FusedOp) -> bool:
-        if not isinstance(op.producer, Composite) or op.sums or op.prologues:
+        first, second = first_of(op), convolution_of(op)
+        if not first or not second or not op.feeds_its_producer or op.sums or op.prologues:
             return False
-        first = op.producer.first
-        a, b = convolution_of(first), convolution_of(op)
-        others = [extent for axis, extent in enumerate(op.output.shape) if axis != cls.lane(op)]
-        return (
-            a is not None
-            and b is not None
-            and op.feeds_its_producer
-            and not isinstance(first.producer, Composite)
-            and not first.side_outputs
-            and takes_prologues(first)
-            and cls.lane(first) == cls.lane(op)
-            and all(is_pointwise(conv) and conv.groups == 1 for conv in (a, b))
-            and set(others[1:]) <= {1}
-            and len(a.weights) <= _MOST_HIDDEN
-            and fits_int8(b)
-        )
+        if not Conv.takes(first) or first.side_outputs or cls.lane(first) != cls.lane(op):
+            return False
+        firsts = [conv for part in first.parts() if (conv := convolution_of(part))]
+        if not fits_int8(second) or not all(
+            is_pointwise(c) and c.groups == 1 for c in (*firsts, second)
+        ):
+            return False
+        assert isinstance(op.producer, Composite)
+        is_short = all(conv.input_zero.size <= _DEEPEST for conv in firsts) and not first.prologues
+        is_large = op.producer.keeps_first and is_short and len(second.weights) <= _WIDEST
+        return is_large or _is_small(op)
 
     def _schedule(self, hint: Hint) -> Schedule:
-        depth = min(256, max(32, power_of_two(self._first.depth)), 16384 // self._hidden)
-        rows = min(4, power_of_two(self._first.pixels(hint)))
-        return Schedule(self.name, rows, 64, depth, 4, 3)
+        first, rows = self._first, self._first.pixels(hint)
+        if _is_small(self.op):
+            hidden = max(32, power_of_two(first.weights.columns))
+            depth = min(256, max(32, power_of_two(first.depth)), 16384 // hidden)
+            height = _FEW_ROWS if rows > 1024 else min(4, power_of_two(rows))
+            return Schedule(self.name, height, 64, depth, 4, 3, (hidden,))
+        columns = power_of_two(self.layer.grouping.columns)
+        depth = max(32, *(power_of_two(x.depth) for x in (first, self._other) if x))
+        height = 128 if rows >= 128 * self.enough_blocks else 64
+        warps = 8 if height == 128 else 4
+        return Schedule(self.name, height, columns, depth, warps, 2, (64,))
 
     def default(self, hint: Hint) -> Schedule | None:
-        return self._schedule(hint)
+        schedule = self._schedule(hint)
+        blocks = -(-self._first.pixels(hint) // schedule.rows)
+        pays = prologue_pays(self.context, self._first_op, hint, schedule, blocks)
+        return schedule if pays else None
 
-    def candidates(self, hint: Hint) -> list[Schedule]:
-        return [self._schedule(hint)]
+    def candidates(self, hint: Hint) -> Iterable[Schedule]:
+        yield self._schedule(hint)
 
     def draft(self, schedule: Schedule) -> Draft:
-        first, second, hidden = self._first, self.layer, self._hidden
-        reach, rows = round_up(second.grouping.columns, schedule.columns), first.sliding.pixels
+        first, other, second, (hidden,) = self._first, self._other, self.layer, schedule.window
+        units, rows = round_up(first.grouping.columns, hidden), first.sliding.pixels
+        reach = round_up(second.grouping.columns, schedule.columns)
         members = second.for_tensor_cores(reach, hidden)
+        middle = Function(self._first_op, first.tiling(units), self._other_op, self._keeps_first)
         return Draft(
             {
-                "layer": first.for_tensor_cores(hidden, schedule.depth),
+                "layer": first.for_tensor_cores(units, schedule.depth),
+                "other": other.for_tensor_cores(units, schedule.depth) if other else None,
                 "second": {n: members[n] for n in ("weights", "bias", "COLUMNS", "WEIGHT_PITCH")},
                 "row_count": rows,
+                "PAIRED": int(other is not None),
                 "HIDDEN": hidden,
+                "ROW_WARPS": schedule.warps if schedule.rows > _FEW_ROWS else 0,
                 **schedule.tile,
             },
             {
                 **first.prologue(schedule.depth),
-                "MIDDLE": Function(self._first_op, first.tiling(hidden)),
+                "MIDDLE": middle,
                 "EPILOGUE": Function(self.op, second.tiling(reach)),
             },
             ceil_div(rows, schedule.rows) * (reach // schedule.columns),
@@ -79,3 +110,9 @@ class ConvChain(LayerRecord):
             schedule.warps,
             schedule.pipelining,
         )
+
+    @classmethod
+    def for_interpreter(
+        cls, known: Mapping[str, Any], rows: int, blocks: int
+    ) -> tuple[dict[str, Any], int]:
+        return taller_tiles(known["BLOCK_ROWS"], _MOST_HIDDEN, rows, blocks)

@@ -19,7 +19,7 @@ from onnxopt.custom_ops.lowering.layers import (
     has_one_zero,
     is_depthwise,
 )
-from onnxopt.custom_ops.lowering.per_kernel.conv import takes_prologues
+from onnxopt.custom_ops.lowering.per_kernel.conv import prologue_pays, takes_prologues
 from onnxopt.custom_ops.lowering.plan_builder import Integer, Pointer
 from onnxopt.custom_ops.lowering.schedules import MULTIPROCESSORS, Schedule
 from onnxopt.custom_ops.lowering.views import padded_extent
@@ -104,7 +104,7 @@ class ConvWindow(LayerRecord):
         return (
             op.output.rank == 4
             and first.output.dtype in BYTES
-            and not first.side_outputs
+            and not op.producer.keeps_first
             and first.writes == [first.output]
             and takes_prologues(first)
             and conv.groups == 1
@@ -178,7 +178,9 @@ class ConvWindow(LayerRecord):
 
     def default(self, hint: Hint) -> Schedule | None:
         for best in self._ranked(hint)[:1]:
-            if self._first.prologue_pays(hint, best, at_least_one(self._blocks(best), hint)):
+            if prologue_pays(
+                self.context, self._first_op, hint, best, at_least_one(self._blocks(best), hint)
+            ):
                 return best
         return None
 
