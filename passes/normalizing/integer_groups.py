@@ -55,7 +55,7 @@ def _form_groups(graph: WorkingGraph) -> None:
     ]
     present = {"Quantize", *(node.op_type for node in graph.graph)}
     needed = [
-        kind.rule(graph, op_type)
+        kind.rule(graph, op_type)  # type: ignore[no-untyped-call]
         for kind, op_types in rules
         for op_type in op_types
         if op_type in present
@@ -74,7 +74,8 @@ class _Rule(RewriteRuleClassBase):
         super().__init__()
         self.graph, self.op_type = graph, op_type
 
-    def check(self, context: Any, inner: ir.Value, **_: Any) -> MatchResult:
+    def check(self, op: Any, *_: Any, **bindings: Any) -> MatchResult:
+        context, inner = op, bindings["inner"]  # onnxscript's name for the match is `op`
         self.root, self.inner = context.root, _node_of(inner)
         if self.graph.is_constant(inner) or any("refusal" in node.meta for node in context.nodes):
             return MatchResult().fail("it is a constant, or stays on the stock runtime")
@@ -205,10 +206,10 @@ class _RoundTrip(_Rule):
     def pattern(self, op: Any, x: Any) -> Any:
         return self._operator(op, x, OURS)
 
-    def check(self, context: Any, inner: ir.Value, **bindings: Any) -> MatchResult:
+    def check(self, op: Any, *_: Any, **bindings: Any) -> MatchResult:
         if not dequantized(bindings["x"]):  # the usual case, which deserves no remark
             return MatchResult().fail("it quantizes floats")
-        return super().check(context, inner)
+        return super().check(op, **bindings)
 
     def require(self) -> None:
         self.integers, before = _per_tensor_source(self.inner.inputs[0])

@@ -47,7 +47,7 @@ def read_window(site: Site, kernel: Sequence[int], size: Shape) -> tuple[Window,
     """Return the window over an input of the spatial `size`, and the output's size."""
     rank, mode = len(kernel), auto_pad(site)
     strides, dilations = per_axis(site, "strides", rank, 1), per_axis(site, "dilations", rank, 1)
-    pads = per_axis(site, "pads", 2 * rank, 0) if mode == "NOTSET" else (0,) * 2 * rank
+    pads: Shape = per_axis(site, "pads", 2 * rank, 0) if mode == "NOTSET" else (0,) * 2 * rank
     axes: list[tuple[Dim, Dim, Dim]] = []
     for axis, (extent, stride) in enumerate(zip(size, strides, strict=True)):
         span = (kernel[axis] - 1) * dilations[axis] + 1
