@@ -73,9 +73,11 @@ TEMPLATES = {
     "store": "return {0}, {1}, {2}",
     "give": "return tl.cast({0}, tl.int8)",
     "side_store": "tl.store({0}, {1}, mask={2})",
+    "fill": "intrinsics.fill({0}, {1}, {2})",
+    "widen_range": "intrinsics.widen_range({0}, {1}, {2})",
     "flag": "intrinsics.flag({0}, {1})",
 }
-EFFECTS = ("store", "give", "side_store", "flag")
+EFFECTS = ("store", "give", "side_store", "fill", "widen_range", "flag")
 PARAMETERS = ("result", "rows", "columns", "live", "images", "earlier")
 
 _HEADER = """\

@@ -1,7 +1,8 @@
 """Fused operators: one producer, or none, and the elementwise stages that follow it.
 
-Three things widen that. A prologue computes an input as it is loaded. A side output stores more
-than the last stage. A composite producer is two producers with stages between them.
+Four things widen that. A prologue computes an input as it is loaded. A side output stores more
+than the last stage. A composite producer is two producers with stages between them. A preamble
+computes single numbers for the stages.
 """
 
 from __future__ import annotations
@@ -56,7 +57,10 @@ class Producer:
 
 @dataclass(frozen=True, eq=False)
 class Convolution(Producer):
-    """The int32 sums of `(x - input_zero) * (weights - weight_zero)`, plus `bias`."""
+    """The int32 sums of `(x - input_zero) * (weights - weight_zero)`, plus `bias`.
+
+    Outside the image `x` is `input_zero`, or else the one byte of a second input.
+    """
 
     kind = "conv"
     weights: Array  # output channels, input channels of a group, then the kernel
@@ -104,6 +108,16 @@ class Sum(Producer):
 
     kind = "sum"
     axes: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Range(Producer):
+    """Two floats: how far the input reaches below zero, and how far above. NaN is left out.
+
+    It takes no epilogue, and needs no launch where kernels write the input.
+    """
+
+    kind = "range"
 
 
 @dataclass(frozen=True, eq=False)
@@ -256,6 +270,8 @@ class FusedOp:
     nodes: tuple[SourceNode, ...] = ()  # those whose work it does
     prologues: tuple[FusedOp, ...] = ()  # with no producer; each makes one of `inputs`
     side_outputs: tuple[SideOutput, ...] = ()
+    # Each makes one number, with no producer. Every block computes it, and the first stores it.
+    preamble: tuple[FusedOp, ...] = ()
 
     def __repr__(self) -> str:
         return self.text(Notation())
@@ -318,6 +334,7 @@ class FusedOp:
         if isinstance(self.producer, Composite):
             yield from self.producer.first.parts()
         yield from self.prologues
+        yield from self.preamble
         yield self
         yield from (side.op for side in self.side_outputs)
 
@@ -340,7 +357,8 @@ class FusedOp:
         inexact = [op.output for part in self.parts() for op in part.prologues if not op.is_exact]
         composite = self.producer if isinstance(self.producer, Composite) else None
         kept = [composite.first.output] if composite and composite.keeps_first else []
-        return [*inexact, *kept, *(side.op.output for side in self.side_outputs), self.output]
+        others = (*self.preamble, *(side.op for side in self.side_outputs))
+        return [*inexact, *kept, *(op.output for op in others), self.output]
 
     @functools.cached_property
     def splits(self) -> dict[str, tuple[FusedOp, ...]]:

@@ -13,6 +13,7 @@ def elementwise(
     arguments,
     EPILOGUE: tl.constexpr,
     DEPENDENT: tl.constexpr,
+    ONLY_READS: tl.constexpr,  # to find a range
     LONG_COLUMNS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
@@ -23,4 +24,7 @@ def elementwise(
         column_tile = column_tile.to(tl.int64)
     rows = row_tile * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
     columns = column_tile * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)[None, :]
-    store(EPILOGUE(0, rows, columns, rows < row_count, arguments))
+    if ONLY_READS:
+        EPILOGUE(0, rows, columns, rows < row_count, arguments)
+    else:
+        store(EPILOGUE(0, rows, columns, rows < row_count, arguments))

@@ -77,6 +77,26 @@ def flag(fault, condition):
 
 
 @triton.jit
+def fill(pointer, value, COUNT: tl.constexpr):
+    """Store COUNT copies of a number that every block has, from the first block alone."""
+    if tl.program_id(0) == 0:
+        tl.store(pointer + tl.arange(0, COUNT), value)
+
+
+@triton.jit
+def widen_range(ends, x, real):
+    """Widen a range to a tile's `real` elements. A maximum skips NaN.
+
+    `ends` is two int32 that start as zeros: the bits of the reach below zero, and of that above.
+    Positive floats order as their bits do.
+    """
+    x = tl.where(real, x, 0.0)
+    below, above = -tl.min(x), tl.max(x)
+    tl.atomic_max(ends, below.to(tl.int32, bitcast=True), mask=below > 0, sem="relaxed")
+    tl.atomic_max(ends + 1, above.to(tl.int32, bitcast=True), mask=above > 0, sem="relaxed")
+
+
+@triton.jit
 def prefetch(pointers):
     """Start bringing these cache lines into L2."""
     addresses = pointers.to(tl.int64, bitcast=True)

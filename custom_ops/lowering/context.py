@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from typing import TypeVar, cast
 
 from onnxopt.custom_ops.ir.ops import Requirement
-from onnxopt.custom_ops.ir.sizes import Dim, Hint, evaluate
+from onnxopt.custom_ops.ir.sizes import Dim, Hint, Shape, evaluate
 from onnxopt.custom_ops.ir.tensor import Array, Tensor
 from onnxopt.custom_ops.lowering.plan_builder import PlanBuilder, Pointer
 from onnxopt.custom_ops.lowering.views import View
 
 Work = TypeVar("Work")
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The block of a tensor that has this `shape`, from `starts` on."""
+
+    tensor: Tensor
+    starts: Shape
+    shape: Shape
 
 
 class Context:
@@ -20,6 +31,8 @@ class Context:
     def __init__(self, builder: PlanBuilder, hints: Sequence[Hint], *, tensor_cores: bool) -> None:
         self.builder, self.hints, self.tensor_cores = builder, hints, tensor_cores
         self.views: dict[Tensor, View] = {}
+        # For each tensor, the pieces of it by which its kernel widens a range, with that range.
+        self.ranges: dict[Tensor, list[tuple[Piece, Tensor]]] = defaultdict(list)
         self.requirements: list[Requirement] = []
         self._of_this_step: dict[Hashable, object] = {}
 

@@ -46,6 +46,7 @@ class Function:
     tiling: Tiling
     earlier: FusedOp | None = None  # whose stages come first, on the kernel's other result
     also_stores: bool = False  # what it gives
+    only_reads: bool = False  # an epilogue that stores nothing
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 
 from onnxopt.custom_ops.ir import expressions
 from onnxopt.custom_ops.ir.ops import Stage
 from onnxopt.custom_ops.ir.plan import Instruction
+from onnxopt.custom_ops.ir.sizes import Shape
 from onnxopt.custom_ops.ir.tensor import (
     BOOL,
     BYTES,
@@ -44,6 +46,8 @@ class Emitter:
     def write(self, role: str) -> tuple[Instruction, ...]:
         """Return the instructions of an EPILOGUE, or of a function that gives its bytes."""
         op, earlier = self._function.op, self._function.earlier
+        for number in op.preamble:
+            self._fill(number.output, self._compute(number.stages, 0))
         if earlier:
             self._compute(earlier.stages, "earlier")
         value = self._compute(op.stages, "result")
@@ -56,13 +60,32 @@ class Emitter:
             self._emit("give", self._program.stored(value, -128 * self._output.flipped))
             return self._program.finish()
         main, whole = self._store_operands(value), self._at
+        self._widen_ranges(op.output, whole, (0,) * op.output.rank)
         for side in op.side_outputs:
             if not side.op.producer:
                 self._output = self._context.view(side.op.output)
                 self._at = whole.part(side.starts, self._output.shape)
                 self._emit("side_store", *self._store_operands(self._compute(side.op.stages, 0)))
-        self._emit("store", *main)
+                self._widen_ranges(side.op.output, whole, side.starts)
+        if not self._function.only_reads:
+            self._emit("store", *main)
         return self._program.finish()
+
+    def _fill(self, number: Tensor, value: Name) -> None:
+        view = self._context.view(number)
+        stored = self._program.shift(value, -128 * view.flipped)
+        self._emit("fill", self._argument(Pointer.to(view)), stored, view.repeats)
+
+    def _widen_ranges(self, y: Tensor, whole: Addressing, starts: Shape) -> None:
+        """`y` lies from `starts` on in `whole`. Spare rows and columns never enter a range."""
+        for piece, ends in self._context.ranges.get(y, ()):
+            at = whole.part(tuple(map(operator.add, starts, piece.starts)), piece.shape)
+            # A cut through columns that merge several axes is masked by its coordinates.
+            columns = (at if len(at.column_axes) == 1 else whole).column_extent
+            real = at.mask(by_rows=True, columns=columns, always=True)
+            assert real
+            pointer = self._argument(Pointer.to(self._context.view(ends), "i32"))
+            self._emit("widen_range", pointer, self._names[y], real)
 
     def _compute(self, stages: Sequence[Stage], result: Name) -> Name:
         # Only stages carry over: another operator may share an expression, at another place.

@@ -10,6 +10,7 @@ import numpy as np
 
 from onnxopt.custom_ops.ir.ops import POINT, Convolution, FusedOp, MatrixProduct
 from onnxopt.custom_ops.ir.sizes import Dim, Hint, product, round_up
+from onnxopt.custom_ops.ir.tensor import DType, Tensor
 from onnxopt.custom_ops.lowering.context import Context, at_least_one
 from onnxopt.custom_ops.lowering.draft import Function, Member, Tiling
 from onnxopt.custom_ops.lowering.kernel_record import KernelRecord
@@ -28,6 +29,17 @@ def convolution_of(op: FusedOp) -> Convolution | None:
     if isinstance(producer, MatrixProduct):
         return producer.convolution
     return producer if isinstance(producer, Convolution) else None
+
+
+def padding_of(op: FusedOp) -> Tensor | None:
+    """Return the byte that a convolution reads outside the image, if only a run knows it."""
+    return op.inputs[1] if convolution_of(op) and len(op.inputs) > 1 else None
+
+
+def padding_place(dtype: DType, channels: int = 0) -> View:
+    """Return a place for such a byte, in which it repeats for every kernel's loads."""
+    length = max(math.prod(PADDING_SHAPE), padded_extent(channels))
+    return replace(View.allocate(dtype, (length,), None), shape=(), strides=(), repeats=length)
 
 
 def is_pointwise(conv: Convolution) -> bool:
@@ -128,6 +140,7 @@ class Layer:
                 conv, x = widen_pixels(conv, x)
             self.sliding = Sliding(x, op.output.shape[2:], conv.window, conv.input_dilations)
         self._pads_alike = has_one_zero(conv)
+        self._padding = context.view(byte) if (byte := padding_of(op)) else None
         self.weights = context.once((conv, x.flipped), lambda: Weights(conv, x.flipped))
         context.requirements.append(self.sliding.requirement)
 
@@ -177,7 +190,6 @@ class Layer:
         constant, grouping = self._context.constant, self.grouping
         packed, weight_zero = self.weights.for_tensor_cores
         columns, pitch = packed.shape
-        zero = self.weights.input_zero[0] if self._has_border else 0
         vector = min(grouping.channels, VECTOR_BYTES)
         return {
             "x": None if self._prologues else Pointer.to(self.sliding.x),
@@ -185,7 +197,7 @@ class Layer:
             # None where it is folded into the weights.
             "weight_zero": None if weight_zero is None else constant(weight_zero),
             "bias": constant(self.weights.bias(reach)),  # with the input zero point's share
-            "padding": constant(np.full(PADDING_SHAPE, zero, np.int8)) if zero else None,
+            "padding": self._padding_lines() if self._has_border else None,
             # The compiler would unroll the whole loop if it knew where that ends.
             "loop_end": Integer(pitch) if pitch > 2 * step else pitch,
             # Strides in vectors tell the compiler how wide a load can be. A prologue counts pixels.
@@ -197,6 +209,18 @@ class Layer:
             "WEIGHT_PITCH": pitch,
             "PADDING_SHAPE": PADDING_SHAPE,
         }
+
+    def _padding_lines(self) -> Pointer | None:
+        if self._padding:
+            return Pointer.to(self._padding)
+        zero = self.weights.input_zero[0]
+        return self._context.constant(np.full(PADDING_SHAPE, zero, np.int8)) if zero else None
+
+    def padding_words(self) -> Pointer:
+        """Return what each channel reads outside the image, as words."""
+        if self._padding:
+            return Pointer.to(self._padding, "i32")
+        return self._context.constant(self.weights.input_zero_words(), "i32")
 
     def for_strips(self) -> dict[str, Member]:
         """Return the `filters` of `kernels.strips`."""

@@ -15,6 +15,7 @@ from onnxopt.custom_ops.ir.ops import FusedOp, Region, movable_tensors
 from onnxopt.custom_ops.ir.sizes import Dim
 from onnxopt.custom_ops.ir.tensor import Tensor
 from onnxopt.custom_ops.lowering import registry
+from onnxopt.custom_ops.lowering.layers import padding_of, padding_place
 from onnxopt.custom_ops.lowering.views import View
 
 
@@ -24,19 +25,24 @@ def place(region: Region, outputs: Mapping[Tensor, View]) -> dict[Tensor, View]:
     A tensor that a fused kernel keeps on the chip gets one too, for the forms that are not fused.
     """
     parts = [part for op in region.ops for alone in op.unfused() for part in alone.parts()]
-    sums = {side.output for op in region.ops for side in op.sums}
+    accumulated = {side.output for op in region.ops for side in op.sums}
+    accumulated.update(op.output for op in parts if isinstance(op.producer, ops.Range))
+    numbers = {number.output for op in parts for number in op.preamble}
+    paddings = numbers.intersection(map(padding_of, parts))
     natural, movable = _natural_lanes(parts), movable_tensors(parts)
     places = dict(outputs)
     wanted_lanes: dict[Tensor, int] = {}
     for op in reversed(parts):
         y = op.output
-        if y not in places and not op.is_view:
+        if y not in places and y in paddings:
+            places[y] = padding_place(y.dtype)
+        elif y not in places and not op.is_view:
             places[y] = View.allocate(y.dtype, y.shape, wanted_lanes.get(y, natural[y]))
         elif y not in places and y in wanted_lanes and y in movable:
             places[y] = View.allocate(y.dtype, y.shape, wanted_lanes[y])
             if not input_places(op, places[y]):
                 del places[y]
-        if y in sums:
+        if y in accumulated:
             places[y] = replace(places[y], storage=replace(places[y].storage, zeroed=True))
 
         lane = wanted_lanes.get(y) if isinstance(op.producer, ops.Slice) else registry.lane(op)

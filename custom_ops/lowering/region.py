@@ -14,6 +14,7 @@ from onnxopt.custom_ops.lowering.forms import Entrant, Variants, lower_operator
 from onnxopt.custom_ops.lowering.movement import lower_movement
 from onnxopt.custom_ops.lowering.placement import place
 from onnxopt.custom_ops.lowering.plan_builder import PlanBuilder, onnx_type
+from onnxopt.custom_ops.lowering.ranges import delegate_ranges
 from onnxopt.custom_ops.lowering.schedules import Chooser, Schedule, Task, by_rule
 from onnxopt.custom_ops.lowering.staging import Stager
 from onnxopt.custom_ops.lowering.views import Storage, View
@@ -41,7 +42,7 @@ def lower(
     context.views.update(_dense_views("input", region.inputs))
     places = place(region, _dense_views("output", region.outputs))
     context.views.update(places)
-    stager = Stager(context, region)
+    stager, idle = Stager(context, region), delegate_ranges(context, region)
 
     steps, entrants = [], []
     sources: dict[Tensor, list[str]] = {}  # what each tensor with no name follows from
@@ -50,7 +51,7 @@ def lower(
         if isinstance(op.producer, ops.Movement):
             launched = lower_movement(context, op, places.get(op.output))
         else:
-            launched = stager.staged(op)
+            launched = [] if op in idle else stager.staged(op)
         parts = [lower_operator(context, each, choose) for each in launched]
         entrants += [entrant for part in parts for entrant in part.entrants]
         given = [*op.reads, *(x for part in op.parts() for x in part.shape_sources)]

@@ -10,6 +10,7 @@ from onnxopt.custom_ops.ir.ops import Composite, FusedOp, Region, Stage
 from onnxopt.custom_ops.ir.tensor import Tensor
 from onnxopt.custom_ops.lowering import registry
 from onnxopt.custom_ops.lowering.context import Context
+from onnxopt.custom_ops.lowering.layers import convolution_of, padding_of, padding_place
 from onnxopt.custom_ops.lowering.views import View
 
 
@@ -36,7 +37,11 @@ class Stager:
             op = replace(op, producer=replace(composite, first=first))
         if not op.inputs:
             return [op]
-        x, alone = op.inputs[0], op.unfused()
+        if byte := padding_of(op):
+            fills = self._padding_fills(op, byte)
+            before += fills
+            op = replace(op, inputs=(op.inputs[0], fills[0].output if fills else byte))
+        (x, *others), alone = op.inputs, op.unfused()
         last = next(part for part in alone if part.output is op.output)
         source = self._context.view(x)
         if op.feeds_its_producer:
@@ -46,8 +51,18 @@ class Stager:
             return [*before, op]
         copy, key = copying(self._context, source, target), (x, target.strides)
         if self._readers[x] == 1 and not isinstance(op.producer, Composite):
-            return [replace(op, inputs=(copy.output,), prologues=(copy,))]
+            return [*before, replace(op, inputs=(copy.output, *others), prologues=(copy,))]
         if key not in self._copies:
             self._copies[key] = copy.output
             before.append(copy)
-        return [*before, replace(op, inputs=(self._copies[key],))]
+        return [*before, replace(op, inputs=(self._copies[key], *others))]
+
+    def _padding_fills(self, op: FusedOp, byte: Tensor) -> list[FusedOp]:
+        """Return the copy that repeats a convolution's padding, unless its maker has done so."""
+        conv, source = convolution_of(op), self._context.view(byte)
+        assert conv
+        length = padding_place(byte.dtype, conv.input_zero.size).repeats
+        if source.repeats >= length:
+            return []
+        repeated = replace(source, shape=(length,), strides=(0,), lane=None)
+        return [copying(self._context, repeated, View.allocate(byte.dtype, (length,), None))]

@@ -47,6 +47,7 @@ class View:
     lane: int | None = None
     readable: int = 0
     writable: int = 0
+    repeats: int = 1  # a tensor of one element fills this many, to serve as a convolution's padding
 
     @staticmethod
     def dense(storage: Storage, dtype: DType, shape: Shape) -> View:

@@ -2,8 +2,8 @@
 
 An operator joins its readers' kernel when they are all in one kernel, its tensor is not needed in
 memory, and that kernel's output has its shape. A dequantization is cheaper than its float tensor,
-so it joins every kernel that reads it. A short step on an input, such as a Cast, costs less than a
-launch, so it joins even a kernel that broadcasts it.
+so it joins every kernel that reads it. A short step on an input or on one number, such as a Cast or
+the product of two scales, costs less than a launch, so it joins even a kernel that broadcasts it.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ _SHORT_STEP = 4  # terms of its expression
 
 def is_pointwise(op: FusedOp) -> bool:
     """Tell whether each element of the output follows from the same element of each input."""
-    return not op.producer and not any(
+    return not (op.producer or op.preamble) and not any(
         isinstance(expr, Coordinate) or (isinstance(expr, Load) and expr.indices is not None)
         for stage in op.stages
         for expr in stage.expression.walk()
@@ -37,7 +37,8 @@ def source_nodes(parts: Iterable[FusedOp]) -> tuple[ops.SourceNode, ...]:
 
 def _is_short_step(op: FusedOp, inputs: set[Tensor]) -> bool:
     length = sum(1 for stage in op.stages for _ in stage.expression.walk())
-    return length <= _SHORT_STEP and inputs.issuperset(op.reads) and is_pointwise(op)
+    is_at_hand = all(x in inputs or not x.rank for x in op.reads)
+    return length <= _SHORT_STEP and is_at_hand and is_pointwise(op)
 
 
 @dataclass(eq=False)

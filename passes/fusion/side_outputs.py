@@ -67,6 +67,7 @@ class _Attacher:
         return self._written_by.get(x, _AT_THE_START)
 
     def _add(self, op: FusedOp) -> None:
+        self._written_by.update(dict.fromkeys(op.writes, len(self._ops)))
         self._note(op.output, len(self._ops), (0,) * op.output.rank, op)
         self._ops.append(op)
 

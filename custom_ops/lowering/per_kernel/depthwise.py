@@ -50,7 +50,7 @@ class Depthwise(LayerRecord):
             {
                 "x": Pointer.to(sliding.x, "i32"),
                 "filters": layer.for_strips(),
-                "input_zero": self.context.constant(layer.weights.input_zero_words(), "i32"),
+                "input_zero": layer.padding_words(),
                 "row_count": threads,
                 "window": sliding.arguments(4),
                 "STRIP": strip,

@@ -49,7 +49,7 @@ class Direct(LayerRecord):
                 "weights": constant(packed, "i32"),
                 "first_word": constant(first_word) if first_word.any() else None,
                 "bias": constant(layer.weights.bias(columns)),
-                "input_zero": constant(layer.weights.input_zero_words(), "i32"),
+                "input_zero": layer.padding_words(),
                 "row_count": sliding.pixels,
                 "window": sliding.arguments(4),
                 "WORDS": packed.shape[2],

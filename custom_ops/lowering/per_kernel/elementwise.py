@@ -1,16 +1,17 @@
-"""Operators with no producer. The kernel walks its output in the order of that one's memory."""
+"""Operators with no producer, and ranges. The kernel walks a tensor in the order of its memory."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from onnxopt.custom_ops.ir.expressions import Coordinate, Load
-from onnxopt.custom_ops.ir.ops import FusedOp
-from onnxopt.custom_ops.ir.sizes import Hint, ceil_div, evaluate, power_of_two, product, round_up
+from onnxopt.custom_ops.ir.ops import FusedOp, Range
+from onnxopt.custom_ops.ir.sizes import Hint, ceil_div, evaluate, maximum, power_of_two, product, round_up
 from onnxopt.custom_ops.lowering.context import Context
 from onnxopt.custom_ops.lowering.draft import Draft, Function, Tiling, column_reach
 from onnxopt.custom_ops.lowering.kernel_record import KernelRecord
 from onnxopt.custom_ops.lowering.plan_builder import Integer
+from onnxopt.custom_ops.lowering.ranges import reading_pass
 from onnxopt.custom_ops.lowering.schedules import Schedule
 from onnxopt.custom_ops.lowering.views import merge_axes
 
@@ -30,6 +31,8 @@ class Elementwise(KernelRecord):
 
     def __init__(self, context: Context, op: FusedOp) -> None:
         super().__init__(context, op)
+        self._only_reads = isinstance(op.producer, Range)
+        self._walk = op = reading_pass(context, op) if self._only_reads else op
         self._output = output = context.view(op.output)
         alike = [op, *(s.op for s in op.side_outputs if s.op.output.shape == output.shape)]
         stages = [stage for part in alike for stage in part.stages]
@@ -64,7 +67,7 @@ class Elementwise(KernelRecord):
 
     @classmethod
     def takes(cls, op: FusedOp) -> bool:
-        return op.producer is None and not op.splits
+        return isinstance(op.producer, Range | None) and not op.splits
 
     def default(self, hint: Hint) -> Schedule:
         """One tile serves every size."""
@@ -81,17 +84,20 @@ class Elementwise(KernelRecord):
 
     def draft(self, schedule: Schedule) -> Draft:
         rows, columns = self._rows, self._columns
+        if self.op.preamble:  # a block must store it, even for an empty tensor
+            rows, columns = maximum(rows, 1), maximum(columns, 1)
         is_long = not isinstance(columns, int) or columns >= 2**30
         tiling = Tiling(self._row_axes, self._column_axes, column_reach(columns, schedule.columns))
         return Draft(
             {
-                "row_count": rows,
+                "row_count": self._rows,
                 "column_count": Integer(columns, "i64") if is_long else columns,
+                "ONLY_READS": int(self._only_reads),
                 "LONG_COLUMNS": int(is_long),
                 "BLOCK_ROWS": schedule.rows,
                 "BLOCK_COLUMNS": schedule.columns,
             },
-            {"EPILOGUE": Function(self.op, tiling)},
+            {"EPILOGUE": Function(self._walk, tiling, only_reads=self._only_reads)},
             ceil_div(rows, schedule.rows) * ceil_div(columns, schedule.columns),
             rows,
         )

@@ -1,0 +1,71 @@
+"""Let the kernels that write a tensor also find its range, so that a `Range` needs no launch.
+
+Each block widens the range by an atomic maximum, which gives the same result in any order.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping
+from dataclasses import replace
+
+from onnxopt.custom_ops.ir import ops
+from onnxopt.custom_ops.ir.expressions import Load
+from onnxopt.custom_ops.ir.ops import FusedOp, Region, Stage
+from onnxopt.custom_ops.ir.tensor import Tensor
+from onnxopt.custom_ops.lowering.context import Context, Piece
+
+
+def delegate_ranges(context: Context, region: Region) -> set[FusedOp]:
+    """Tell the kernels which ranges to widen, and return the operators that this leaves idle."""
+    makers = {op.output: op for op in region.ops}
+    for op in region.ops:
+        makers.update((side.op.output, side.op) for side in op.side_outputs)
+    idle = set()
+    for op in region.ops:
+        if isinstance(op.producer, ops.Range) and (pieces := _pieces(op.inputs[0], makers)):
+            idle.add(op)
+            for piece in pieces:
+                context.ranges[piece.tensor].append((piece, op.output))
+    return idle
+
+
+def reading_pass(context: Context, op: FusedOp) -> FusedOp:
+    """Return the walk over the input of a `Range` that no kernel writes. It is never stored."""
+    (x,) = op.inputs
+    seen = Tensor(x.dtype, x.shape)
+    context.views[seen] = replace(context.view(x), writable=0)
+    context.ranges[seen].append((_whole(seen), op.output))
+    return FusedOp(None, (), (Stage(seen, Load(x), exact=True),))
+
+
+def _whole(x: Tensor) -> Piece:
+    return Piece(x, (0,) * x.rank, x.shape)
+
+
+def _pieces(x: Tensor, makers: Mapping[Tensor, FusedOp]) -> list[Piece] | None:
+    """Return the parts of kernels' outputs that hold just the elements of `x`, if some do."""
+    maker = makers.get(x)
+    if not maker or not isinstance(maker.producer, ops.Reshape | ops.Transpose | ops.Concat):
+        piece = _piece(x, makers)
+        return [piece] if piece else None
+    pieces = []
+    for source in maker.inputs:
+        found = _pieces(source, makers)
+        if found is None:
+            return None
+        pieces += found
+    return pieces
+
+
+def _piece(x: Tensor, makers: Mapping[Tensor, FusedOp]) -> Piece | None:
+    if x not in makers:
+        return None
+    producer, inputs = makers[x].producer, makers[x].inputs
+    if not isinstance(producer, ops.Movement):
+        return _whole(x)
+    is_block = isinstance(producer, ops.Slice) and set(producer.steps) <= {1}
+    if not is_block or not (outer := _piece(inputs[0], makers)):
+        return None
+    assert isinstance(producer, ops.Slice)
+    return Piece(outer.tensor, tuple(map(operator.add, outer.starts, producer.starts)), x.shape)
