@@ -164,6 +164,20 @@ def _taps_inside(x: Tensor, window: ops.Window, *, with_pads: bool) -> Expr:
     return count
 
 
+def _counts_every_tap(site: Site, window: ops.Window, guarded: ops.Window) -> bool:
+    """Tell whether ORT divides each window of an average pool by its whole kernel."""
+    if not site.attribute("count_include_pad", 0):
+        return {*guarded.pads_before, *guarded.pads_after} == {0}
+    # Its older float kernel counts even the taps beyond the padding.
+    if guarded == window or (site.opset < 19 and not site.attribute("ceil_mode", 0)):
+        return True
+    # So does QLinearAveragePool, which has no dilations.
+    is_integer = bool(site.group and site.group.output and not site.attribute("dilations"))
+    if is_integer:
+        _require_sure_fusion(site)
+    return is_integer
+
+
 def _average_pool(site: Site) -> Tensor:
     x, group = _input(site, len(site.attribute("kernel_shape", ())) + 2), site.group
     window, guarded, shape = _window(site, x)
@@ -172,15 +186,10 @@ def _average_pool(site: Site) -> Tensor:
     is_global = product(is_equal(gap, 0) for gap in gaps)
     if is_global == 1:
         return _sum_over(site, x, range(2, x.rank))
-    with_pads = bool(site.attribute("count_include_pad", 0))
-    is_full = {*guarded.pads_before, *guarded.pads_after} == {0}
-    # QLinearAveragePool, which has no dilations, counts even the taps beyond the padding.
-    is_integer = bool(group and group.output and not site.attribute("dilations"))
-    if is_integer and with_pads and guarded != window:
-        _require_sure_fusion(site)
-    is_full |= with_pads and (guarded == window or is_integer)
     taps = product(window.kernel)
-    count = as_expr(taps) if is_full else _taps_inside(x, window, with_pads=with_pads)
+    count = as_expr(taps)
+    if not _counts_every_tap(site, window, guarded):
+        count = _taps_inside(x, window, with_pads=bool(site.attribute("count_include_pad", 0)))
     if _may_miss_the_image(window):  # the mean of no taps is zero
         count = clip(count, 1, None)
     value, pool = Result() / apply("to_float", count), ops.Pool("sum", guarded)

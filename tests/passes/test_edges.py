@@ -144,6 +144,16 @@ def test_a_pool_whose_input_is_smaller_than_its_kernel(op_type, ceil_mode):
     like_default(make, [[(1, 2, n)] for n in range(2, 9)] + [[(0, 2, 9)]])
 
 
+@pytest.mark.parametrize("ceil_mode", [0, 1])
+@pytest.mark.parametrize("opset", [13, 19])
+def test_which_taps_beyond_the_padding_an_average_counts(opset, ceil_mode):
+    def make(b):
+        window = {"kernel_shape": [4], "strides": [2], "pads": [1, 0], "ceil_mode": ceil_mode}
+        return b.AveragePool(free(b, F32, 3, a1=2), count_include_pad=1, **window)
+
+    like_default(make, [[(1, 2, n)] for n in range(2, 6)], opset=opset)
+
+
 @pytest.mark.parametrize("op_type", ["MaxPool", "AveragePool"])
 @pytest.mark.parametrize("quantized", [False, True])
 def test_a_window_that_misses_the_image(op_type, quantized):
