@@ -72,12 +72,13 @@ TEMPLATES = {
     "lookup": "intrinsics.lookup({0}, {1})",
     "store": "return {0}, {1}, {2}",
     "give": "return tl.cast({0}, tl.int8)",
+    "give_float": "return {0}",
     "side_store": "tl.store({0}, {1}, mask={2})",
     "fill": "intrinsics.fill({0}, {1}, {2})",
     "widen_range": "intrinsics.widen_range({0}, {1}, {2})",
     "flag": "intrinsics.flag({0}, {1})",
 }
-EFFECTS = ("store", "give", "side_store", "fill", "widen_range", "flag")
+EFFECTS = ("store", "give", "give_float", "side_store", "fill", "widen_range", "flag")
 PARAMETERS = ("result", "rows", "columns", "live", "images", "earlier")
 
 _HEADER = """\

@@ -44,7 +44,7 @@ class Emitter:
         self._at = Addressing(self._program, function.tiling, self._output.shape)
 
     def write(self, role: str) -> tuple[Instruction, ...]:
-        """Return the instructions of an EPILOGUE, or of a function that gives its bytes."""
+        """Return the instructions of an EPILOGUE, or of a function that gives its result."""
         op, earlier = self._function.op, self._function.earlier
         for number in op.preamble:
             self._fill(number.output, self._compute(number.stages, 0))
@@ -57,7 +57,7 @@ class Emitter:
             if role == "PROLOGUE" and not op.is_exact:
                 pointers, stored, mask = self._store_operands(value)
                 self._emit("side_store", pointers, stored, self._emit("and", mask, "result"))
-            self._emit("give", self._program.stored(value, -128 * self._output.flipped))
+            self._give(value)
             return self._program.finish()
         main, whole = self._store_operands(value), self._at
         self._widen_ranges(op.output, whole, (0,) * op.output.rank)
@@ -70,6 +70,14 @@ class Emitter:
         if not self._function.only_reads:
             self._emit("store", *main)
         return self._program.finish()
+
+    def _give(self, value: Name) -> None:
+        if self._output.dtype in BYTES:
+            self._emit("give", self._program.stored(value, -128 * self._output.flipped))
+        elif self._output.dtype == FLOAT16:
+            self._emit("give_float", self._emit("to_half", value))
+        else:
+            self._emit("give_float", value)
 
     def _fill(self, number: Tensor, value: Name) -> None:
         view = self._context.view(number)

@@ -14,7 +14,7 @@ from dataclasses import replace
 from onnxopt.custom_ops.ir import ops
 from onnxopt.custom_ops.ir.expressions import Load, Result, substituted
 from onnxopt.custom_ops.ir.ops import Composite, FusedOp, Region, SideOutput, Stage
-from onnxopt.custom_ops.ir.tensor import BYTES, INT32, Tensor
+from onnxopt.custom_ops.ir.tensor import BYTES, FLOATS, INT32, DType, Tensor
 from onnxopt.passes.fusion.fuse import MOST_STAGES, is_pointwise
 
 HasKernel = Callable[[FusedOp], bool]
@@ -28,7 +28,7 @@ def compose(region: Region, has_kernel: HasKernel) -> Region:
         if second.producer and may_stay_inside and all(map(_has_one_producer, (first, second))):
             yield replace(second, producer=Composite(first, second.producer))
 
-    return _join_with_sole_readers(region, composites, has_kernel)
+    return _join_with_sole_readers(region, composites, has_kernel, BYTES)
 
 
 def compose_kept(region: Region, has_kernel: HasKernel) -> Region:
@@ -62,7 +62,7 @@ def add_prologues(region: Region, has_kernel: HasKernel) -> Region:
         elif op.inputs == (prologue.output,):
             yield replace(op, prologues=(prologue,))
 
-    return _join_with_sole_readers(region, with_prologue, has_kernel)
+    return _join_with_sole_readers(region, with_prologue, has_kernel, (*BYTES, *FLOATS))
 
 
 def sum_early(region: Region, has_kernel: HasKernel) -> Region:
@@ -99,15 +99,18 @@ def _has_one_producer(op: FusedOp) -> bool:
 
 
 def _join_with_sole_readers(
-    region: Region, joined: Callable[[FusedOp, FusedOp], Iterator[FusedOp]], has_kernel: HasKernel
+    region: Region,
+    joined: Callable[[FusedOp, FusedOp], Iterator[FusedOp]],
+    has_kernel: HasKernel,
+    dtypes: tuple[DType, ...],
 ) -> Region:
-    """Offer `joined` each operator whose bytes are used just once, with the one that uses them."""
+    """Offer `joined` each operator whose output, of `dtypes`, is used once, with its reader."""
     uses = Counter(region.outputs)
     for part in (part for op in region.ops for part in op.parts()):
         uses.update([*part.inputs, *{load.tensor for s in part.stages for load in s.loads}])
     makers: dict[Tensor, FusedOp] = {}  # in the order of running
     for op in region.ops:
-        before = [makers[x] for x in op.reads if x in makers and uses[x] == 1 and x.dtype in BYTES]
+        before = [makers[x] for x in op.reads if x in makers and uses[x] == 1 and x.dtype in dtypes]
         offers = [(first, both) for first in before for both in joined(first, op)]
         for first, both in offers:
             if _is_short(both) and has_kernel(both):

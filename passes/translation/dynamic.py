@@ -22,15 +22,22 @@ from onnxopt.custom_ops.ir.expressions import (
 from onnxopt.custom_ops.ir.sizes import Shape, product
 from onnxopt.custom_ops.ir.tensor import BYTES, FLOAT32, INT32, UINT8, Array, DType, Tensor
 from onnxopt.passes.refusal import Refusal
-from onnxopt.passes.translation.products import spatial_operands, with_channels
+from onnxopt.passes.translation.product_shapes import (
+    matrix_operand,
+    spatial_operands,
+    stacked_product,
+    with_channels,
+)
 from onnxopt.passes.translation.site import Site, Translator
 from onnxopt.passes.translation.windows import read_window
 
 _HIGHEST_BYTE = 255.0
+_Rescale = Callable[[Expr], Expr]  # makes floats of int32 sums
 
 
-def _quantized(site: Site, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the bytes, the scale and the zero point that span the range of `x`."""
+def _dynamic_quantize(site: Site) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the bytes, the scale and the zero point that span the range of the first input."""
+    x = site.input(0, [FLOAT32])
     reach = site.emit(Result(), FLOAT32, (2,), ops.Range(), [x], exact=True)
     below, above = (Load(reach, (Scalar(end),)) for end in range(2))
     width = above + below
@@ -44,10 +51,6 @@ def _quantized(site: Site, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     whole = (as_expr(x) / scale + ROUNDER) - (ROUNDER - byte_to_float(zero_point))
     y = site.emit(apply("to_byte", whole), UINT8, x.shape, exact=True)
     return y, scale, zero_point
-
-
-def _dynamic_quantize(site: Site) -> tuple[Tensor, Tensor, Tensor]:
-    return _quantized(site, site.input(0, [FLOAT32]))
 
 
 @dataclass(frozen=True)
@@ -65,31 +68,28 @@ class _Weights:
         return sums.astype(INT32)
 
 
-def _weights(site: Site, output_axis: int, zero_position: int) -> _Weights:
+def _stored_weights(site: Site, zero_position: int) -> tuple[Array, Array]:
+    """Return the weights and their zero points."""
     values = site.constant(1, "weight tensor")
-    if values is None or values.dtype not in BYTES or not values.ndim:
-        raise Refusal("its weights are not an array of bytes", malformed=True)
+    if values is None or values.dtype not in BYTES:
+        raise Refusal("its weights are not bytes", malformed=True)
     if not values.size:
         raise Refusal("it has no weights")
-    values = np.moveaxis(values, output_axis, 0)
     zero_point = site.constant(zero_position, "weight zero point")
     if zero_point is None:
-        zero_point = np.zeros((), values.dtype)
+        return values, np.zeros((), INT32)
     site.require_that(
         zero_point.dtype == values.dtype, "its weights and their zero point differ in type"
     )
-    site.require_that(
-        zero_point.size in (1, len(values)),
-        f"it has {zero_point.size} weight zero points for {len(values)} channels",
-    )
-    return _Weights(values, np.broadcast_to(zero_point.reshape(-1), len(values)).astype(np.int64))
+    return values, zero_point.astype(INT32)
 
 
-def _matrix(site: Site, zero_position: int) -> _Weights:
-    weights = _weights(site, -1, zero_position)
-    if weights.values.ndim != 2:
-        raise Refusal("its weights are not one matrix")
-    return _Weights(weights.values[..., None], weights.zero_point)
+def _for_each_channel(zero_point: Array, channels: tuple[int, ...]) -> Array:
+    """Return a zero point for each output channel. Those form an array of shape `channels`."""
+    if zero_point.shape not in ((), (1,), channels[-1:], channels):
+        message = f"its weight zero points are {list(zero_point.shape)}, not one for each channel"
+        raise Refusal(message, malformed=True)
+    return np.broadcast_to(zero_point, channels).reshape(-1)
 
 
 def _input_zero(site: Site, position: int, dtype: DType) -> Tensor:
@@ -112,9 +112,9 @@ def _emit_product(
     shape: Shape,
     window: ops.Window | None = None,
     groups: int = 1,
-    rescale: Callable[[Expr], Expr] | None = None,
+    rescale: _Rescale | None = None,
 ) -> Tensor:
-    """Add a convolution, or with no `window` a matrix product. `rescale` makes floats of its sums.
+    """Add a convolution, or with no `window` a matrix product.
 
     A zero point that only a run knows is left out of the product, and its share is subtracted.
     """
@@ -141,61 +141,64 @@ def _emit_product(
 
 
 def _conv_integer(site: Site) -> Tensor:
-    weights = _weights(site, 0, 3)
-    columns, group_channels, *kernel = weights.values.shape
-    x, groups = spatial_operands(site, weights.values.shape)
+    values, weight_zero = _stored_weights(site, 3)
+    x, groups = spatial_operands(site, values.shape, BYTES)
+    columns, group_channels, *kernel = values.shape
+    weights = _Weights(values, _for_each_channel(weight_zero, (columns,)))
     x = with_channels(site, x, 1, group_channels * groups)
     window, size = read_window(site, kernel, x.shape[2:])
     shape = (x.shape[0], columns, *size)
     return _emit_product(site, x, _input_zero(site, 2, x.dtype), weights, shape, window, groups)
 
 
-def _emit_matrix_product(
-    site: Site,
-    x: Tensor,
-    zero_point: Tensor,
-    weights: _Weights,
-    rescale: Callable[[Expr], Expr] | None = None,
+def _matrix_product(
+    site: Site, x: Tensor, zero_point: Tensor, stored: tuple[Array, Array], rescale: _Rescale | None
 ) -> Tensor:
-    site.require_that(x.rank > 0, "its input has no axes")
-    columns, depth, _ = weights.values.shape
-    x = with_channels(site, x, x.rank - 1, depth)
-    return _emit_product(site, x, zero_point, weights, (*x.shape[:-1], columns), rescale=rescale)
+    values, weight_zero = stored
+
+    def emit(rows: Tensor, filters: Array, groups: int) -> Tensor:
+        zeros = _for_each_channel(weight_zero, (*values.shape[:-2], 1, values.shape[-1]))
+        weights, shape = _Weights(filters[..., None], zeros), (*rows.shape[:-1], len(filters))
+        return _emit_product(site, rows, zero_point, weights, shape, None, groups, rescale)
+
+    if values.ndim > 2 and x.rank > 1 and not rescale:
+        return stacked_product(site, x, values, emit)
+    return emit(matrix_operand(site, x, values)[0], values.T, 1)
 
 
 def _matmul_integer(site: Site) -> Tensor:
-    weights, x = _matrix(site, 3), site.input(0, BYTES)
-    return _emit_matrix_product(site, x, _input_zero(site, 2, x.dtype), weights)
+    stored, x = _stored_weights(site, 3), site.input(0, BYTES)
+    return _matrix_product(site, x, _input_zero(site, 2, x.dtype), stored, None)
 
 
 def _rescaling(
-    site: Site, weights: _Weights, scales: tuple[Tensor, Tensor], bias_position: int
-) -> Callable[[Expr], Expr]:
+    site: Site, weights: Array, scales: tuple[Tensor, Tensor], bias_position: int
+) -> _Rescale:
     """ORT's fusion may put either scale first. Each is one number, or one is for each column."""
-    columns = len(weights.values)
+    columns = weights.shape[-1:]
     vectors = [scale.shape for scale in scales if scale.shape not in ((), (1,))]
-    if vectors not in ([], [(columns,)]):
+    if vectors not in ([], [columns]):
         raise Refusal("its scales are not one number, times one number or one for each column")
     factor = as_expr(scales[0]) * scales[1]
     if not site.has_input(bias_position):
         return lambda sums: apply("to_float", sums) * factor
     bias = site.input(bias_position, [FLOAT32], 1)
-    if bias.shape != (columns,):
+    if bias.shape != columns:
         raise Refusal("its bias is not a vector with a number for each column")
     return lambda sums: apply("to_float", sums) * factor + bias
 
 
 def _dynamic_quantize_matmul(site: Site) -> Tensor:
-    weights = _matrix(site, 3)
+    stored = _stored_weights(site, 3)
     x, scale, zero_point = _dynamic_quantize(site)
-    rescale = _rescaling(site, weights, (scale, site.input(2, [FLOAT32])), 4)
-    return _emit_matrix_product(site, x, zero_point, weights, rescale)
+    rescale = _rescaling(site, stored[0], (scale, site.input(2, [FLOAT32])), 4)
+    return _matrix_product(site, x, zero_point, stored, rescale)
 
 
 def _matmul_integer_to_float(site: Site) -> Tensor:
-    weights, x = _matrix(site, 5), site.input(0, BYTES)
-    rescale = _rescaling(site, weights, (site.input(2, [FLOAT32]), site.input(3, [FLOAT32])), 6)
-    return _emit_matrix_product(site, x, _input_zero(site, 4, x.dtype), weights, rescale)
+    stored, x = _stored_weights(site, 5), site.input(0, BYTES)
+    rescale = _rescaling(site, stored[0], (site.input(2, [FLOAT32]), site.input(3, [FLOAT32])), 6)
+    return _matrix_product(site, x, _input_zero(site, 4, x.dtype), stored, rescale)
 
 
 TRANSLATORS: dict[str, Translator] = {

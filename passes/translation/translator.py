@@ -12,6 +12,7 @@ from onnxopt.custom_ops.ir.tensor import Tensor
 from onnxopt.models.graph_index import label
 from onnxopt.passes.refusal import Refusal, SavedByOptimizer, reading_a_node
 from onnxopt.passes.translation import (
+    dynamic,
     elementwise,
     movement,
     products,
@@ -31,6 +32,7 @@ CanRun = Callable[[FusedOp], str | None]
 OPSETS = range(7, 30)
 _MICROSOFT_ACTIVATIONS = ("Gelu", "QuickGelu")
 _PLAIN = {
+    **dynamic.TRANSLATORS,
     **elementwise.TRANSLATORS,
     **movement.TRANSLATORS,
     **reductions.TRANSLATORS,
@@ -39,7 +41,10 @@ _PLAIN = {
 }
 TRANSLATORS: dict[str, dict[str, Translator]] = {
     "": {name: _PLAIN[name] for name in _PLAIN if name != "QuickGelu"},
-    "com.microsoft": {name: _PLAIN[name] for name in _MICROSOFT_ACTIVATIONS},
+    "com.microsoft": {
+        **{name: _PLAIN[name] for name in _MICROSOFT_ACTIVATIONS},
+        **dynamic.MICROSOFT_TRANSLATORS,
+    },
     OURS: {
         **quantized.GROUP_TRANSLATORS,
         **products.GROUP_TRANSLATORS,
@@ -47,7 +52,6 @@ TRANSLATORS: dict[str, dict[str, Translator]] = {
         **resize.TRANSLATORS,
     },
 }
-_DYNAMIC = ("DynamicQuantizeLinear", "ConvInteger", "MatMulInteger", "DynamicQuantizeMatMul")
 _OPTIMIZERS_DOMAINS = ("com.microsoft.nchwc", "com.ms.internal.nhwc")
 _OPTIMIZERS_OPERATORS = ("NhwcMaxPool", "NhwcConv", "NhwcFusedConv", "FusedConv", "FusedGemm")
 
@@ -119,9 +123,6 @@ def _translate(site: Site, can_run: CanRun) -> list[Tensor]:
 
 
 def _unknown(node: ir.Node) -> Refusal:
-    if node.op_type in _DYNAMIC:
-        advice = "Quantize statically, with calibration data."
-        return Refusal("it is part of dynamic quantization", advice=advice)
     if node.domain in _OPTIMIZERS_DOMAINS or is_op(node, "com.microsoft", *_OPTIMIZERS_OPERATORS):
         return SavedByOptimizer()
     name = f"{node.domain}.{node.op_type}".lstrip(".")

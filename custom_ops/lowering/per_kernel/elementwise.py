@@ -6,7 +6,15 @@ from collections.abc import Sequence
 
 from onnxopt.custom_ops.ir.expressions import Coordinate, Load
 from onnxopt.custom_ops.ir.ops import FusedOp, Range
-from onnxopt.custom_ops.ir.sizes import Hint, ceil_div, evaluate, maximum, power_of_two, product, round_up
+from onnxopt.custom_ops.ir.sizes import (
+    Hint,
+    ceil_div,
+    evaluate,
+    maximum,
+    power_of_two,
+    product,
+    round_up,
+)
 from onnxopt.custom_ops.lowering.context import Context
 from onnxopt.custom_ops.lowering.draft import Draft, Function, Tiling, column_reach
 from onnxopt.custom_ops.lowering.kernel_record import KernelRecord

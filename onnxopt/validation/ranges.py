@@ -1,0 +1,55 @@
+"""Check the range by which a tensor is quantized dynamically, which the original never shows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from onnxopt.custom_ops.devices.execution import PlanRun
+from onnxopt.custom_ops.ir.ops import Range
+from onnxopt.custom_ops.ir.plan import Step
+from onnxopt.validation.agreement import differs, distance, largest
+from onnxopt.validation.report import KernelResult
+from onnxopt.validation.tracing import Array
+
+
+def finds_a_range(step: Step) -> bool:
+    """Tell whether a step's result is the range of its input."""
+    return step.kind == Range.kind
+
+
+def drift(findings: Iterable[Iterable[KernelResult]], expected: Mapping[str, Array]) -> float:
+    """Return how far the floats among a step's `expected` tensors were from those, in any run."""
+    floats = {name for name, array in expected.items() if array.dtype.kind == "f"}
+    results = (result for each in findings for result in each if result.output in floats)
+    return max((result.largest_difference for result in results), default=0.0)
+
+
+def check_range(
+    run: PlanRun, region: str, step: Step, x: Array, drift: float, *, forced: bool
+) -> KernelResult:
+    """Compare a step's range with that of the reference's `x`, then replace it by that one.
+
+    Kernels found it in their own floats, which were up to `drift` from the reference's.
+    """
+    ends = [np.fmax.reduce(side, axis=None, initial=0) for side in (-x, x)]
+    ours, expected = run.read(step.placement), np.abs(np.array(ends, x.dtype))
+    different = differs(ours, expected)
+    gaps = distance(ours[different], expected[different])
+    wrong = int((~(gaps <= drift)).sum())
+    run.write(step.placement, expected)
+    return KernelResult(
+        region,
+        step.kind,
+        step.nodes,
+        f"the range of {step.inputs[0]}",
+        "float" if drift else "exact",
+        "as far as the floats before it differ" if drift else "no mismatch",
+        expected.size,
+        int(different.sum()),
+        wrong,
+        largest(gaps),
+        f"{largest(gaps):.3g}" if wrong else "",
+        forced=forced,
+    )
