@@ -146,7 +146,13 @@ def conv_window(
     line, column = _seen_pixels(top, left, window, frame, BLOCK_ROWS)
     zeros = tl.zeros((BLOCK_ROWS, 1), tl.int32)
     origin = pixel_origin(zeros, line, column, layer.window)
-    a = patches(layer, zeros + image, origin, 0, 0, arguments, PROLOGUE, BLOCK_DEPTH)
+    parts = ()  # In short steps a thread has few rows, whose positions then serve many loads.
+    for depth in tl.static_range(0, layer.WEIGHT_PITCH, BLOCK_DEPTH):
+        parts += (
+            patches(
+                layer, zeros + image, origin, 0, depth, arguments, PROLOGUE, BLOCK_DEPTH, False
+            ),
+        )
     cell = _cell(
         (line - top).to(tl.uint32), (column - left).to(tl.uint32), frame, window.STRIDES[2]
     )
@@ -170,7 +176,10 @@ def conv_window(
     for chunk in range(CHUNKS):
         first = (share * CHUNKS + chunk) * BLOCK_COLUMNS
         columns = first + shuffled_columns(BLOCK_COLUMNS, BLOCK_COLUMNS)
-        total = tl.dot(a, filter_tile(layer, columns, 0, BLOCK_DEPTH), out_dtype=tl.int32)
+        total = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.int32)
+        for depth in tl.static_range(0, layer.WEIGHT_PITCH, BLOCK_DEPTH):
+            weights = filter_tile(layer, columns, depth, BLOCK_DEPTH)
+            total = tl.dot(parts[depth // BLOCK_DEPTH], weights, total, out_dtype=tl.int32)
         columns = first + tl.arange(0, BLOCK_COLUMNS)[None, :]
         total = by_thread(total) + tl.load(layer.bias + columns)
         between = MIDDLE(total, pixels, columns, zeros == 0, arguments, image)

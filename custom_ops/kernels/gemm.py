@@ -29,7 +29,15 @@ def prefetch_filters(layer, first_filter, FILTERS: tl.constexpr):
 
 @triton.jit
 def patches(
-    layer, image, origin, first_filter, start, arguments, PROLOGUE: tl.constexpr, STEP: tl.constexpr
+    layer,
+    image,
+    origin,
+    first_filter,
+    start,
+    arguments,
+    PROLOGUE: tl.constexpr,
+    STEP: tl.constexpr,
+    PIPELINED: tl.constexpr = True,
 ):
     """Return the int8 that the windows at `origin` hold, from `start` on in the reduction."""
     TAPS: tl.constexpr = layer.window.KERNEL[0] * layer.window.KERNEL[1] * layer.window.KERNEL[2]
@@ -59,13 +67,16 @@ def patches(
         if layer.GROUPS > 1:
             x += first_filter // (layer.COLUMNS // layer.GROUPS) * layer.CHANNELS
         pixels = x + (offset * layer.VECTOR + channel)
-        if layer.padding is not None:
+        if layer.padding is not None and PIPELINED:
             line = tl.arange(0, image.shape[0])[:, None] % layer.PADDING_SHAPE[0]
             padding = layer.padding + line * layer.PADDING_SHAPE[1] + local_depth
             pixels = tl.where(inside, pixels, padding)
             inside = tl.full((1, 1), 1, tl.int1)
         live = inside if DEPTH % STEP == 0 else inside & (depth < DEPTH)
-        tile = tl.load(pixels, mask=live, other=0)
+        if layer.padding is not None and not PIPELINED:  # such a load waits in any case
+            tile = tl.load(pixels, mask=live, other=tl.load(layer.padding))
+        else:
+            tile = tl.load(pixels, mask=live, other=0)
     return tile
 
 

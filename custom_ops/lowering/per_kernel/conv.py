@@ -32,6 +32,7 @@ from onnxopt.custom_ops.lowering.schedules import (
 
 _ENOUGH_BLOCKS = 96
 _WIDEST_INTERPRETED = 1024
+_SMALL_TILES = ((16, 32), (32, 32), (16, 16))
 # Microseconds of one multiprocessor for an element of a prologue.
 _IN_VECTORS, _GATHERED = 3.5e-5, 1.1e-4
 
@@ -56,6 +57,11 @@ def prologue_pays(context: Context, op: FusedOp, hint: Hint, tile: Schedule, blo
     elements = -(-blocks // MULTIPROCESSORS) * tile.rows * round_up(layer.depth, tile.depth)
     saved = 0.8 * LAUNCH_US + 3 * at_least_one(prologue.output.length, hint) / BYTES_PER_US
     return elements * (_IN_VECTORS if has_vectors else _GATHERED) < saved
+
+
+def staged_bytes(op: FusedOp) -> int:
+    """Return the bytes that are loaded for an element of a convolution's input."""
+    return sum(x.dtype.itemsize for prologue in op.prologues for x in prologue.reads) or 1
 
 
 def first_of(op: FusedOp) -> FusedOp | None:
@@ -96,8 +102,10 @@ class Conv(LayerRecord):
         reductions = tuple((each.grouping.channels, each.weights.taps) for each in layers)
         loaded = (load.tensor for stage in self.op.stages for load in stage.loads)
         has_residual = any(x in self.op.reads and x.shape == self.op.output.shape for x in loaded)
-        tiles = len(layers) + has_residual
-        return Gemm(layer.pixels(hint), grouping.columns, reductions, grouping.groups, tiles)
+        tiles = len(layers) + (has_residual or bool(self.op.side_outputs))
+        sizes = layer.pixels(hint), grouping.columns, reductions, grouping.groups
+        is_plain = not (self.op.prologues or self.op.side_outputs or self._other)
+        return Gemm(*sizes, tiles, staged_bytes(self.op), is_plain)
 
     def default(self, hint: Hint) -> Schedule | None:
         if not self.layer.suits_tensor_cores:
@@ -178,6 +186,8 @@ class Gemm:
     reductions: tuple[tuple[int, int], ...]  # the channels of a group, and the taps, of each
     groups: int
     tiles: int  # that a block holds in registers: of sums, and of a residual
+    staged_bytes: int = 1  # that pass through shared memory for an element of the input
+    is_plain: bool = True  # it has no prologue, side output or second product to keep registers
 
     @property
     def depth(self) -> int:
@@ -190,17 +200,43 @@ class Gemm:
         if self.depth <= 64:  # bound by stores, so many small blocks hide the epilogue best
             widest = 64 if widest == 128 and self.columns % 64 == 0 else widest
         rows = 64 if self.depth <= 64 and widest >= 64 else 128
-        if self.blocks(rows, widest) >= _ENOUGH_BLOCKS:
-            deep = widest == 128 and self.depth >= 1024
-            return self._schedule(rows, widest, 128 if deep else 64, 3 if widest == 128 else 4)
+        if self.blocks(rows, widest) < _ENOUGH_BLOCKS:
+            return self._for_few_blocks(widest)
+        # Twice the rows load the weights half as often, unless the last round is then too empty.
+        has_room = self.is_plain and self.depth >= 256 and widest >= 64
+        fills = self.blocks(256, widest) >= _ENOUGH_BLOCKS
+        if has_room and fills and self._time(256, widest) < 0.95 * self._time(128, widest):
+            return self._schedule(256, widest, 64, 4)
+        deep = widest == 128 and self.depth >= 1024
+        return self._schedule(rows, widest, 128 if deep else 64, 3 if widest == 128 else 4)
+
+    def _for_few_blocks(self, widest: int) -> Schedule:
+        """Few blocks wait on memory at every turn of the loop, so they take long strides."""
         narrower = [n for n in self._widths() if n <= min(widest, 64)]
         columns = next((n for n in narrower if self.blocks(64, n) >= _ENOUGH_BLOCKS), 16)
-        # Few blocks wait on memory at every turn of the loop, so they take long strides.
-        depth = 256 if columns == 16 else 128 if columns == 32 else 64
-        return self._schedule(16 if self.rows <= 16 else 64, columns, depth, 4)
+        rows = 16 if self.rows <= 16 else 64
+        if self.depth >= 1024:  # each block's share of the loads is then the time
+            tiles = [(rows, columns), *((m, n) for m, n in _SMALL_TILES if n in narrower)]
+            rows, columns = min(tiles, key=lambda tile: self._rounds(*tile) * sum(tile))
+        depth = 256 if min(rows, columns) == 16 or rows == 32 else 128 if columns == 32 else 64
+        return self._schedule(rows, columns, depth, 4)
+
+    def _shared(self, rows: int, columns: int, depth: int, pipelining: int) -> int:
+        """Return the shared memory of a tile with a prologue, whose result takes some too."""
+        return ((rows * self.staged_bytes + columns) * pipelining + rows) * depth
+
+    def _rounds(self, rows: int, columns: int) -> int:
+        return -(-self.blocks(rows, columns) // MULTIPROCESSORS)
+
+    def _time(self, rows: int, columns: int) -> float:
+        """Return a measure of the time: loading a row or a column costs what 72 products do."""
+        return self._rounds(rows, columns) * math.hypot(72 * (rows + columns), rows * columns)
 
     def candidates(self) -> Iterable[Schedule]:
         """Tiles worth measuring."""
+        if self.depth >= 1024 and self.blocks(64, 32) < _ENOUGH_BLOCKS:
+            small = (tile for tile in _SMALL_TILES if tile[1] in self._widths())
+            yield from (self._schedule(*tile, 256, 4) for tile in small)
         tiles = itertools.product((64, 128, 256), self._widths(), (64, 128, 256), (3, 6))
         for rows, columns, depth, pipelining in tiles:
             schedule = self._schedule(rows, columns, depth, pipelining)
@@ -221,9 +257,19 @@ class Gemm:
     def _schedule(self, rows: int, columns: int, depth: int, pipelining: int) -> Schedule:
         while depth > 32 and not all(_suits(depth, *each) for each in self.reductions):
             depth //= 2
+        while (
+            self.staged_bytes > 1 and self._shared(rows, columns, depth, pipelining) > SHARED_BYTES
+        ):
+            if pipelining > 2:
+                pipelining -= 1
+            elif depth > 32:
+                depth //= 2
+            else:
+                break
         turns = max(-(-channels * taps // depth) for channels, taps in self.reductions)
         # With more than this for four warps, the compiler runs out of registers.
         warps = 8 if rows * columns * self.tiles > 16384 else 4
+        warps = 2 if (rows, columns) == (16, 16) and self.rows > 16 else warps
         return Schedule("conv", rows, columns, depth, warps, max(2, min(pipelining, turns)))
 
 

@@ -12,12 +12,13 @@ from onnxopt.custom_ops.lowering.draft import Draft, Function
 from onnxopt.custom_ops.lowering.kernel_record import taller_tiles
 from onnxopt.custom_ops.lowering.layers import Layer, LayerRecord, convolution_of, is_pointwise
 from onnxopt.custom_ops.lowering.per_kernel.conv import Conv, first_of, prologue_pays
-from onnxopt.custom_ops.lowering.schedules import Schedule
+from onnxopt.custom_ops.lowering.schedules import MULTIPROCESSORS, Schedule
 from onnxopt.custom_ops.lowering.weights import fits_int8
 
 _MOST_HIDDEN = 256  # of a small product, whose whole hidden layer is one tile
 _DEEPEST, _WIDEST = 128, 128  # of large ones: the first's reductions, and the second's columns
 _FEW_ROWS = 16
+_MOST_SMALL_BYTES = 200_000  # of the first weights, that one multiprocessor loads
 
 
 def _is_small(op: FusedOp) -> bool:
@@ -66,18 +67,30 @@ class ConvChain(LayerRecord):
         if _is_small(self.op):
             hidden = max(32, power_of_two(first.weights.columns))
             depth = min(256, max(32, power_of_two(first.depth)), 16384 // hidden)
-            height = _FEW_ROWS if rows > 1024 else min(4, power_of_two(rows))
-            return Schedule(self.name, height, 64, depth, 4, 3, (hidden,))
+            # Each column tile computes the hidden layer again, so many rows take wide ones.
+            width = power_of_two(self.layer.grouping.columns)
+            width = min(width, 64 if rows <= 8 else 256, 32768 // hidden)
+            blocks = rows * -(-self.layer.grouping.columns // width)
+            height = min(_FEW_ROWS, power_of_two(-(-blocks // MULTIPROCESSORS)))
+            return Schedule(self.name, height, width, depth, 4, 3, (hidden,))
         columns = power_of_two(self.layer.grouping.columns)
         depth = max(32, *(power_of_two(x.depth) for x in (first, self._other) if x))
-        height = 128 if rows >= 128 * self.enough_blocks else 64
-        warps = 8 if height == 128 else 4
-        return Schedule(self.name, height, columns, depth, warps, 2, (64,))
+        if rows < 128 * self.enough_blocks:
+            return Schedule(self.name, 64, columns, depth, 4, 2, (64,))
+        has_room = columns <= 64 and depth <= 64 and not self._other
+        return Schedule(self.name, 128, columns, depth, 4 if has_room else 8, 2, (64,))
 
     def default(self, hint: Hint) -> Schedule | None:
-        schedule = self._schedule(hint)
-        blocks = -(-self._first.pixels(hint) // schedule.rows)
-        pays = prologue_pays(self.context, self._first_op, hint, schedule, blocks)
+        """A block works through the whole hidden layer, which two launches would share out."""
+        schedule, units = self._schedule(hint), self._first.weights.columns
+        row_tiles = -(-self._first.pixels(hint) // schedule.rows)
+        blocks = row_tiles * -(-self.layer.weights.columns // schedule.columns)
+        if _is_small(self.op):
+            rounds = -(-blocks // MULTIPROCESSORS)
+            pays = rounds * self._first.depth * schedule.window[0] <= _MOST_SMALL_BYTES
+        else:
+            pays = blocks >= units / 6
+        pays &= prologue_pays(self.context, self._first_op, hint, schedule, blocks)
         return schedule if pays else None
 
     def candidates(self, hint: Hint) -> Iterable[Schedule]:

@@ -26,7 +26,7 @@ from onnxopt.custom_ops.lowering.views import padded_extent
 from onnxopt.custom_ops.lowering.weights import fits_int8
 from onnxopt.custom_ops.lowering.windows import Sliding
 
-_DEEPEST = 256  # the whole reduction is one product
+_DEEPEST = 256  # a block holds its patches whole
 _MOST_PATCH_BYTES = 64 * 1024
 _INTERPRETED_SIDE = 112
 
@@ -89,7 +89,8 @@ class ConvWindow(LayerRecord):
         assert isinstance(op.producer, ops.Composite) and window
         self._first_op, self._window = op.producer.first, window
         self._first = Layer.of(context, self._first_op, as_image=True)
-        self._depth = max(32, power_of_two(self._first.depth))
+        self._depth = round_up(self._first.depth, 32)
+        self._step = 64 if self._depth % 64 == 0 and self._first.weights.taps == 1 else 32
         self._is_pool = isinstance(op.last_producer, ops.Pool)
 
     @classmethod
@@ -144,7 +145,7 @@ class ConvWindow(LayerRecord):
                     even = -(-width // -(-width // widest))
                     for chunks in _shares(-(-channels // columns)):
                         window = strip * strips, even, strip, chunks
-                        yield Schedule(self.name, rows, columns, self._depth, warps, 2, window)
+                        yield Schedule(self.name, rows, columns, self._step, warps, 2, window)
 
     def _blocks(self, schedule: Schedule) -> Dim:
         (height, width, _, chunks), shape = schedule.window, self.op.output.shape
