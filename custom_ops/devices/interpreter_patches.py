@@ -94,7 +94,13 @@ def _fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
 
 
 def _dot(builder: Any, a: Any, b: Any, total: Any, *precision: Any) -> Any:
-    """Multiply int8 tiles with BLAS, in a float type that holds every sum exactly."""
+    """Multiply tiles with BLAS. For int8 that takes a float type that holds every sum exactly."""
+    if total.data.dtype.kind == "f":
+        left, right = a.data, b.data
+        if left.dtype == np.float32 and precision[0].name == "TF32":  # Triton's default
+            left, right = ((x.view(np.int32) >> 13 << 13).view(np.float32) for x in (left, right))
+        sums = left.astype(np.float64) @ right.astype(np.float64)
+        return Handle(sums.astype(np.float32) + total.data, tl.float32)
     exact = np.float32 if a.data.shape[-1] <= 1024 else np.float64
     product = a.data.astype(exact) @ b.data.astype(exact)
     return Handle(product.astype(np.int32) + total.data, tl.int32)

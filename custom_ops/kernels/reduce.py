@@ -17,6 +17,7 @@ def reduce(
     EPILOGUE: tl.constexpr,
     DEPENDENT: tl.constexpr,
     SHIFT: tl.constexpr,  # what a stored byte lacks of its value
+    SQUARES: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
     BLOCK_DEPTH: tl.constexpr,
@@ -33,7 +34,8 @@ def reduce(
     for start in tl.range(0, length, BLOCK_DEPTH, loop_unroll_factor=4):
         depth = start + tl.arange(0, BLOCK_DEPTH)[None, :, None]
         terms = tl.load(x + depth.to(tl.int64) * strides[1], present & (depth < length), other=0)
-        partial += terms.to(partial.dtype)
+        terms = terms.to(partial.dtype)
+        partial += terms * terms if SQUARES else terms
     total = tl.sum(partial, axis=1)
     if BYTES:
         total += length * SHIFT

@@ -1,4 +1,4 @@
-"""Softmax along the columns, in three passes: the maximum, the sum and the quotients."""
+"""Softmax, or its logarithm, along the columns. Three passes: the maximum, the sum, the results."""
 
 import triton
 import triton.language as tl
@@ -28,6 +28,7 @@ def softmax(
     arguments,
     EPILOGUE: tl.constexpr,
     DEPENDENT: tl.constexpr,
+    LOGARITHM: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
 ):
@@ -58,5 +59,10 @@ def softmax(
     for start in range(0, column_count, BLOCK_COLUMNS):
         columns = start + local_columns
         pointers = x + columns.to(tl.int64) * strides[1]
-        terms = _terms(pointers, columns < column_count, largest, exponentials)
-        store(EPILOGUE(divide(terms * gain, total), rows, columns, rows < row_count, arguments))
+        if LOGARITHM:
+            values = tl.load(pointers, mask=columns < column_count, other=0).to(tl.float32)
+            result = values - largest - tl.log(total)
+        else:
+            terms = _terms(pointers, columns < column_count, largest, exponentials)
+            result = divide(terms * gain, total)
+        store(EPILOGUE(result, rows, columns, rows < row_count, arguments))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from onnxopt.custom_ops.ir import ops
+from onnxopt.custom_ops.ir.float_ops import FloatConvolution
 from onnxopt.custom_ops.ir.ops import FusedOp
 from onnxopt.custom_ops.ir.sizes import Dim, product
 from onnxopt.custom_ops.ir.tensor import DTYPES, FLOAT64
@@ -13,8 +14,10 @@ from onnxopt.custom_ops.lowering.per_kernel.conv_window import ConvWindow
 from onnxopt.custom_ops.lowering.per_kernel.depthwise import Depthwise
 from onnxopt.custom_ops.lowering.per_kernel.direct import Direct
 from onnxopt.custom_ops.lowering.per_kernel.elementwise import Elementwise
+from onnxopt.custom_ops.lowering.per_kernel.float_conv import FloatConv, FloatDirect
+from onnxopt.custom_ops.lowering.per_kernel.norm import Norm
 from onnxopt.custom_ops.lowering.per_kernel.pool import Pool
-from onnxopt.custom_ops.lowering.per_kernel.reduce import Reduce
+from onnxopt.custom_ops.lowering.per_kernel.reduce import Extreme, Reduce
 from onnxopt.custom_ops.lowering.per_kernel.softmax import Softmax
 
 KERNELS: tuple[type[KernelRecord], ...] = (
@@ -23,8 +26,12 @@ KERNELS: tuple[type[KernelRecord], ...] = (
     Depthwise,
     Conv,
     Direct,
+    FloatConv,
+    FloatDirect,
+    Norm,
     Pool,
     Reduce,
+    Extreme,
     Softmax,
     Elementwise,
 )
@@ -47,7 +54,7 @@ def refusal(op: FusedOp) -> str | None:
         # A float64 can be loaded, in order to be cast.
         if tensor.dtype not in DTYPES and (tensor.dtype != FLOAT64 or tensor is op.output):
             return f"no kernel handles {tensor.dtype} tensors"
-    if isinstance(op.producer, ops.Convolution | ops.Pool):
+    if isinstance(op.producer, ops.Convolution | FloatConvolution | ops.Pool):
         if len(op.producer.window.kernel) > 3:
             return "no kernel handles more than three spatial axes"
         image = product(op.inputs[0].shape[1:])

@@ -1,7 +1,8 @@
 """The results that a maximum may have where the stock runtime is not consistent with itself.
 
 It keeps or drops a NaN by its place in a vector. For a window with nothing above minus infinity,
-some of its kernels give that and others the lowest finite number.
+some of its kernels give that and others the lowest finite number. An ArgMax over a whole tensor
+may give the place of a NaN.
 """
 
 from __future__ import annotations
@@ -16,7 +17,9 @@ from onnxopt.validation.tracing import Array
 
 CLAUSE = "a NaN or an infinity kept or skipped in a maximum"
 
-_SIGNS = {"GlobalMaxPool": 1, "MaxPool": 1, "ReduceMax": 1, "ReduceMin": -1}
+_SIGNS = {
+    "GlobalMaxPool": 1, "MaxPool": 1, "ReduceMax": 1, "ReduceMin": -1, "ArgMax": 1, "ArgMin": -1,
+}  # fmt: skip
 
 
 def note(output: str) -> str:
@@ -31,7 +34,7 @@ def unsettled(replay: Replay) -> list[onnx.NodeProto]:
     """Return the maxima and minima that read such a value."""
     nodes = []
     for node in replay.nodes:
-        if node.op_type in _SIGNS and replay.values[node.output[0]].dtype.kind == "f":
+        if node.op_type in _SIGNS and np.asarray(replay.operands(node)[0]).dtype.kind == "f":
             x = _SIGNS[node.op_type] * np.asarray(replay.operands(node)[0])
             if not (x > -np.inf).all():
                 nodes.append(node)
@@ -60,4 +63,11 @@ def other_results(replay: Replay, node: onnx.NodeProto) -> Iterator[Change]:
 
         return change
 
-    yield from (keeping, skipping(finite=True), skipping(finite=False))
+    def skipping_for_index(operands: Operands, result: Array) -> Array:
+        x = np.asarray(operands[0])
+        return replay.first_result(node, [np.where(np.isnan(x), x.dtype.type(-sign * np.inf), x)])
+
+    if node.op_type.startswith("Arg"):
+        yield skipping_for_index
+    else:
+        yield from (keeping, skipping(finite=True), skipping(finite=False))

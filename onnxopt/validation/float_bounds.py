@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import onnx
 
+from onnxopt.validation import norm_bounds
 from onnxopt.validation.agreement import largest
 from onnxopt.validation.replay import Replay
 from onnxopt.validation.tracing import MOVEMENT, Array, attribute, producer, source
@@ -16,6 +17,7 @@ RunNode = Callable[[onnx.NodeProto, Sequence[Array | None]], Array]
 
 TRANSCENDENTAL_BOUND = "2^-20 of each transcendental's magnitude"
 SUM_BOUND = "(4 + 4 sqrt(n)) 2^-24 of the summed magnitudes of n terms"
+PRODUCT_BOUND = "2^-19 of them for products on tensor cores"
 HALF_SUM_BOUND = "2^-10 of them for float16 terms"
 
 # Float operators whose result leaves an implementation no choice.
@@ -32,10 +34,16 @@ _PLAIN = frozenset({
 # These multiply their input by a transcendental, whose error grows by the same factor.
 _GATED = frozenset({"BiasGelu", "FastGelu", "Gelu", "Mish", "QuickGelu", "Swish"})
 _PRODUCTS = frozenset({"Conv", "ConvTranspose", "FusedMatMul", "Gemm", "MatMul"})
-_REDUCTIONS = frozenset({"AveragePool", "GlobalAveragePool", "ReduceMean", "ReduceSum", "Resize"})
+_REDUCTIONS = frozenset({
+    "AveragePool", "GlobalAveragePool", "ReduceL2", "ReduceMean", "ReduceSum", "Resize",
+})  # fmt: skip
+_SOFTMAXES = frozenset({"LogSoftmax", "Softmax"})
+# A product of two float32 is three on tensor cores, which lose its last bits and truncate sums.
+_SPLIT_PRODUCT = 2.0**-19
 
-TRANSCENDENTALS = _PLAIN | _GATED | {"Exp", "Softmax"}
-SUMS = _PRODUCTS | _REDUCTIONS | {"BatchNormalization", "MatMulNBits", "Softmax"}
+TRANSCENDENTALS = _PLAIN | _GATED | _SOFTMAXES | {"Exp"}
+PRODUCTS = _PRODUCTS | {"MatMulNBits"}
+SUMS = PRODUCTS | _REDUCTIONS | _SOFTMAXES | norm_bounds.NORMS | {"BatchNormalization"}
 
 
 def slack(
@@ -55,6 +63,11 @@ def slack(
     relative = (4 + 4 * math.sqrt(_terms(node, operands, y))) * 2.0**-24 + half * 2.0**-10
     if node.op_type == "Softmax":
         return np.asarray((relative + _TRANSCENDENTAL) * size + 2.0**-24)
+    if node.op_type == "LogSoftmax":  # the sum's relative error is the logarithm's absolute one
+        return np.asarray(relative + _TRANSCENDENTAL * np.maximum(size, 1))
+    if node.op_type in norm_bounds.NORMS:
+        return norm_bounds.slack(node, operands, y, relative)
+    relative += _SPLIT_PRODUCT * (node.op_type in PRODUCTS)
     return np.asarray(relative * _summed_magnitudes(node, operands, run).astype(np.float64))
 
 
@@ -87,6 +100,8 @@ def _dequantized(replay: Replay, name: str) -> list[Array] | None:
 def _terms(node: onnx.NodeProto, operands: Sequence[Array | None], y: Array) -> float:
     shapes: list[tuple[int, ...]] = [np.shape(x) for x in operands if x is not None]
     x, *others = shapes
+    if node.op_type in norm_bounds.NORMS:
+        return math.prod(x[norm_bounds.first_axis(node) :])
     match node.op_type:
         case "Conv":
             return math.prod(others[0][1:])
@@ -96,7 +111,7 @@ def _terms(node: onnx.NodeProto, operands: Sequence[Array | None], y: Array) -> 
             return x[-2 if attribute(node, "transA") else -1]
         case "AveragePool":
             return float(math.prod(attribute(node, "kernel_shape")))
-        case "Softmax":  # before opset 13 it sums over every axis from `axis` on
+        case "Softmax" | "LogSoftmax":  # before opset 13 it sums over every axis from `axis` on
             return math.prod(x[attribute(node, "axis", min(1, len(x) - 1)) :])
         case "Resize" | "BatchNormalization":
             return 4
@@ -113,6 +128,9 @@ def _summed_magnitudes(
         rows = run(node, [np.eye(depth + 1, depth, dtype=x.dtype), *operands[1:]])
         weights, bias = rows[:-1] - rows[-1], rows[-1]
         return np.asarray(np.abs(x) @ np.abs(weights) + np.abs(bias))
+    if node.op_type == "Resize" and attribute(node, "mode") == b"cubic":
+        # Some of its weights are negative. Their magnitudes sum to less than 2.
+        return np.asarray(2 * np.abs(np.asarray(operands[0])).max((-2, -1), keepdims=True))
     positive = onnx.NodeProto()
     positive.CopyFrom(node)
     for factor in positive.attribute:

@@ -12,6 +12,7 @@ from onnxopt.custom_ops.ir.plan import Placement, Plan, Step
 from onnxopt.errors import OnnxOptError, UnavailableError
 from onnxopt.models.graph_index import label
 from onnxopt.models.regions import PackagedRegion
+from onnxopt.validation import ranges
 from onnxopt.validation.agreement import is_identical
 from onnxopt.validation.reference import Original
 from onnxopt.validation.report import KernelResult
@@ -75,6 +76,7 @@ class StepChecker:
         that they all share one reference.
         """
         inputs, untouched = self.region_inputs(region), True
+        drift = 0.0  # the furthest that one of our floats has been from the reference's
         with contextlib.ExitStack() as stack:
             with _failing(region, "before its first step"):
                 plans = [coverage.plan, *coverage.forced_plans([x.shape for x in inputs])]
@@ -88,9 +90,15 @@ class StepChecker:
                     forced = run is not runs[0]
                     with _failing(region, place, forced=forced):
                         run.step(run.plan.steps[number])
-                        findings.append(judge.check(run, stored, forced=forced))
+                        if ranges.finds_a_range(step):
+                            (x,) = self.stock_values(step.inputs)
+                            subject = run, label(region.node), step
+                            findings.append([ranges.check_range(*subject, x, drift, forced=forced)])
+                        else:
+                            findings.append(judge.check(run, stored, forced=forced))
                     coverage.record(run, run.plan.steps[number])
                 self._values.update(judge.expected)
+                drift = max(drift, ranges.drift(findings, judge.expected))
                 if any(result.different for result in findings[0]):
                     untouched = self.all_identical = False
                 for results in zip(*findings, strict=True):

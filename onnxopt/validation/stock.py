@@ -56,7 +56,7 @@ FLOAT_ACTIVATIONS = Settings(config=(("session.qdq_matmulnbits_accuracy_level", 
 KEEP_FLOAT_WEIGHTS = Settings(disabled_optimizers=("WeightBiasQuantization",))
 KEEP_FLOAT_OPERATORS = Settings(disabled_optimizers=(
     "ConvActivationFusion", "GemmActivationFusion", "ConvAddFusion", "ConvMulFusion",
-    "ConvBNFusion", "DivMulFusion", "GemmSumFusion", "MatMulScaleFusion",
+    "ConvBNFusion", "DivMulFusion", "GemmSumFusion", "MatMulScaleFusion", "SkipLayerNormFusion",
 ))  # fmt: skip
 
 

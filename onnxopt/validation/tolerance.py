@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
-from onnxopt.validation import extremes, float_bounds
+from onnxopt.validation import extremes, float_bounds, norm_bounds
 from onnxopt.validation.agreement import differs, distance, largest
 from onnxopt.validation.reference import Reference
 from onnxopt.validation.replay import Change, Operands, Replay, shifted
@@ -120,6 +120,10 @@ class Tolerance:
             clauses.append(float_bounds.TRANSCENDENTAL_BOUND)
         if operators & float_bounds.SUMS:
             clauses.append(float_bounds.SUM_BOUND)
+            if operators & float_bounds.PRODUCTS:
+                clauses.append(float_bounds.PRODUCT_BOUND)
+            if operators & norm_bounds.NORMS:
+                clauses.append(norm_bounds.CLAUSE)
             if self._half:
                 clauses.append(float_bounds.HALF_SUM_BOUND)
         if self._unsettled:

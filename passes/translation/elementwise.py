@@ -246,6 +246,8 @@ def _cast(site: Site) -> Tensor:
 
 TRANSLATORS: dict[str, Translator] = {
     **{name: _function(f, FLOATS) for name, f in FLOAT_FUNCTIONS.items()},
+    # An integer product's bias is added to its int32 sums.
+    **{name: _function(FLOAT_FUNCTIONS[name], (*FLOATS, INT32)) for name in ("Add", "Sub", "Mul")},
     **{name: _function(f, _NUMBERS) for name, f in _ORDER_FUNCTIONS.items()},
     **{name: _function(f, _NUMBERS, BOOL) for name, f in _COMPARISONS.items()},
     **{name: _function(f, (BOOL,)) for name, f in _LOGIC.items()},

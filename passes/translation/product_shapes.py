@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from onnxopt.custom_ops.ir import ops
-from onnxopt.custom_ops.ir.sizes import Dim, Shape, maximum, product
+from onnxopt.custom_ops.ir.sizes import Dim, Shape, distance, maximum, minimum, product
 from onnxopt.custom_ops.ir.tensor import Array, DType, Tensor
 from onnxopt.passes.refusal import Refusal
 from onnxopt.passes.translation.site import Site
@@ -110,3 +110,19 @@ def matrix_operand(site: Site, x: Tensor, weights: Array) -> tuple[Tensor, int]:
         x = site.transpose(x, [1, 0])
     output_axis = 0 if site.attribute("transB", 0) else 1
     return with_channels(site, x, x.rank - 1, weights.shape[1 - output_axis]), output_axis
+
+
+def along_channels(site: Site, vector: Tensor, rank: int) -> Tensor:
+    """Return a vector in the shape that broadcasts it along axis 1 of a tensor of this rank."""
+    ones = (1,) * (rank - 2)
+    if vector.data is None:
+        return site.reshape(vector, (*vector.shape, *ones))
+    return Tensor.of(vector.data.reshape(-1, *ones))
+
+
+def require_broadcast_to(site: Site, x: Tensor, shape: Shape, what: str) -> None:
+    """Hold that `x` broadcasts to `shape`, which it leaves as it is."""
+    message = f"its {what} does not broadcast to its output"
+    site.require_that(x.rank <= len(shape), message)
+    for extent, wanted in zip(x.shape[::-1], shape[::-1], strict=False):
+        site.require(-minimum(distance(extent, wanted), distance(extent, 1)), message)

@@ -1,8 +1,7 @@
-"""Pools, means, sums and softmax, of floats or, within a group, of bytes."""
+"""Pools, means, sums, extremes and softmax, of floats or, within a group, of bytes."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -12,7 +11,6 @@ from onnxopt.custom_ops.ir import ops
 from onnxopt.custom_ops.ir.expressions import (
     Coordinate,
     Expr,
-    Load,
     Result,
     apply,
     as_expr,
@@ -20,12 +18,14 @@ from onnxopt.custom_ops.ir.expressions import (
     round_to_byte,
     where,
 )
+from onnxopt.custom_ops.ir.float_ops import Extreme, LogSoftmax, SumOfSquares
 from onnxopt.custom_ops.ir.sizes import Dim, distance, maximum, product
-from onnxopt.custom_ops.ir.tensor import BYTES, FLOAT32, FLOATS, DType, Tensor
+from onnxopt.custom_ops.ir.tensor import BYTES, FLOAT32, FLOATS, INT64, DType, Tensor
 from onnxopt.passes.normalizing.normal_form import Group
 from onnxopt.passes.refusal import Refusal
 from onnxopt.passes.translation.quantized import byte_type, require_int32
 from onnxopt.passes.translation.run_time import choose, is_equal
+from onnxopt.passes.translation.sampling import require_content
 from onnxopt.passes.translation.site import Site, Translator, checked_axis
 from onnxopt.passes.translation.windows import auto_pad, per_axis, read_window
 from onnxopt.passes.working_graph import OURS, is_op
@@ -65,47 +65,58 @@ def _sum_over(site: Site, x: Tensor, axes: Sequence[int], *, mean: bool = True) 
         value = _requantized(site.group, total, divisor)
     elif mean:
         value = value / apply("to_float", divisor)
-    shape = [1 if axis in axes else extent for axis, extent in enumerate(x.shape)]
-    dtype = _output_type(site, x)
+    shape, dtype = _reduced(x, axes), _output_type(site, x)
     exact = site.node.op_type == "GlobalAveragePool" and dtype == x.dtype in BYTES
     return site.emit(
         value, dtype, shape, ops.Sum(tuple(axes)), [x], exact=exact and site.is_as_written
     )
 
 
-def _maximum_over(site: Site, x: Tensor, axes: Sequence[int]) -> Tensor:
-    """A max pool whose window is these axes, with the others as its batch and its channels."""
-    kernel = [extent for axis in axes if isinstance(extent := x.shape[axis], int)]
-    if len(kernel) < len(axes):
-        raise Refusal("the size of the axes that it reduces is not fixed")
-    kept = [axis for axis in range(x.rank) if axis not in axes]
-    outer = [x.shape[axis] for axis in kept]
-    if len(kept) > 1 and not isinstance(outer[-1], int):
-        outer.append(1)
-    shape = (product(outer[:-1]), product(outer[-1:]))
-    rows = site.reshape(site.transpose(x, [*kept, *axes]), (*shape, length := math.prod(kernel)))
-    pool = ops.Pool("max", ops.Window((length,), (1,), (1,), (0,), (0,)))
-    value: Expr = Result()
-    if site.node.op_type == "ReduceMax" and x.dtype in FLOATS:
-        first = Load(rows, (0, 1, as_expr(0)))  # ORT starts from it, and nothing exceeds a NaN
-        value = where(apply("equal", first, first), value, first)
-    y = site.emit(value, x.dtype, (*shape, 1), pool, [rows])
-    return site.reshape(y, [1 if axis in axes else n for axis, n in enumerate(x.shape)])
+def _extreme_over(site: Site, x: Tensor, extreme: Extreme) -> Tensor:
+    shape = _reduced(x, extreme.axes)
+    # The maximum of no floats is minus infinity, which no byte stands for.
+    if extreme.index or x.dtype in BYTES:
+        require_content(site, x, shape)
+    if extreme.index:
+        return site.emit(apply("to_long", Result()), INT64, shape, extreme, [x], exact=True)
+    return site.emit(Result(), x.dtype, shape, extreme, [x])
 
 
-def _reduce(site: Site) -> Tensor:
-    is_maximum = site.node.op_type == "ReduceMax"
-    x = site.input(0, BYTES + FLOATS) if is_maximum else _input(site)
-    axes = sorted({checked_axis(axis, x.rank) for axis in site.integers(1, "axes") or ()})
-    if not axes and not site.attribute("noop_with_empty_axes", 0):
-        axes = list(range(x.rank))
-    if any(x.shape[axis] == 0 for axis in axes):
-        raise Refusal("it reduces an empty axis")
-    mean = site.node.op_type == "ReduceMean"
-    y = _maximum_over(site, x, axes) if is_maximum else _sum_over(site, x, axes, mean=mean)
+def _reduced(x: Tensor, axes: Sequence[int]) -> list[Dim]:
+    return [1 if axis in axes else extent for axis, extent in enumerate(x.shape)]
+
+
+def _keeping_dims(site: Site, y: Tensor, axes: Sequence[int]) -> Tensor:
     if site.attribute("keepdims", 1):
         return y
     return site.reshape(y, [extent for axis, extent in enumerate(y.shape) if axis not in axes])
+
+
+def _reduce(site: Site) -> Tensor:
+    op_type = site.node.op_type
+    is_extreme = op_type in ("ReduceMax", "ReduceMin")
+    x = site.input(0, BYTES + FLOATS) if is_extreme else _input(site)
+    axes = tuple(sorted({checked_axis(axis, x.rank) for axis in site.integers(1, "axes") or ()}))
+    if not axes and not site.attribute("noop_with_empty_axes", 0):
+        axes = tuple(range(x.rank))
+    if any(x.shape[axis] == 0 for axis in axes):
+        raise Refusal("it reduces an empty axis")
+    if is_extreme:
+        y = _extreme_over(site, x, Extreme(axes, smallest=op_type == "ReduceMin"))
+    elif op_type == "ReduceL2":
+        y = site.emit(apply("sqrt", Result()), x.dtype, _reduced(x, axes), SumOfSquares(axes), [x])
+    else:
+        y = _sum_over(site, x, axes, mean=op_type == "ReduceMean")
+    return _keeping_dims(site, y, axes)
+
+
+def _index_of_extreme(site: Site) -> Tensor:
+    x = site.input(0, BYTES + FLOATS)
+    axes = (checked_axis(site.attribute("axis", 0), x.rank),)
+    extreme = Extreme(axes, smallest=site.node.op_type == "ArgMin", index="first")
+    if site.attribute("select_last_index", 0):
+        extreme = replace(extreme, index="last")
+    return _keeping_dims(site, _extreme_over(site, x, extreme), axes)
 
 
 def _global_average_pool(site: Site) -> Tensor:
@@ -148,7 +159,7 @@ def _may_miss_the_image(window: ops.Window) -> bool:
 def _global_max_pool(site: Site) -> Tensor:
     x = site.input(0, BYTES + FLOATS)
     site.require_that(x.rank >= 3 and 0 not in x.shape[2:], "its input has no pixels")
-    return _maximum_over(site, x, range(2, x.rank))
+    return _extreme_over(site, x, Extreme(tuple(range(2, x.rank)), keeps_first_nan=False))
 
 
 def _taps_inside(x: Tensor, window: ops.Window, *, with_pads: bool) -> Expr:
@@ -227,7 +238,7 @@ def _softmax(site: Site) -> Tensor:
     axis = checked_axis(site.attribute("axis", default), x.rank)
     if flattens and axis < x.rank - 1:
         x = site.reshape(x, (*x.shape[:axis], product(x.shape[axis:])))
-    softmax: ops.Softmax = ops.Softmax(axis)
+    softmax = LogSoftmax(axis) if site.node.op_type == "LogSoftmax" else ops.Softmax(axis)
     value: Expr = Result()
     if site.group:
         _require_sure_fusion(site)
@@ -248,4 +259,9 @@ TRANSLATORS = {
     "MaxPool": _max_pool,
     "GlobalMaxPool": _global_max_pool,
     "ReduceMax": _reduce,
+    "ReduceMin": _reduce,
+    "ReduceL2": _reduce,
+    "ArgMax": _index_of_extreme,
+    "ArgMin": _index_of_extreme,
+    "LogSoftmax": _softmax,
 }

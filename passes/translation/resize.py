@@ -1,4 +1,4 @@
-"""Resize and Upsample, nearest and linear, with each branch that ORT's kernel takes."""
+"""Resize and Upsample, nearest, linear and cubic, with each branch that ORT's kernel takes."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ from onnxopt.custom_ops.ir.expressions import (
 from onnxopt.custom_ops.ir.sizes import Dim, product
 from onnxopt.custom_ops.ir.tensor import BYTES, FLOATS, Tensor
 from onnxopt.passes.refusal import Refusal
+from onnxopt.passes.translation.cubic import bicubic
 from onnxopt.passes.translation.elementwise import rounded
 from onnxopt.passes.translation.run_time import choose, is_equal
 from onnxopt.passes.translation.sampling import require_content, sample
@@ -112,7 +113,7 @@ def _modes(site: Site) -> tuple[str, str, str]:
     )
     rounding = site.attribute("nearest_mode", "opset 10" if is_old else "round_prefer_floor")
     for choice, known in (
-        (mode, ("nearest", "linear")),
+        (mode, ("nearest", "linear", "cubic")),
         (transform, _COORDINATES),
         (rounding, _ROUNDINGS),
     ):
@@ -154,10 +155,14 @@ def _resize(site: Site) -> Tensor:
             for axis, place in places.items()
         }
         return site.emit(_number(site, sample(x, nearest)), dtype, shape)
-    if dtype in BYTES:
+    if mode == "cubic":
+        site.require_that(dtype in FLOATS, "it interpolates bytes cubically")
+        blend = bicubic(site, x, places, functools.partial(_number, site))
+    elif dtype in BYTES:
         return site.emit(_blend_bytes(site, x, changes, places), dtype, shape)
-    corners = _corners(x, _image_axes(range(x.rank), places), places, _float_weights)
-    blend = _total(weight * _number(site, value) for weight, value in corners)
+    else:
+        corners = _corners(x, _image_axes(range(x.rank), places), places, _float_weights)
+        blend = _total(weight * _number(site, value) for weight, value in corners)
     if not site.group:  # a weight of zero does not hide a neighbour that is infinite
         blend = choose(is_copy, sample(x, {axis: Coordinate(axis) for axis in changes}), blend)
     return site.emit(blend, dtype, shape)

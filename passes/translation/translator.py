@@ -14,7 +14,9 @@ from onnxopt.passes.refusal import Refusal, SavedByOptimizer, reading_a_node
 from onnxopt.passes.translation import (
     dynamic,
     elementwise,
+    float_products,
     movement,
+    norms,
     products,
     quantized,
     reductions,
@@ -34,7 +36,9 @@ _MICROSOFT_ACTIVATIONS = ("Gelu", "QuickGelu")
 _PLAIN = {
     **dynamic.TRANSLATORS,
     **elementwise.TRANSLATORS,
+    **float_products.TRANSLATORS,
     **movement.TRANSLATORS,
+    **norms.TRANSLATORS,
     **reductions.TRANSLATORS,
     **sampling.TRANSLATORS,
     **resize.TRANSLATORS,
@@ -48,6 +52,7 @@ TRANSLATORS: dict[str, dict[str, Translator]] = {
     OURS: {
         **quantized.GROUP_TRANSLATORS,
         **products.GROUP_TRANSLATORS,
+        **norms.GROUP_TRANSLATORS,
         **reductions.GROUP_TRANSLATORS,
         **resize.TRANSLATORS,
     },
@@ -69,6 +74,7 @@ def translate(graph: WorkingGraph, can_run: CanRun) -> Translation:
     """Translate the graph."""
     values = Values(graph)
     translation = Translation(values)
+    is_float_model = not float_products.has_quantized_product(graph)
     for node in graph.graph:
         if graph.is_constant(node.outputs[0]):
             if (earlier := node.meta.get("refusal")) and earlier.malformed:
@@ -80,6 +86,8 @@ def translate(graph: WorkingGraph, can_run: CanRun) -> Translation:
                 if followed := follow_sizes(site):
                     _define_sizes(site, followed)
                     continue
+                if is_float_model and is_op(node, "", *float_products.TRANSLATORS):
+                    raise node.meta.get("refusal") or node.meta["no group"]
                 results = _translate(site, can_run)
         except Refusal as refusal:
             for value in node.outputs:
@@ -126,10 +134,7 @@ def _unknown(node: ir.Node) -> Refusal:
     if node.domain in _OPTIMIZERS_DOMAINS or is_op(node, "com.microsoft", *_OPTIMIZERS_OPERATORS):
         return SavedByOptimizer()
     name = f"{node.domain}.{node.op_type}".lstrip(".")
-    return Refusal(
-        f"onnxopt has no kernel for {name}",
-        advice=f"Replace {name}, or move it to the start or the end of the model.",
-    )
+    return Refusal(f"onnxopt has no kernel for {name}")
 
 
 def _label(graph: WorkingGraph, node: ir.Node) -> str:

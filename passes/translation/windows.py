@@ -17,6 +17,8 @@ from onnxopt.custom_ops.ir.sizes import (
 from onnxopt.passes.refusal import Refusal
 from onnxopt.passes.translation.site import Site
 
+_CONVOLUTIONS = ("Conv", "ConvInteger")
+
 
 def per_axis(site: Site, name: str, count: int, least: int) -> tuple[int, ...]:
     """Return an attribute that has `count` values, each `least` (its default) or more."""
@@ -58,7 +60,7 @@ def read_window(site: Site, kernel: Sequence[int], size: Shape) -> tuple[Window,
             before, after = split_padding(total if span >= stride else maximum(total, 0), mode)
             if stride - span > 1:
                 before -= _skipped_pixels(site, -total)
-        elif site.node.op_type == "Conv":
+        elif site.node.op_type in _CONVOLUTIONS:
             room = extent + before + after - span
             site.require(room, "its input is smaller than its kernel")
             count = room // stride + 1
@@ -71,7 +73,7 @@ def read_window(site: Site, kernel: Sequence[int], size: Shape) -> tuple[Window,
 
 def _skipped_pixels(site: Site, left_over: Dim) -> Dim:
     """Where strides leave pixels over, ORT skips about half of them at the start."""
-    kept = (1 if site.node.op_type == "Conv" else 0) + (1 if auto_pad(site) == "SAME_LOWER" else 0)
+    kept = int(site.node.op_type in _CONVOLUTIONS) + int(auto_pad(site) == "SAME_LOWER")
     return maximum(left_over - kept, 0) // 2
 
 

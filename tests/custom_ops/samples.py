@@ -31,6 +31,16 @@ def squeeze_excite(b, x, channels, hidden, pool=mean):
     return b.QLinearMul(x, *QUANTIZATION, gate, 1 / 255, U8(0), *QUANTIZATION)
 
 
+def after_a_layer(b, x, channels):
+    """Floats from a quantized product, without which a float product would stay behind."""
+    return b.dq(b.qlinear_conv(x, channels, channels))
+
+
+def filters(b, *shape, dtype=np.float32):
+    """Float weights that keep activations about the same size."""
+    return np.asarray(b.rng.normal(0, np.prod(shape[1:]) ** -0.5, shape), dtype)
+
+
 def _sample(shape, make, dtype=U8):
     def build():
         b = GraphBuilder()
@@ -49,6 +59,15 @@ SAMPLES = {
     "depthwise": _sample((2, 24, 9, 9), lambda b, x: depthwise(b, x, 24)),
     "conv": _sample((2, 32, 9, 9), lambda b, x: b.qlinear_conv(x, 32, 48, (3, 3), pads=[1] * 4)),
     "direct": _sample((1, 70, 3, 4, 4), lambda b, x: b.qlinear_conv(x, 70, 70, (2,) * 3, group=70)),
+    "float_conv": _sample(
+        (2, 16, 9, 9), lambda b, x: b.Conv(after_a_layer(b, x, 16), filters(b, 24, 16, 3, 3))
+    ),
+    "float_direct": _sample(
+        (2, 16, 9, 9),
+        lambda b, x: b.Conv(after_a_layer(b, x, 16), filters(b, 16, 1, 3, 3), group=16),
+    ),
+    "norm": _sample((2, 5, 48), lambda b, x: b.LayerNormalization(b.dq(x), filters(b, 48))),
+    "extreme": _sample((2, 21, 5, 5), lambda b, x: b.ArgMax(x, axis=1)),
     "pool": _sample((2, 16, 9, 9), lambda b, x: b.MaxPool(x, kernel_shape=[3, 3])),
     "reduce": _sample((2, 40, 7, 7), mean),
     "softmax": _sample((3, 50), lambda b, x: b.Softmax(x), np.float32),

@@ -9,8 +9,13 @@ from onnxopt.custom_ops.lowering.registry import refusal
 from onnxopt.passes import constants, stock_layouts
 from onnxopt.passes.normalizing import integer_groups, normal_form, spell_as_qdq, weights
 from onnxopt.passes.translation import (
+    cubic,
+    dynamic,
     elementwise,
+    float_products,
     movement,
+    norms,
+    product_shapes,
     products,
     quantized,
     reductions,
@@ -47,14 +52,40 @@ SECTIONS = [
         "The input is quantized, and the weights are quantized constants of up to 8 bits. The "
         "bias may be int32 or float, and the output quantized or float.",
         products.GROUP_TRANSLATORS,
-        [integer_groups._Product, weights, products],
+        [integer_groups._Product, weights, products, product_shapes],
+    ),
+    (
+        "Dynamic quantization and integer products",
+        "The range, the scale and the zero point stay on the GPU, and a layer takes two launches. "
+        "The weights are uint8 or int8 constants, with a zero point for the tensor or for each "
+        "output channel. The input's zero point is a constant or a tensor. DynamicQuantizeMatMul "
+        "and MatMulIntegerToFloat are in `com.microsoft`.",
+        [*dynamic.TRANSLATORS, *dynamic.MICROSOFT_TRANSLATORS],
+        [dynamic],
+    ),
+    (
+        "Float convolutions and matrix products",
+        "In a model that also has a quantized product, those whose input or weights are not "
+        "quantized run in float32 or float16. So does a ConvTranspose with a scale for each input "
+        "channel. The weights are constants, which may stand behind a DequantizeLinear.",
+        float_products.TRANSLATORS,
+        [float_products, product_shapes],
+    ),
+    (
+        "Norms",
+        "One launch takes the norm, the dequantization or the add before it, and the activation "
+        "and quantization after it. So it is with a layer or RMS norm that is spelled out with "
+        "ReduceMean and Sqrt, and a group norm that is an InstanceNormalization between reshapes.",
+        norms.TRANSLATORS,
+        [norms],
     ),
     (
         "Elementwise",
         "These join the kernel before them, also across transposes and reshapes, so an activation "
         "needs no launch however it is spelled. A chain from one byte to one byte becomes the "
         "table of 256 entries that the stock runtime gives for it. Arithmetic is on float32 and "
-        "float16. Gelu may be in `com.microsoft`, as QuickGelu is.",
+        "float16. Add, Sub and Mul also take int32. Gelu may be in `com.microsoft`, as QuickGelu "
+        "is.",
         elementwise.TRANSLATORS,
         [elementwise],
     ),
@@ -73,10 +104,10 @@ SECTIONS = [
     ),
     (
         "Sampling",
-        "Resize is nearest or linear. A Pad with the zero point becomes the padding of the "
+        "Resize is nearest, linear or cubic. A Pad with the zero point becomes the padding of the "
         "convolution that reads it.",
         [*resize.TRANSLATORS, *sampling.TRANSLATORS],
-        [resize, sampling],
+        [resize, cubic, sampling],
     ),
     (
         "Shape arithmetic",
@@ -108,9 +139,7 @@ IN_WORDS = {
     "its scale … rounds a size that is not fixed": (
         "it scales a size that is not fixed by a factor that is not a multiple of 1/64"
     ),
-    "its mode … has no kernel": (
-        "its mode is cubic, or its coordinates are tf_crop_and_resize or half_pixel_symmetric"
-    ),
+    "its mode … has no kernel": ("its coordinates are tf_crop_and_resize or half_pixel_symmetric"),
     "its … depends on …, an initializer that a caller may override; "
     "pass --freeze-initializers if none does": (
         "a parameter depends on an initializer that a caller may override; "

@@ -15,7 +15,7 @@ WHOLE = ("inc", "pytorch", "tf2onnx")
 EVERY_QUANTIZED_CONVOLUTION = ("modelopt", "nncf", "tflite2onnx", "tract", "ppocr", "yunet")
 # These have nothing for our kernels. Any other model that ran none would pass, and prove nothing.
 NO_REGION = (
-    "resnet8_dynamic_convinteger", "convinteger_dual_bias_test", "dynamic_quant_convinteger",
+    "convinteger_dual_bias_test",
     "qdq_with_multi_consumer_dq_nodes.fixed.qdq16", "qdq_conv", "ppocr_cls_mbv3_FLOAT",
     "quantized_in_dfg_mode", "initializer_overridden_by_input",
 )  # fmt: skip

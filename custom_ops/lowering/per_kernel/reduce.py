@@ -1,10 +1,11 @@
-"""Sums. The columns are the kept axis that is innermost in memory, and the depth is the terms."""
+"""Sums and extremes. The columns are the kept axis that is innermost, and the depth the terms."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 
-from onnxopt.custom_ops.ir import ops
+from onnxopt.custom_ops.ir import float_ops, ops
 from onnxopt.custom_ops.ir.sizes import Hint, ceil_div, power_of_two
 from onnxopt.custom_ops.ir.tensor import BYTES
 from onnxopt.custom_ops.lowering.context import Context, at_least_one
@@ -20,7 +21,7 @@ _ENOUGH_THREADS = 1 << 16
 
 def _axes(op: ops.FusedOp, x: View) -> tuple[tuple[int, ...], ...]:
     """Return the axes of the rows, of the terms and of the columns."""
-    assert isinstance(op.producer, ops.Sum)
+    assert isinstance(op.producer, ops.Sum | float_ops.Extreme)
     kept = [axis for axis in range(len(x.shape)) if axis not in op.producer.axes]
     kept.sort(key=lambda axis: axis == x.lane)
     return tuple(kept[:-1]), op.producer.axes, tuple(kept[-1:])
@@ -59,7 +60,8 @@ class Reduce(KernelRecord):
         )
         if self._strides[2] == 1 and columns > 1:
             vector = min(VECTOR_BYTES // self._x.dtype.itemsize, power_of_two(columns))
-            return _along_vectors(rows, columns, length, vector)
+            tiles = _along_vectors(rows, columns, length, vector)
+            return [replace(tile, producer=self.name) for tile in tiles]
         depth = min(power_of_two(length), TILE)
         width = min(power_of_two(columns), TILE // depth)
         return [Schedule(self.name, min(power_of_two(rows), TILE // (depth * width)), width, depth)]
@@ -69,6 +71,10 @@ class Reduce(KernelRecord):
 
     def candidates(self, hint: Hint) -> Iterable[Schedule]:
         return self._schedules(hint) if self._x.dtype in BYTES else ()  # a tile orders a float sum
+
+    @property
+    def _constants(self) -> dict[str, int]:
+        return {"SQUARES": int(isinstance(self.op.producer, float_ops.SumOfSquares))}
 
     def draft(self, schedule: Schedule) -> Draft:
         reach = column_reach(self._columns, schedule.columns)
@@ -80,6 +86,7 @@ class Reduce(KernelRecord):
                 "length": self._length,
                 "strides": self._strides,
                 "SHIFT": 128 * self._x.flipped,
+                **self._constants,
                 **schedule.tile,
             },
             {"EPILOGUE": Function(self.op, Tiling(self._row_axes, self._column_axes, reach))},
@@ -87,6 +94,24 @@ class Reduce(KernelRecord):
             self._rows,
             schedule.warps,
         )
+
+
+class Extreme(Reduce):
+    name = "extreme"
+
+    @classmethod
+    def takes(cls, op: ops.FusedOp) -> bool:
+        return isinstance(op.producer, float_ops.Extreme) and not op.splits
+
+    @property
+    def _constants(self) -> dict[str, int]:
+        extreme = self.op.producer
+        assert isinstance(extreme, float_ops.Extreme)
+        return {
+            "SIGN": -1 if extreme.smallest else 1,
+            "INDEX": {None: 0, "first": 1, "last": -1}[extreme.index],
+            "KEEPS_FIRST_NAN": int(extreme.keeps_first_nan),
+        }
 
 
 def _along_vectors(rows: int, columns: int, length: int, vector: int) -> list[Schedule]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from onnxopt.custom_ops.ir import ops
+from onnxopt.custom_ops.ir.float_ops import LogSoftmax
 from onnxopt.custom_ops.ir.sizes import Hint, ceil_div, power_of_two
 from onnxopt.custom_ops.lowering.draft import Draft, Function, Tiling, column_reach
 from onnxopt.custom_ops.lowering.kernel_record import KernelRecord
@@ -51,6 +52,7 @@ class Softmax(KernelRecord):
                 "row_count": rows,
                 "column_count": columns,
                 "strides": strides,
+                "LOGARITHM": int(isinstance(softmax, LogSoftmax)),
                 "BLOCK_ROWS": schedule.rows,
                 "BLOCK_COLUMNS": schedule.columns,
             },

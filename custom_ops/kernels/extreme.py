@@ -1,0 +1,57 @@
+"""The maximum or the minimum over one merged axis, or its index. The tile is as in `reduce`."""
+
+import triton
+import triton.language as tl
+
+from onnxopt.custom_ops.kernels.tiling import await_inputs, store, tile_position
+
+
+@triton.jit
+def extreme(
+    x,
+    row_count,
+    column_count,
+    length,
+    strides,  # of rows, the reduced axis and columns
+    arguments,
+    EPILOGUE: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+    SHIFT: tl.constexpr,  # what a stored byte lacks of its value
+    SIGN: tl.constexpr,  # -1 for the minimum
+    INDEX: tl.constexpr,  # 0 for the value, 1 for its first index and -1 for its last
+    KEEPS_FIRST_NAN: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+    BLOCK_DEPTH: tl.constexpr,
+):
+    BYTES: tl.constexpr = x.dtype.element_ty.is_int()
+    await_inputs(DEPENDENT)
+    row_tile, column_tile = tile_position(column_count, BLOCK_COLUMNS)
+    rows = row_tile * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+    columns = column_tile * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)[None, :]
+    x += rows.to(tl.int64) * strides[0] + columns.to(tl.int64) * strides[2]
+    present = (rows < row_count) & (columns < column_count)
+
+    best = tl.full((BLOCK_ROWS, BLOCK_DEPTH, BLOCK_COLUMNS), float("-inf"), tl.float32)
+    places = tl.zeros(best.shape, tl.int32)
+    for start in range(0, length, BLOCK_DEPTH):
+        depth = start + tl.arange(0, BLOCK_DEPTH)[None, :, None]
+        live = present[:, None, :] & (depth < length)
+        values = tl.load(x[:, None, :] + depth.to(tl.int64) * strides[1], live, other=0)
+        values = values.to(tl.float32) * SIGN
+        wins = live & (values >= best if INDEX < 0 else values > best)
+        best, places = tl.where(wins, values, best), tl.where(wins, depth, places)
+    top = tl.max(best, axis=1)
+
+    if INDEX > 0:
+        result = tl.min(tl.where(best == top[:, None, :], places, 2**31 - 1), axis=1)
+    elif INDEX < 0:
+        result = tl.max(tl.where(best == top[:, None, :], places, 0), axis=1)
+    elif BYTES:
+        result = (top * SIGN).to(tl.int32) + SHIFT
+    else:
+        result = top * SIGN
+    if KEEPS_FIRST_NAN and not BYTES:
+        first = tl.load(x, present & (length > 0), other=0).to(tl.float32)
+        result = tl.where(first == first, result, 0 if INDEX else first)
+    store(EPILOGUE(result, rows, columns, rows < row_count, arguments))
