@@ -61,21 +61,25 @@ def build(name: str, int8_format: str) -> dict[str, Model]:
             dynamo=False,  # many times faster, and it gives the same layers
         )
         quantization.quant_pre_process(exported, prepared)
-        formats = {
-            "qoperator": quantization.QuantFormat.QOperator,
-            "qdq": quantization.QuantFormat.QDQ,
-        }
-        quantization.quantize_static(
-            prepared,
-            int8_path,
-            _Calibration(),
-            quant_format=formats[int8_format],
-            per_channel=True,
-            activation_type=quantization.QuantType.QUInt8,
-            weight_type=quantization.QuantType.QInt8,
-        )
+        _quantize(prepared, int8_path, int8_format)
         plain = Model(onnx.load(prepared))
         return {"float": plain, "fp16": fp16_copy(plain), "int8": Model(onnx.load(int8_path))}
+
+
+def _quantize(source: Path, target: Path, int8_format: str) -> None:
+    weights = {"per_channel": True, "weight_type": quantization.QuantType.QInt8}
+    if int8_format == "dynamic":
+        quantization.quantize_dynamic(source, target, **weights)
+        return
+    formats = {"qoperator": quantization.QuantFormat.QOperator, "qdq": quantization.QuantFormat.QDQ}
+    quantization.quantize_static(
+        source,
+        target,
+        _Calibration(),
+        quant_format=formats[int8_format],
+        activation_type=quantization.QuantType.QUInt8,
+        **weights,
+    )
 
 
 class _Calibration:

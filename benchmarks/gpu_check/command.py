@@ -36,6 +36,7 @@ from onnxopt.errors import OnnxOptError, UnavailableError
 from onnxopt.support import atomic
 
 PARTS = ("kernels", "networks", "torch-compile", "profiles", "variants", "tests", "other-rivals")
+FORMATS = ("qoperator", "qdq", "dynamic")
 _NETWORKS = ("resnet50", "mobilenetv2_100", "mobilenetv3_large_100", "rexnet_100")
 
 
@@ -84,7 +85,7 @@ def _parser(program: str | None, description: str | None) -> argparse.ArgumentPa
     add("--timeout", type=amount, help="seconds for a job, half for a test (default: %(default)s)")
     add("--jobs", type=count, default=min(16, len(os.sched_getaffinity(0))), help="at one time")
     add("--batch", type=count, action="append", help="repeatable; by default 1 and 128")
-    add("--format", choices=("qoperator", "qdq"), default="qoperator", help="of the int8 model")
+    add("--format", choices=FORMATS, default="qoperator", help="of the int8 model")
     add("--tune", action="store_true", help="measure kernels while optimizing")
     add("--torch-compile", action="store_true", help="add the part torch-compile")
     add("--seconds", type=float, default=0.5, help="time spent on each figure")

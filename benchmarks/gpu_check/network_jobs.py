@@ -44,6 +44,7 @@ OTHER_RIVALS: list[tuple[str, Provider]] = [
     ("int8", "cpu"),
     ("int8", "cuda"),
     ("int8", "tensorrt"),
+    ("float", "cuda"),
 ]
 
 
@@ -196,10 +197,10 @@ class Row:
             raise Stop("skipped", str(error)) from error
 
     def _rival_model(self, kind: str) -> tuple[Model, dict[str, Array]]:
+        if kind in ("float", "symmetric int8") and not self.network.file("float").exists():
+            raise UnavailableError(f"there is no {self.network.file('float').name}")
         if kind != "symmetric int8":
             return self._load(kind)
-        if not self.network.file("float").exists():
-            raise UnavailableError(f"there is no {self.network.file('float').name} to quantize")
         model, feeds = self._load("float")
         return rivals.tensorrt_copy(model, _feeds(model, 1)), feeds
 

@@ -39,7 +39,6 @@ from onnxopt.passes.working_graph import (
 
 PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _POOLS = ("AveragePool", "GlobalAveragePool", "ReduceMean", "ReduceSum")
-_ADVICE = "Quantize the float convolutions and matrix products, inputs and weights alike."
 
 
 def _form_groups(graph: WorkingGraph) -> None:
@@ -124,8 +123,17 @@ class _Product(_GroupRule):
             raise _refusal_before(x, "its input is not quantized")
         if not (weights := quantized_constant(self.graph, stored, "weight tensor")):
             raise _refusal_before(stored, "its weights are not quantized")
+        if self.op_type == "ConvTranspose" and self._has_input_scales(weights):
+            raise Refusal("its weights have a scale for each input channel")
         self.inputs = [source[0]]
         self.group = Group((source[1],), None, weights, read_bias(self.graph, bias))
+
+    def _has_input_scales(self, weights: QuantizedConstant) -> bool:
+        """Such scales cannot leave a ConvTranspose's sum, unless that has just one channel."""
+        quantization, shape = weights.quantization, weights.values.shape
+        is_depthwise = shape[:2] == (attribute(self.inner, "group", 1), 1)
+        is_along_inputs = not quantization.is_per_tensor and quantization.axis in (0, -len(shape))
+        return is_along_inputs and not is_depthwise
 
 
 class _Pool(_GroupRule):
@@ -299,4 +307,4 @@ def _refusal_before(value: ir.Value | None, reason: str) -> Refusal:
     if node and node.op_type == "DequantizeLinear" and "refusal" in node.meta:
         refusal: Refusal = node.meta["refusal"]
         return Refusal(f"of its DequantizeLinear: {refusal.reason}", advice=refusal.advice)
-    return Refusal(reason, advice=_ADVICE)
+    return Refusal(reason)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
-import math
 import operator
 from dataclasses import dataclass, replace
 
@@ -11,13 +9,21 @@ import numpy as np
 
 from onnxopt.custom_ops.ir import ops
 from onnxopt.custom_ops.ir.expressions import Expr, Result, apply, round_to_byte
-from onnxopt.custom_ops.ir.sizes import Dim, Shape, maximum, product
+from onnxopt.custom_ops.ir.sizes import Shape
 from onnxopt.custom_ops.ir.tensor import BYTES, FLOAT32, INT8, INT32, Array, Tensor
 from onnxopt.passes.normalizing.normal_form import Group, QuantizedConstant
 from onnxopt.passes.refusal import Refusal
+from onnxopt.passes.translation.product_shapes import (
+    matrix_operand,
+    mirrored,
+    spatial_operands,
+    stacked_product,
+    transposed_window,
+    with_channels,
+)
 from onnxopt.passes.translation.quantized import byte_type
 from onnxopt.passes.translation.site import Site, Translator
-from onnxopt.passes.translation.windows import auto_pad, per_axis, read_window, split_padding
+from onnxopt.passes.translation.windows import read_window
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,11 @@ class _Filters:
     values: Array
     scale: Array
     zero_point: Array
+
+    def repeated_as(self, values: Array) -> _Filters:
+        """Return other filters, in which these scales and zero points repeat for each group."""
+        scale, zero_point = (np.resize(p, len(values)) for p in (self.scale, self.zero_point))
+        return _Filters(values, scale, zero_point)
 
 
 def _group(site: Site) -> tuple[Group, QuantizedConstant]:
@@ -52,15 +63,6 @@ def _filters(weights: QuantizedConstant, output_axis: int) -> _Filters:
             raise Refusal(f"it has {given} weight scales for {count} channels", malformed=True)
     scale, zero = (np.broadcast_to(p, count) for p in (quantization.scale, quantization.zero_point))
     return _Filters(np.moveaxis(values, output_axis, 0), scale, zero)
-
-
-def _with_channels(site: Site, x: Tensor, axis: int, channels: int) -> Tensor:
-    """Return `x` with a known number of channels, which kernels need."""
-    message = f"its input does not have the {channels} channels that its weights are for"
-    site.require_equal(x.shape[axis], channels, message)
-    if x.shape[axis] == channels:
-        return x
-    return site.reshape(x, [channels if i == axis else n for i, n in enumerate(x.shape)])
 
 
 def _split_bias(site: Site, scale: Array) -> tuple[Array, Array | None]:
@@ -170,27 +172,11 @@ def _emit(
     return site.emit(value, dtype, shape, producer, [x], exact=exact)
 
 
-def _spatial_operands(site: Site, weights: QuantizedConstant) -> tuple[Tensor, int]:
-    """Return a convolution's input and its number of groups, once they fit the weights."""
-    shape, groups = weights.values.shape, site.attribute("group", 1)
-    x = site.input(0, BYTES, len(shape))
-    if x.rank != len(shape) or x.rank < 3:
-        raise Refusal(f"its input has rank {x.rank} and its weights {len(shape)}", malformed=True)
-    if (kernel := tuple(site.attribute("kernel_shape", shape[2:]))) != shape[2:]:
-        message = f"its kernel_shape is {list(kernel)}, but its weights are {list(shape)}"
-        raise Refusal(message, malformed=True)
-    if groups < 1 or shape[0] % groups:
-        raise Refusal(
-            f"its {groups} groups do not divide its weights {list(shape)}", malformed=True
-        )
-    return x, groups
-
-
 def _conv(site: Site) -> Tensor:
     group, weights = _group(site)
-    x, groups = _spatial_operands(site, weights)
+    x, groups = spatial_operands(site, weights.values.shape, BYTES)
     filters = _filters(weights, 0)
-    x = _with_channels(site, x, 1, filters.values.shape[1] * groups)
+    x = with_channels(site, x, 1, filters.values.shape[1] * groups)
     window, size = read_window(site, filters.values.shape[2:], x.shape[2:])
     padding = site.values.paddings.get(x)
     is_spatial = padding and {*padding.before[:2], *padding.after[:2]} == {0}
@@ -204,69 +190,26 @@ def _conv(site: Site) -> Tensor:
     return _emit(site, x, filters, groups, (x.shape[0], len(filters.values), *size), window)
 
 
-def _mirrored_filters(weights: QuantizedConstant, groups: int) -> _Filters:
-    if weights.values.shape[:2] == (groups, 1):  # depthwise: the first axis is the output's too
-        filters = _filters(weights, 0)
-    else:
-        stored = _filters(weights, 1)
-        count, channels, *kernel = stored.values.shape
-        grouped = stored.values.reshape(count, groups, channels // groups, *kernel).swapaxes(0, 1)
-        scale, zero_point = np.tile(stored.scale, groups), np.tile(stored.zero_point, groups)
-        filters = _Filters(grouped.reshape(-1, *grouped.shape[2:]), scale, zero_point)
-    return replace(filters, values=np.flip(filters.values, tuple(range(2, filters.values.ndim))))
-
-
 def _conv_transpose(site: Site) -> Tensor:
     """A convolution with the mirrored kernel, over the input spread out by the strides."""
     weights = _group(site)[1]
-    x, groups = _spatial_operands(site, weights)
-    x = _with_channels(site, x, 1, len(weights.values))
-    filters = _mirrored_filters(weights, groups)
-    kernel, rank = filters.values.shape[2:], x.rank - 2
-    strides, dilations = per_axis(site, "strides", rank, 1), per_axis(site, "dilations", rank, 1)
-    extra, mode = per_axis(site, "output_padding", rank, 0), auto_pad(site)
-    pads = per_axis(site, "pads", 2 * rank, 0) if mode == "NOTSET" else (0,) * 2 * rank
-    wanted = tuple(site.attribute("output_shape", ()))[-rank:]
-    site.require_that(len(wanted) in (0, rank), "its output_shape lacks axes")
-    axes: list[tuple[Dim, Dim, Dim]] = []
-    for axis, extent in enumerate(x.shape[2:]):
-        span = (kernel[axis] - 1) * dilations[axis]
-        spread = (extent - 1) * strides[axis] + 1
-        full = spread + span + extra[axis]
-        before: Dim = pads[axis]
-        count = full - before - pads[rank + axis]
-        if wanted or mode.startswith("SAME"):
-            count = wanted[axis] if wanted else extent * strides[axis]
-            total = maximum(full - count, 0)
-            before = split_padding(total, mode)[0]
-            count = count if wanted else full - total
-        site.require(count - 1, "its output would be empty")
-        axes.append((span - before, count + before - spread, count))
-    pads_before, pads_after, size = zip(*axes, strict=True)
-    window = ops.Window(kernel, (1,) * rank, dilations, pads_before, pads_after)
-    return _emit(
-        site, x, filters, groups, (x.shape[0], len(filters.values), *size), window, strides
-    )
+    x, groups = spatial_operands(site, weights.values.shape, BYTES)
+    x = with_channels(site, x, 1, len(weights.values))
+    is_depthwise = weights.values.shape[:2] == (groups, 1)  # the first axis is the output's too
+    output_axis = 0 if is_depthwise else 1
+    stored = _filters(weights, output_axis)
+    filters = stored.repeated_as(mirrored(np.moveaxis(stored.values, 0, output_axis), groups))
+    window, size, gaps = transposed_window(site, filters.values.shape[2:], x.shape[2:])
+    return _emit(site, x, filters, groups, (x.shape[0], len(filters.values), *size), window, gaps)
 
 
 def _batch_of_products(site: Site, x: Tensor, weights: QuantizedConstant) -> Tensor:
-    """A product with a stack of matrices is a grouped one, with a group for each matrix."""
     stored = _filters(weights, weights.values.ndim - 1)
-    *stack, depth, columns = weights.values.shape
-    x = _with_channels(site, x, x.rank - 1, depth)
-    leading, rows = site.broadcast(x.shape[:-2], tuple(stack)), x.shape[-2]
-    stack = list(itertools.dropwhile(lambda extent: extent == 1, stack))
-    outer, groups = leading[: len(leading) - len(stack)], math.prod(stack)
-    if leading != (*outer, *stack):
-        raise Refusal("its weights are broadcast along an inner axis")
-    x = site.move(ops.Expand(), [x], (*leading, rows, depth))
-    x = site.transpose(site.reshape(x, (product(outer), groups, rows, depth)), [0, 2, 1, 3])
-    x = site.reshape(x, (product(outer), rows, groups * depth))
-    values = stored.values.reshape(columns, groups, depth).swapaxes(0, 1).reshape(-1, depth)
-    filters = _Filters(values, np.tile(stored.scale, groups), np.tile(stored.zero_point, groups))
-    y = _emit(site, x, filters, groups, (*x.shape[:2], groups * columns))
-    y = site.transpose(site.reshape(y, (*x.shape[:2], groups, columns)), [0, 2, 1, 3])
-    return site.reshape(y, (*leading, rows, columns))
+
+    def emit(rows: Tensor, values: Array, groups: int) -> Tensor:
+        return _emit(site, rows, stored.repeated_as(values), groups, (*rows.shape[:2], len(values)))
+
+    return stacked_product(site, x, np.moveaxis(stored.values, 0, -1), emit)
 
 
 def _matrix_product(site: Site) -> Tensor:
@@ -274,14 +217,8 @@ def _matrix_product(site: Site) -> Tensor:
     x = site.input(0, BYTES, 2 if site.node.op_type == "Gemm" else None)
     if weights.values.ndim > 2 and x.rank > 1 and site.node.op_type == "MatMul":
         return _batch_of_products(site, x, weights)
-    if weights.values.ndim != 2 or not x.rank:
-        raise Refusal("one of its operands is not a matrix")
-    if site.node.op_type == "Gemm":
-        site.require_equal(x.rank, 2, "its input is not a matrix")
-    if site.attribute("transA", 0):
-        x = site.transpose(x, [1, 0])
-    filters = _filters(weights, 0 if site.attribute("transB", 0) else 1)
-    x = _with_channels(site, x, x.rank - 1, filters.values.shape[1])
+    x, output_axis = matrix_operand(site, x, weights.values)
+    filters = _filters(weights, output_axis)
     return _emit(site, x, filters, 1, (*x.shape[:-1], len(filters.values)))
 
 

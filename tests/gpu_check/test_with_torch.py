@@ -25,6 +25,14 @@ def test_every_form_of_an_exported_network_gives_about_its_logits(tmp_path):
     assert {t.data_type for t in weights if len(t.dims) == 4} == {onnx.TensorProto.FLOAT16}
 
 
+def test_a_network_is_also_exported_with_dynamic_quantization(tmp_path):
+    pytest.importorskip("timm")
+    network = Network("test_resnet", tmp_path, "dynamic", (1,), False, 0, 60)
+    network.exporting().work()
+    assert "ConvInteger" in {node.op_type for node in onnx.load(network.file("int8")).graph.node}
+    assert onnxopt.inspect(network.file("int8")).full_gpu
+
+
 def test_torch_compiles_before_its_turn_and_runs_only_after(monkeypatch):
     torch = pytest.importorskip("torch")
     from torch._inductor.graph import GraphLowering

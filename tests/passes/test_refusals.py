@@ -12,7 +12,7 @@ from onnxopt.passes.constants import Constants
 from onnxopt.passes.normalizing import integer_groups
 from onnxopt.passes.refusal import InternalErrorWarning
 from onnxopt.passes.translation import products
-from tests.passes.checks import build, reasons, run_stock, validated
+from tests.passes.checks import build, reasons, run_stock
 from tests.passes.random_graphs import RandomGraph
 from tests.passes.stock_process import default_outputs
 
@@ -30,11 +30,6 @@ def open_image(b):
 
 def conv(b, x=None, w=None, bias=None, **attributes):
     return b.q(b.Conv(x or image(b), w or b.weights((4, 4, 1, 1)), bias, **attributes))
-
-
-def dynamic_quantization(b):
-    x, _, zero = b.DynamicQuantizeLinear(b.input(np.float32, SHAPE), outputs=3)
-    return b.ConvInteger(x, b.random(np.uint8, (4, 4, 1, 1)), zero)
 
 
 def resize(b, x=None, factor=2.0, **attributes):
@@ -103,7 +98,6 @@ CONVOLUTIONS = {
 }
 NEAR_MISSES = [
     *(("Conv", reason, make) for reason, make in CONVOLUTIONS.items()),
-    ("ConvInteger", "dynamic quantization", dynamic_quantization),
     ("MatMul", "computed at run time", lambda b: b.MatMul(image(b), image(b))),
     ("Resize", "'cubic' has no kernel", lambda b: resize(b, mode="cubic")),
     ("Resize", "it antialiases", lambda b: resize(b, mode="linear", antialias=1)),
@@ -145,16 +139,6 @@ def test_an_operator_of_another_domain_is_not_taken_for_ours():
     report = onnxopt.inspect(model)
     assert "onnxopt has no kernel for example.Relu" in [node.reason for node in report.stock]
     assert len(report.regions) == 1
-
-
-def test_the_report_says_how_much_is_left_and_what_to_change():
-    def make(b):
-        return b.Conv(b.dq(conv(b)), b.random(np.float32, (12, 4, 1, 1)))
-
-    report = validated(*build(make)).report
-    assert report.gpu_share == pytest.approx(0.25, abs=0.02)
-    assert not report.full_gpu
-    assert [advice[:32] for advice in report.advice] == ["Quantize the float convolutions "]
 
 
 MALFORMED = [
