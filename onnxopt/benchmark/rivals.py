@@ -14,6 +14,7 @@ from onnxopt.benchmark.providers import is_installed
 from onnxopt.benchmark.report import Provider
 from onnxopt.custom_ops.ir.tensor import Array
 from onnxopt.errors import InvalidInputError
+from onnxopt.models import survey
 from onnxopt.models.model_files import Model, ModelSource, load
 from onnxopt.quantizing import ort_tools, preparation
 from onnxopt.validation.declared import required_inputs
@@ -54,7 +55,7 @@ def _forms(
     name: str, model: Model, feeds: Mapping[str, Array], providers: Sequence[Provider]
 ) -> list[Rival]:
     rivals = [Rival(name, provider, lambda: model, feeds) for provider in providers]
-    if preparation.is_quantized(model) or preparation.is_fp16(model):
+    if survey.is_quantized(model) or survey.is_fp16(model):
         return rivals
     # TensorRT needs no fp16 copy: its settings let it choose fp16 for a float32 model.
     rivals.append(Rival(f"{name} as fp16", "cuda", functools.partial(fp16_copy, model), feeds))

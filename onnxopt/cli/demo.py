@@ -27,8 +27,8 @@ from onnxopt.custom_ops.devices.executors import resolve_executor
 from onnxopt.errors import OnnxOptError
 from onnxopt.models.model_files import load, save
 from onnxopt.pipeline.analysis import analyze
-from onnxopt.pipeline.inspection import InspectReport
 from onnxopt.pipeline.optimizer import Settings, optimize_analysis
+from onnxopt.pipeline.report import InspectReport
 from onnxopt.validation.report import ValidationReport
 from onnxopt.validation.validator import validate
 from onnxopt.workloads.demo import demo_model

@@ -1,4 +1,4 @@
-"""`onnxopt inspect`, and its tables."""
+"""`onnxopt inspect`: the short form, and the tables behind it."""
 
 from __future__ import annotations
 
@@ -7,37 +7,48 @@ from typing import Annotated
 
 import typer
 
-from onnxopt.cli.options import (
-    Freeze,
-    RequireFullGpu,
-    check_outputs,
-)
-from onnxopt.cli.output import (
-    JsonFile,
-    print_table,
-    say,
-    write_json,
-)
-from onnxopt.cli.phrases import count, shortened, some
+from onnxopt.cli.options import Freeze, InputShapes, RequireFullGpu, check_outputs, one_shape_set
+from onnxopt.cli.output import HtmlFile, JsonFile, print_table, say, write_html, write_json
+from onnxopt.cli.phrases import count, shapes_text, shortened, some
 from onnxopt.errors import OnnxOptError
+from onnxopt.html_report import wording
 from onnxopt.models.model_files import load
-from onnxopt.pipeline.inspection import InspectReport, StepReport, inspect
+from onnxopt.pipeline.inspection import inspect
+from onnxopt.pipeline.report import Cause, InspectReport, StepReport
+
+_CAUSES_SHOWN = 3
+_STEPS_THAT_FIT = 6  # on one screen, beside a cause
+_STYLES = {"good": "bold green", "warn": "bold yellow", "bad": "bold red"}
 
 
 def inspect_command(
     model: Annotated[Path, typer.Argument(metavar="MODEL", help="An original or optimized model.")],
+    everything: Annotated[
+        bool, typer.Option("--all", help="List every kernel, crossing tensor and node that stays.")
+    ] = False,
+    shape: InputShapes = None,
     freeze_initializers: Freeze = False,
     require_full_gpu: RequireFullGpu = False,
     json: JsonFile = None,
+    html: HtmlFile = None,
 ) -> None:
-    """Show what fuses into which kernel, what stays on the stock runtime, and why."""
-    source = load(model)
-    check_outputs([json], [model], [source])
-    report = inspect(source, freeze_initializers=freeze_initializers)
+    """Tell whether optimizing will help, what stays on the stock runtime, and what to do."""
+    shapes, source = one_shape_set(shape), load(model)
+    check_outputs([json, html], [model], [source])
+    report = inspect(source, freeze_initializers=freeze_initializers, shape=shapes)
     write_json(json, "inspect", report)
-    print_inspection(report)
-    if not all(region.intact for region in report.regions):
-        raise OnnxOptError("the model was edited after it was optimized; optimize it again")
+    write_html(html, report)
+    if everything:
+        print_inspection(report)
+    else:
+        print_summary(report)
+        steps = sum(len(region.steps) for region in report.regions)
+        if steps <= _STEPS_THAT_FIT and len(report.regions) == 1 and len(report.causes) <= 1:
+            _print_kernels(report)
+        elif report.outlook != "float model":
+            say("--all lists every kernel and node, and --html FILE draws them.", "dim")
+    if edited := [region.name for region in report.regions if not region.intact]:
+        raise OnnxOptError(f"{some(edited)} was edited after it was optimized; optimize it again")
     if require_full_gpu and not report.full_gpu:
         raise OnnxOptError(left_behind(report))
 
@@ -47,39 +58,67 @@ def left_behind(report: InspectReport) -> str:
     return f"--require-full-gpu: {count(len(report.stock), 'node')} left on the stock runtime"
 
 
+def print_summary(report: InspectReport, most_causes: int = _CAUSES_SHOWN) -> None:
+    """Print the verdict and its largest causes, which fit one screen."""
+    say(report.verdict, _STYLES[wording.TONES[report.outlook]])
+    if report.outlook == "float model":
+        for advice in report.advice:
+            say(advice, "yellow")
+        return
+    shapes = [shapes_text({name: shape}) for name, shape in report.shapes.items() if shape]
+    if report.regions and shapes:
+        say(f"Counted for {some(shapes)}.")
+    if report.crossings:
+        say(wording.crossing_traffic(report.crossings))
+    if report.uncounted:
+        say(f"The cost of {some(report.uncounted)} is unknown.")
+    if report.causes:
+        say("")
+        say(f"On the stock runtime: {count(len(report.stock), 'node')}", "bold")
+    for cause in report.causes[:most_causes]:
+        _print_cause(cause)
+    if rest := report.causes[most_causes:]:
+        operators = list(dict.fromkeys(name for cause in rest for name in cause.operators))
+        say(f"{'':8}And {count(len(rest), 'smaller cause')}: {some(operators)}.")
+
+
+def _print_cause(cause: Cause) -> None:
+    say(f"{wording.share(cause):>6}  {some(cause.operators)}: {cause.reason}")
+    others = f" and {len(cause.nodes) - 1} more" if cause.nodes[1:] else ""
+    followers = (
+        f"; this keeps {count(len(cause.followers), 'other node')}" if cause.followers else ""
+    )
+    say(f"{'':8}{shortened(cause.nodes[0])}{others}{followers}", "dim")
+    for advice in cause.advice:
+        say(f"{'':8}{advice}", "yellow")
+
+
 def print_inspection(report: InspectReport) -> None:
-    """Print each region's steps, then what is left."""
+    """Print all causes, and then every kernel, crossing tensor and stock node."""
+    print_summary(report, len(report.causes))
+    _print_kernels(report)
+    if report.crossings:
+        crossings = (
+            (shortened(c.tensor), c.region, c.direction, wording.size(c.bytes))
+            for c in report.crossings
+        )
+        print_table("Crossing tensors", ("tensor", "region", "way", ">size"), crossings)
+    for number, cause in enumerate(report.causes):
+        nodes = (node for node in report.stock if node.cause == number)
+        rows = ((shortened(node.name), node.op_type, node.reason) for node in nodes)
+        print_table(f"Because of {some(cause.operators)}", ("node", "operator", "reason"), rows)
+
+
+def _print_kernels(report: InspectReport) -> None:
+    say("")
     for region in report.regions:
         steps = (step for step in region.steps if step.launches or step.nodes)
         rows = ((s.kernel or "none", s.launches, _operators(s), shortened(s.output)) for s in steps)
         title = f"{region.name}: {some(region.inputs)} -> {some(region.outputs)}"
         print_table(title, ("kernel", ">launches", "operators", "makes"), rows)
-        if region.archs:
-            say(f"Compiled for {', '.join(region.archs)}.")
-        if not region.intact:
-            say(f"{region.name} was edited after it was optimized.", "red")
-    print_coverage(report)
+    if archs := wording.archs(report):
+        say(f"Compiled for {archs}.")
 
 
 def _operators(step: StepReport) -> str:
-    abbreviations = {"QuantizeLinear": "Q", "DequantizeLinear": "DQ"}
-    names = (abbreviations.get(name, name) for name in step.operators)
-    return " ".join(names) or "(part of a later step)"
-
-
-def print_coverage(report: InspectReport) -> None:
-    """Print what stays on the stock runtime, the share on the GPU, and how to get the rest."""
-    groups: dict[tuple[str, str], list[str]] = {}
-    for node in report.stock:
-        groups.setdefault((node.op_type, node.reason), []).append(node.name)
-    if groups:
-        rows = ((op, len(names), reason, some(names)) for (op, reason), names in groups.items())
-        print_table("On the stock runtime", ("operator", ">count", "reason", "nodes"), rows)
-    share = report.gpu_share if report.full_gpu else min(report.gpu_share, 0.999)
-    say(
-        f"{share:.1%} of the arithmetic runs on the GPU, in {count(len(report.regions), 'region')} "
-        f"and {count(report.launches, 'launch', 'launches')}.",
-        "bold",
-    )
-    for advice in report.advice:
-        say(advice, "yellow")
+    return " ".join(map(wording.operator, step.operators)) or "(part of a later step)"

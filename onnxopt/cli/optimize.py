@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from onnxopt.cli.inspect import left_behind, print_coverage
+from onnxopt.cli.inspect import left_behind, print_summary
 from onnxopt.cli.options import (
     Archs,
     Freeze,
@@ -25,13 +25,15 @@ from onnxopt.cli.output import (
     write_json,
 )
 from onnxopt.errors import OnnxOptError
+from onnxopt.html_report import wording
 from onnxopt.models.model_files import load, save
 from onnxopt.models.regions import restore
 from onnxopt.passes.manager import unobserved
 from onnxopt.pipeline.analysis import analyze
 from onnxopt.pipeline.dump import Dump
-from onnxopt.pipeline.inspection import InspectReport, inspect_analysis
+from onnxopt.pipeline.inspection import inspect_analysis
 from onnxopt.pipeline.optimizer import TUNE_SECONDS, Settings, optimize_analysis
+from onnxopt.pipeline.report import InspectReport
 
 
 @dataclass(frozen=True)
@@ -85,22 +87,22 @@ def optimize_command(
         write_json(json, "optimize", report)
 
     settings = Settings(arch or None, shapes or None, tune, tune_seconds, tuning_file)
+    counted = shapes[0] if shapes else None
     folder = Dump(dump) if dump else None
     observe = folder.observe if folder else unobserved
     analysis = analyze(restore(source), freeze_initializers=freeze_initializers, observe=observe)
     if require_full_gpu and (analysis.stock or not analysis.regions):  # before the long compile
-        planned = inspect_analysis(analysis)
+        planned = inspect_analysis(analysis, shape=counted)
         write_report(None, planned)
-        print_coverage(planned)
+        print_summary(planned)
         raise OnnxOptError(f"{left_behind(planned)}, so {output} was not written")
     with progress_bars() as progress:
         result = optimize_analysis(analysis, settings, progress, folder)
-    inspection = result.inspect()
+    inspection = inspect_analysis(analysis, result.plans, counted)
     save(result.model, output)
     write_report(output, inspection)
-    print_coverage(inspection)
-    archs = ", ".join(dict.fromkeys(a for region in inspection.regions for a in region.archs))
-    if inspection.regions:
+    print_summary(inspection)
+    if archs := wording.archs(inspection):
         say(f"Wrote {output} for {archs} in {time.perf_counter() - start:.1f} s.", "bold")
     else:
         say(f"Wrote {output} unchanged: nothing in it can be sped up.", "yellow")

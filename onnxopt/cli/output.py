@@ -18,6 +18,7 @@ from rich.text import Text
 
 from onnxopt import html_report
 from onnxopt.benchmark.report import BenchReport
+from onnxopt.pipeline.report import InspectReport
 from onnxopt.support import atomic, records
 from onnxopt.support.progress import Progress, silent
 from onnxopt.validation.report import ValidationReport
@@ -103,7 +104,7 @@ def write_json(path: Path | None, command: str, report: object) -> None:
         atomic.write_bytes(path, json.dumps(data, indent=2, allow_nan=False).encode() + b"\n")
 
 
-def write_html(path: Path | None, report: ValidationReport | BenchReport) -> None:
+def write_html(path: Path | None, report: InspectReport | ValidationReport | BenchReport) -> None:
     """Write a report as a web page, if a file was asked for."""
     if path is not None:
         atomic.write_bytes(path, html_report.render(report).encode())

@@ -79,15 +79,15 @@ def table(titles: Sequence[str], numeric: Collection[int], rows: Iterable[Markup
     return tag("div", tag("table", head, tag("tbody", *rows)), class_="scroll")
 
 
-def page(title: str, *body: Markup) -> str:
-    """Return the whole document."""
+def page(title: str, *body: Markup, style: str = "") -> str:
+    """Return the whole document. `style` adds rules of its own."""
     head = tag(
         "head",
         Markup('<meta charset="utf-8">'),
         Markup('<meta name="viewport" content="width=device-width, initial-scale=1">'),
         Markup(f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'),
         tag("title", title),
-        tag("style", Markup(_STYLE)),
+        tag("style", Markup(_STYLE + style)),
     )
     return (
         f"<!doctype html>\n{tag('html', head, tag('body', tag('h1', title), *body), lang='en')}\n"

@@ -45,6 +45,7 @@ class Model:
     proto: onnx.ModelProto
     folder: Path | None = None
     held: Mapping[str, npt.NDArray[np.uint8]] = field(default_factory=dict)
+    path: Path | None = None  # as the user gave it, for messages
 
     def array(self, tensor: onnx.TensorProto) -> npt.NDArray[Any]:
         """Return the data of one of this model's tensors. It may be read-only."""
@@ -118,7 +119,7 @@ def load(source: ModelSource | Model) -> Model:
         raise InvalidInputError(f"{path or 'invalid model'}: {error}") from None
     except OSError as error:
         raise InvalidInputError(f"cannot read {error.filename or path}: {error.strerror}") from None
-    return Model(proto, path and path.parent.absolute())
+    return Model(proto, path and path.parent.absolute(), path=path)
 
 
 def _parse(path: Path) -> onnx.ModelProto:

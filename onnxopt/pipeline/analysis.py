@@ -25,10 +25,12 @@ _OVERRIDABLE_FROM_IR_VERSION = 4
 class Analysis:
     """What the passes found. `stock` is keyed by a node's position in the graph."""
 
-    index: GraphIndex
+    model: Model  # as it was given
+    index: GraphIndex  # of that model with its functions inlined
     values: Values
     regions: list[Region]
     stock: dict[int, Refusal]
+    followers: frozenset[int]  # the stock nodes that a kernel could run
     frozen: frozenset[str]  # initializers that must stop being inputs
 
 
@@ -52,9 +54,10 @@ def analyze(
     parts = partition(translation)
     reject_what_cannot_run(translation.values, parts.stock)
     regions = [_fused(index, n, region, observe) for n, region in enumerate(parts.regions)]
-    return Analysis(
-        index, translation.values, regions, parts.stock, listed if freeze else frozenset()
-    )
+    refusals = set(translation.refusals.values())
+    followers = frozenset(i for i, reason in parts.stock.items() if reason not in refusals)
+    frozen = listed if freeze else frozenset()
+    return Analysis(model, index, translation.values, regions, parts.stock, followers, frozen)
 
 
 def _fused(index: GraphIndex, number: int, region: Region, observe: Observer) -> Region:

@@ -1,129 +1,65 @@
-"""What fuses into which kernel, what stays on the stock runtime, and why."""
+"""Whether optimizing will help: what fuses into which kernel, what stays behind, and why."""
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import onnx
 
-from onnxopt.custom_ops.ir.plan import DOMAIN, Plan
-from onnxopt.custom_ops.ir.sizes import Hint, evaluate, symbols
+from onnxopt.custom_ops.ir.plan import DOMAIN, Plan, Port, Step
+from onnxopt.custom_ops.ir.sizes import evaluate
 from onnxopt.custom_ops.lowering.region import lower
 from onnxopt.models.graph_index import label
 from onnxopt.models.model_files import Model, ModelSource, load
 from onnxopt.models.regions import read_regions, restore
 from onnxopt.passes.refusal import Refusal
 from onnxopt.pipeline.analysis import Analysis, analyze, region_name
-from onnxopt.pipeline.shape_hints import EXTENT, symbol_values
+from onnxopt.pipeline.arithmetic import Arithmetic, total
+from onnxopt.pipeline.causes import Causes, Root
+from onnxopt.pipeline.report import (
+    Cause,
+    Crossing,
+    InspectReport,
+    RegionReport,
+    StepReport,
+    StockNode,
+)
+from onnxopt.pipeline.shape_hints import Shapes, input_shapes, symbol_values
+from onnxopt.pipeline.verdict import copies_outweigh, verdict
 
-# The input that holds the weights of each operator whose work is a sum of products.
-_WEIGHTS = {
-    "Conv": 1, "ConvInteger": 1, "ConvTranspose": 1, "QLinearConv": 3, "Gemm": 1, "QGemm": 3,
-    "MatMul": 1, "MatMulInteger": 1, "QLinearMatMul": 3,
-}  # fmt: skip
-
-
-@dataclass(frozen=True)
-class StepReport:
-    """One fused operator. `kernel` is empty, and `launches` zero, where it needs no launch."""
-
-    kind: str
-    kernel: str
-    nodes: tuple[str, ...]
-    operators: tuple[str, ...]  # of those nodes
-    output: str
-    launches: int
+__all__ = ["InspectReport", "inspect", "inspect_analysis"]
 
 
-@dataclass(frozen=True)
-class RegionReport:
-    """One region. `intact` is false if its body or weights were edited after it was optimized."""
+def inspect(
+    model: ModelSource | Model, *, freeze_initializers: bool = False, shape: Shapes | None = None
+) -> InspectReport:
+    """Report on an original or an optimized model. This needs no GPU and compiles nothing.
 
-    name: str
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
-    archs: tuple[str, ...]
-    intact: bool
-    steps: tuple[StepReport, ...]
-
-
-@dataclass(frozen=True)
-class StockNode:
-    """A node that stays on the stock runtime."""
-
-    name: str
-    op_type: str
-    reason: str
-
-
-@dataclass(frozen=True)
-class InspectReport:
-    """How a model runs, or for an original, how it would run once optimized.
-
-    `gpu_share` (of the arithmetic, from 0 to 1) and `launches` are those of one sample.
+    Args:
+        model: A ModelProto or a path.
+        freeze_initializers: Treat initializers that are also inputs as constants.
+        shape: Input shapes by name, for which to count. By default an open batch is 1, and any
+            other open size 224.
     """
-
-    optimized: bool
-    regions: tuple[RegionReport, ...]
-    stock: tuple[StockNode, ...]
-    gpu_share: float
-    launches: int
-    advice: tuple[str, ...]
-
-    @property
-    def full_gpu(self) -> bool:
-        """Whether the model has a region, and nothing is left on the stock runtime."""
-        return bool(self.regions) and not self.stock
-
-
-def inspect(model: ModelSource | Model, *, freeze_initializers: bool = False) -> InspectReport:
-    """Report on an original or an optimized model. This needs no GPU and compiles nothing."""
     loaded = load(model)
     packaged = read_regions(loaded)
     analysis = analyze(restore(loaded), freeze_initializers=freeze_initializers and not packaged)
     if not packaged:
-        return inspect_analysis(analysis)
+        return inspect_analysis(analysis, shape=shape)
     plans, intact = zip(*((region.plan, region.intact) for region in packaged), strict=True)
-    return _report(analysis, plans, intact, _reasons_in(loaded, analysis))
+    return _Inspection(analysis, plans, _reasons_in(loaded, analysis), shape).report(intact)
 
 
-def inspect_analysis(analysis: Analysis, written: Sequence[Plan] = ()) -> InspectReport:
-    """Report on what the passes found, and on the plans just `written` from it, if any."""
-    hints = symbol_values(analysis, None)[:1]
-    plans = written or [lower(region, hints).plan for region in analysis.regions]
-    return _report(analysis, plans, [True] * len(written), analysis.stock)
-
-
-def _report(
-    analysis: Analysis,
-    plans: Sequence[Plan],
-    intact: Sequence[bool],  # of each region of an optimized model
-    reasons: Mapping[int, Refusal],
+def inspect_analysis(
+    analysis: Analysis, written: Sequence[Plan] = (), shape: Shapes | None = None
 ) -> InspectReport:
-    hint = symbol_values(analysis, None)[0]
-    regions, ours = [], 0
-    op_types = {label(node): node.op_type for node in analysis.index.nodes}
-    for number, plan in enumerate(plans):
-        sizes = plan.values(
-            [_sample_shape(analysis, p.name, len(p.shape), hint) for p in plan.inputs]
-        )
-        ours += sum(max(0, sizes[step.operations]) for step in plan.steps)
-        is_intact = not intact or intact[number]
-        regions.append(_region_report(region_name(number), plan, sizes, is_intact, op_types))
-    nodes = analysis.index.nodes
-    theirs = sum(_operations(analysis, nodes[position], hint) for position in reasons)
-    return InspectReport(
-        optimized=bool(intact),
-        regions=tuple(regions),
-        stock=tuple(
-            StockNode(label(nodes[i]), nodes[i].op_type, r.reason) for i, r in reasons.items()
-        ),
-        gpu_share=ours / (ours + theirs) if theirs else float(bool(regions)),
-        launches=sum(step.launches for region in regions for step in region.steps),
-        advice=tuple(dict.fromkeys(reason.advice for reason in reasons.values() if reason.advice)),
-    )
+    """Report on what the passes found, and on the plans just `written` from it, if any."""
+    hints = symbol_values(analysis, shape)[:1]
+    plans = written or [lower(region, hints).plan for region in analysis.regions]
+    return _Inspection(analysis, plans, analysis.stock, shape).report([True] * len(written))
 
 
 def _reasons_in(optimized: Model, analysis: Analysis) -> dict[int, Refusal]:
@@ -138,42 +74,136 @@ def _reasons_in(optimized: Model, analysis: Analysis) -> dict[int, Refusal]:
     return reasons
 
 
-def _sample_shape(analysis: Analysis, name: str, rank: int, hint: Hint) -> list[int]:
-    tensor = analysis.values.named.get(name)
-    return [evaluate(size, hint) for size in tensor.shape] if tensor else [1] * rank
+class _Inspection:
+    """Works out the figures of one run."""
 
+    def __init__(
+        self,
+        analysis: Analysis,
+        plans: Sequence[Plan],
+        stock: Mapping[int, Refusal],
+        shape: Shapes | None,
+    ) -> None:
+        self.analysis, self.index = analysis, analysis.index
+        self.plans, self.stock = plans, stock
+        self.shapes = input_shapes(analysis, shape)
+        self.hint = symbol_values(analysis, shape)[0]
+        self.op_types = {label(node): node.op_type for node in self.index.nodes}
+        self.sizes = [plan.values([self._shape(x) for x in plan.inputs]) for plan in plans]
 
-def _region_report(
-    name: str, plan: Plan, sizes: Sequence[int], intact: bool, op_types: Mapping[str, str]
-) -> RegionReport:
-    steps = []
-    for step in plan.steps:
-        kernels = [plan.kernels[x.kernel] for x in step.launches if sizes[x.blocks]]
-        names = ", ".join(kernel.producer for kernel in kernels)
-        operators = tuple(op_types.get(node, "?") for node in step.nodes)
-        steps.append(StepReport(step.kind, names, step.nodes, operators, step.output, len(kernels)))
-    inputs, outputs = (tuple(port.name for port in p) for p in (plan.inputs, plan.outputs))
-    archs = tuple(target.arch for target in plan.targets)
-    return RegionReport(name, inputs, outputs, archs, intact, tuple(steps))
+    @functools.cached_property
+    def arithmetic(self) -> Arithmetic:
+        """A model that is all ours never needs it."""
+        return Arithmetic(self.index.model, self.shapes)
 
-
-def _operations(analysis: Analysis, node: onnx.NodeProto, hint: Hint) -> int:
-    """Estimate a stock node's arithmetic: its products if it sums any, and else its outputs."""
-
-    def shape(name: str) -> list[int]:
-        try:
-            sizes = analysis.values.by_name(name).shape
-        except Refusal:
-            return []
-        origins = analysis.values.origins  # asking for a tensor may add symbols
-        sample = {key: hint.get(key, EXTENT if origins[key][1] else 1) for key in symbols(*sizes)}
-        return [evaluate(size, sample) for size in sizes]
-
-    counted = node.input[0] if node.op_type == "ConvTranspose" else node.output[0]
-    count, position = math.prod(shape(counted)), _WEIGHTS.get(node.op_type)
-    if position is not None and position < len(node.input):
-        is_conv = "Conv" in node.op_type
-        count *= 2 * math.prod(
-            shape(node.input[position])[1:] if is_conv else shape(node.input[0])[-1:]
+    def report(self, intact: Sequence[bool]) -> InspectReport:
+        """`intact` is that of each region of an optimized model."""
+        regions = tuple(self._region(n, not intact or intact[n]) for n in range(len(self.plans)))
+        causes = Causes(self.analysis, self.stock, self.plans)
+        ours = self._our_operations() if self.stock else 1
+        theirs = self._operations(list(self.stock))
+        whole = None if theirs is None else ours + theirs
+        roots = sorted(causes.roots, key=self._weight, reverse=True)
+        numbers = {i: n for n, root in enumerate(roots) for i in (*root.nodes, *root.followers)}
+        report = InspectReport(
+            optimized=bool(intact),
+            regions=regions,
+            stock=tuple(self._stock_node(i, r, numbers[i]) for i, r in causes.reasons.items()),
+            gpu_share=ours / whole if whole and regions else 0.0,
+            launches=sum(step.launches for region in regions for step in region.steps),
+            advice=tuple(dict.fromkeys(advice for root in roots for advice in root.advice)),
+            causes=tuple(self._cause(root, whole) for root in roots),
+            crossings=tuple(self._crossings()),
+            uncounted=self._labels([i for i in self.stock if self._operations([i]) is None]),
+            shapes=self.shapes,
+            outputs=tuple(self.analysis.values.graph.outputs),
         )
-    return max(1, count)
+        is_outweighed = copies_outweigh(report.crossings, ours)
+        outlook, sentence = verdict(
+            report, is_float=causes.is_float_model, is_outweighed=is_outweighed
+        )
+        return replace(report, outlook=outlook, verdict=sentence)
+
+    def _our_operations(self) -> int:
+        constants, counts = self.analysis.values.graph.constants, self.arithmetic.by_position
+        return sum(
+            counts[position] or 0
+            for position in self.index.between((), self.analysis.values.graph.outputs)
+            if position not in self.stock
+            and not all(name in constants for name in self.index.nodes[position].output)
+        )
+
+    def _operations(self, stock: Sequence[int]) -> int | None:
+        """Each node counts for something, so that no share is whole while one stays."""
+        count = total(self.arithmetic.by_position[position] for position in stock)
+        return None if count is None else max(count, len(stock))
+
+    def _weight(self, root: Root) -> float:
+        count = self._operations([*root.nodes, *root.followers])
+        return math.inf if count is None else count
+
+    def _cause(self, root: Root, whole: int | None) -> Cause:
+        return Cause(
+            root.reason,
+            tuple(dict.fromkeys(self.index.nodes[position].op_type for position in root.nodes)),
+            self._labels(root.nodes),
+            self._labels(root.followers),
+            min(1.0, self._weight(root) / whole) if whole else None,
+            tuple(root.advice),
+        )
+
+    def _labels(self, positions: Sequence[int]) -> tuple[str, ...]:
+        return tuple(label(self.index.nodes[position]) for position in positions)
+
+    def _stock_node(self, position: int, refusal: Refusal, cause: int) -> StockNode:
+        node, constants = self.index.nodes[position], self.analysis.values.graph.constants
+        inputs = tuple(name for name in self.index.reads[position] if name not in constants)
+        outputs = tuple(filter(None, node.output))
+        return StockNode(label(node), node.op_type, refusal.reason, cause, inputs, outputs)
+
+    def _known_shape(self, name: str) -> tuple[int, ...] | None:
+        return self.shapes[name] if name in self.shapes else self.arithmetic.scope[name].shape
+
+    def _shape(self, port: Port) -> Sequence[int]:
+        """Return the shape of a region's input, or a typical one if it depends on the data."""
+        shape = self._known_shape(port.name)
+        if shape is not None and len(shape) == len(port.shape):
+            return shape
+        tensor = self.analysis.values.named.get(port.name)
+        return [evaluate(n, self.hint) for n in tensor.shape] if tensor else [1] * len(port.shape)
+
+    def _crossings(self) -> Iterator[Crossing]:
+        read = {name for position in self.stock for name in self.index.reads[position]}
+        for number, plan in enumerate(self.plans):
+            for port in plan.inputs:
+                if self.index.producers.get(port.name) in self.stock:
+                    yield Crossing(port.name, region_name(number), "in", self._bytes(port))
+            for port in plan.outputs:
+                if port.name in read:
+                    yield Crossing(port.name, region_name(number), "out", self._bytes(port))
+
+    def _bytes(self, port: Port) -> int | None:
+        shape = self._known_shape(port.name)
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(port.dtype)
+        return None if shape is None else math.prod(shape) * dtype.itemsize
+
+    def _region(self, number: int, intact: bool) -> RegionReport:
+        plan, sizes = self.plans[number], self.sizes[number]
+        inputs, outputs = (tuple(port.name for port in p) for p in (plan.inputs, plan.outputs))
+        archs = tuple(target.arch for target in plan.targets)
+        steps = tuple(self._step(plan, step, sizes) for step in plan.steps)
+        return RegionReport(region_name(number), inputs, outputs, archs, intact, steps)
+
+    def _step(self, plan: Plan, step: Step, sizes: Sequence[int]) -> StepReport:
+        kernels = [plan.kernels[x.kernel].producer for x in step.launches if sizes[x.blocks] > 0]
+        return StepReport(
+            kind=step.kind,
+            kernel=", ".join(kernels),
+            nodes=step.nodes,
+            operators=tuple(self.op_types.get(node, "?") for node in step.nodes),
+            output=step.output,
+            launches=len(kernels),
+            inputs=step.inputs,
+            side_outputs=tuple(side.name for side in step.side_outputs),
+            shape=tuple(sizes[size] for size in step.placement.shape),
+        )

@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
+import onnx
+
 from onnxopt.errors import InvalidInputError
+from onnxopt.models.graph_index import is_name
 from onnxopt.pipeline.analysis import Analysis
 
 Shapes: TypeAlias = Mapping[str, Sequence[int]]
 
 _BATCHES = (1, 128)
-EXTENT = 224  # of an open dimension other than the batch
+_EXTENT = 224  # of an open dimension other than the batch
 
 
 def symbol_values(
@@ -25,10 +28,44 @@ def symbol_values(
         _check(analysis, hint)
         values = {}
         for name, (tensor, axis) in origins.items():
-            typical = EXTENT if axis else batch
+            typical = _EXTENT if axis else batch
             values[name] = hint[tensor.name][axis] if tensor.name in hint else typical
         results.append(values)
     return sorted(results, key=lambda values: list(values.values()))
+
+
+def input_shapes(analysis: Analysis, shape: Shapes | None) -> dict[str, tuple[int, ...]]:
+    """Return the shapes of one run: those given, and typical ones for the other inputs.
+
+    A dimension has the size that is given for another of its name.
+    """
+    _check(analysis, shape or {})
+    given = {name: tuple(map(int, dims)) for name, dims in (shape or {}).items()}
+    declared = {}
+    for value in analysis.index.model.proto.graph.input:
+        kind, tensor = value.type.tensor_type, analysis.values.named.get(value.name)
+        if value.name in analysis.index.stored:
+            continue
+        if kind.HasField("shape") or value.name in given:
+            declared[value.name] = list(kind.shape.dim)
+        elif tensor:
+            declared[value.name] = [onnx.TensorShapeProto.Dimension()] * tensor.rank
+    named = {
+        dim.dim_param: size
+        for name, dims in declared.items()
+        for dim, size in zip(dims, given.get(name, ()), strict=False)
+        if is_name(dim.dim_param)
+    }
+
+    def typical(axis: int, dim: onnx.TensorShapeProto.Dimension) -> int:
+        if dim.HasField("dim_value") and dim.dim_value >= 0:
+            return dim.dim_value
+        return named.get(dim.dim_param, _EXTENT if axis else 1)
+
+    return {
+        name: given.get(name) or tuple(typical(axis, dim) for axis, dim in enumerate(dims))
+        for name, dims in declared.items()
+    }
 
 
 def _check(analysis: Analysis, hint: Shapes) -> None:

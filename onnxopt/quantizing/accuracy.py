@@ -11,8 +11,8 @@ import numpy as np
 from onnxopt.custom_ops.ir.tensor import Array
 from onnxopt.models.graph_index import GraphIndex
 from onnxopt.models.model_files import Model
+from onnxopt.models.survey import is_quantizing
 from onnxopt.quantizing.ort_tools import Feeds
-from onnxopt.quantizing.preparation import is_quantizing
 from onnxopt.quantizing.report import LayerError, OutputError
 from onnxopt.support.progress import Progress
 from onnxopt.validation import stock, tracing

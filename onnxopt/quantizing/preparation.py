@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import difflib
 import fnmatch
-import re
 from collections.abc import Sequence
 
 import onnx
 import onnx.version_converter
 
 from onnxopt.errors import InvalidInputError
-from onnxopt.models.external_data import tensors
 from onnxopt.models.graph_index import label
 from onnxopt.models.model_files import Model
 from onnxopt.quantizing import ort_tools
@@ -19,24 +17,6 @@ from onnxopt.validation.declared import required_inputs
 
 OLDEST_OPSET = 13  # the first with a scale for each channel
 _ITS_IR_VERSION = 7
-_QUANTIZED_OPERATOR = re.compile(r"[Qq]uantize|^QLinear|^QGemm$|Integer|NBits")
-
-
-def is_quantizing(node: onnx.NodeProto) -> bool:
-    """Tell whether a node makes or reads quantized data."""
-    return bool(_QUANTIZED_OPERATOR.search(node.op_type))
-
-
-def is_quantized(model: Model) -> bool:
-    """Tell whether any part of a model is quantized. That of an optimized model is a function."""
-    bodies = [model.proto.graph.node, *(function.node for function in model.proto.functions)]
-    return any(is_quantizing(node) for body in bodies for node in body)
-
-
-def is_fp16(model: Model) -> bool:
-    """Tell whether a model holds 16-bit float weights."""
-    kinds = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
-    return any(tensor.data_type in kinds for tensor in tensors(model.proto))
 
 
 def opset(model: Model) -> int:

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 
 from onnxopt.errors import InvalidInputError
+from onnxopt.models import survey
 from onnxopt.models.model_files import Model, ModelSource, load
 from onnxopt.quantizing import accuracy, ort_tools, preparation
 from onnxopt.quantizing.ort_tools import Feeds
@@ -79,7 +80,7 @@ def quantize(
             simple, _counted(calibration, progress), excluded
         )
     progress("Quantizing", 1, 1)
-    if not preparation.is_quantized(quantized):
+    if not survey.is_quantized(quantized):
         besides = ", besides what is excluded" if excluded else ""
         raise InvalidInputError(f"the model has no layer that ONNX Runtime quantizes{besides}")
 
@@ -101,9 +102,9 @@ def quantize(
 
 
 def _require_float32(model: Model) -> None:
-    if preparation.is_quantized(model):
+    if survey.is_quantized(model):
         raise InvalidInputError("the model is already quantized; give it to `optimize-model`")
-    if preparation.is_fp16(model):
+    if survey.is_fp16(model):
         raise InvalidInputError("the model has 16-bit float weights; export it in float32")
 
 

@@ -11,7 +11,7 @@ SIGNATURES = {
     "bench": "(original, optimized, *, baseline=(), shape=None, seconds=1.0, profile=False, "
     "progress=...)",
     "doctor": "()",
-    "inspect": "(model, *, freeze_initializers=False)",
+    "inspect": "(model, *, freeze_initializers=False, shape=None)",
     "interpret": "(model, feeds)",
     "library_path": "()",
     "optimize": "(model, *, arch=None, shape=None, tune=False, tune_seconds=300.0, "
@@ -33,7 +33,7 @@ COMMANDS = {
     "onnxopt": "--version",
     "onnxopt quantize": "model --output -o --inputs --samples --exclude --dynamic --json",
     "onnxopt optimize": _OPTIMIZE,
-    "onnxopt inspect": "model --freeze-initializers --require-full-gpu --json",
+    "onnxopt inspect": "model --all --shape --freeze-initializers --require-full-gpu --json --html",
     "onnxopt validate": "original optimized --inputs --shape --seed --json --html "
     "--samples --executor",
     "onnxopt bench": "original optimized --baseline --shape --seconds --profile --json --html",

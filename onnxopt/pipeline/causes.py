@@ -1,0 +1,207 @@
+"""Trace the nodes that stay on the stock runtime to a few causes, and say what to do about each.
+
+A pass sees one node. Whether its advice is worth giving, and whether there is better, depends on
+where that node lies in the model, which is known here.
+"""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from onnxopt.custom_ops.ir.plan import Plan
+from onnxopt.models import survey
+from onnxopt.models.functions import Functions
+from onnxopt.models.graph_index import subgraphs
+from onnxopt.passes.refusal import InternalError, Refusal, SavedByOptimizer
+from onnxopt.pipeline.analysis import Analysis
+from onnxopt.pipeline.arithmetic import sums_products
+
+_QUOTED_NAME = re.compile("'.*'")
+_CONVERSIONS = ("QuantizeLinear", "DequantizeLinear")
+_QUANTIZABLE = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+_SECOND_FACTORS = {"MatMul": 1, "Gemm": 1, "MatMulInteger": 1, "QLinearMatMul": 3, "QGemm": 3}
+_TWO_ACTIVATIONS = "it multiplies two tensors that are both computed at run time"
+
+
+@dataclass
+class Root:
+    """One cause. Nodes are known by their position."""
+
+    reason: str
+    nodes: list[int] = field(default_factory=list)
+    followers: list[int] = field(default_factory=list)
+    advice: list[str] = field(default_factory=list)
+
+
+class Causes:
+    """The `roots` of a model's stock nodes, and each node's own reason in `reasons`."""
+
+    def __init__(
+        self, analysis: Analysis, stock: Mapping[int, Refusal], plans: Sequence[Plan]
+    ) -> None:
+        self._analysis, self._index = analysis, analysis.index
+        self._functions = Functions(self._index.model)
+        self._order = self._index.between((), analysis.values.graph.outputs)
+        inputs = {value.name for value in self._index.model.proto.graph.input}
+        self._activations = self._following_from(inputs - self._index.stored)
+        self._after_a_region = self._following_from(y.name for p in plans for y in p.outputs)
+        region_inputs = (x.name for plan in plans for x in plan.inputs)
+        self._before_a_region = set(self._index.between((), region_inputs))
+        self.reasons = {i: self._restated(i, refusal) for i, refusal in stock.items()}
+        nodes = list(survey.nested_nodes(self._index.nodes[position] for position in stock))
+        self.is_float_model = (
+            not plans
+            and any(map(sums_products, nodes))
+            and not survey.is_quantized(self._index.model)
+        )
+        self.roots = [self._float_root()] if self.is_float_model else self._roots()
+
+    def _following_from(self, names: Iterable[str]) -> set[str]:
+        found = set(names)
+        for position in self._order:
+            if not found.isdisjoint(self._index.reads[position]):
+                found.update(self._index.nodes[position].output)
+        return found
+
+    def _multiplies_activations(self, position: int) -> bool:
+        node = self._index.nodes[position]
+        second = _SECOND_FACTORS.get(node.op_type, len(node.input))
+        factors = node.input[:1] + node.input[second : second + 1]
+        return len(factors) == 2 and self._activations.issuperset(factors)
+
+    def _restated(self, position: int, refusal: Refusal) -> Refusal:
+        """Return the reason that still holds once the first that a pass met is mended."""
+        node = self._index.nodes[position]
+        if isinstance(refusal, InternalError) or position in self._analysis.followers:
+            return refusal
+        if self._multiplies_activations(position):
+            return Refusal(_TWO_ACTIVATIONS)
+        if self._functions.is_call(node):
+            return Refusal("it calls a function that cannot be inlined")
+        if any(subgraphs(node)):
+            inside = list(survey.nested_nodes([node]))
+            advice = (
+                f"Export the quantized layers inside the {node.op_type} as a model of their own, "
+                "and call that from your program."
+            )
+            has_layers = any(map(survey.is_quantizing, inside)) and any(map(sums_products, inside))
+            return Refusal(
+                "onnxopt does not look inside its subgraphs", advice=advice if has_layers else ""
+            )
+        return refusal
+
+    def _roots(self) -> list[Root]:
+        roots: dict[str, Root] = {}
+        root_of: dict[int, Root] = {}
+
+        def start(position: int) -> None:
+            reason = self.reasons[position].reason
+            root = roots.setdefault(_QUOTED_NAME.sub("", reason), Root(reason))
+            root.nodes.append(position)
+            root_of[position] = root
+
+        own = self._with_own_reasons()
+        for position in own:
+            start(position)
+        neighbours = self._neighbours()
+        waiting = deque(own)
+        while waiting:  # each other node follows the nearest of those
+            position = waiting.popleft()
+            for neighbour in neighbours[position]:
+                if neighbour not in root_of:
+                    root_of[neighbour] = root_of[position]
+                    root_of[position].followers.append(neighbour)
+                    waiting.append(neighbour)
+        for position in self.reasons.keys() - root_of.keys():
+            start(position)
+        for root in roots.values():
+            root.nodes.sort()
+            root.followers.sort()
+            root.advice = self._advice(root)
+        return list(roots.values())
+
+    def _with_own_reasons(self) -> list[int]:
+        """A group's nodes share one refusal, which is about the operator and not its trimmings."""
+        groups: dict[int, list[int]] = {}
+        for position in self.reasons:
+            if position not in self._analysis.followers and not self._lacks_a_type(position):
+                refusal = self._analysis.stock.get(position) or self.reasons[position]
+                groups.setdefault(id(refusal), []).append(position)
+        nodes, static = self._index.nodes, self._analysis.values.graph.constants.from_shapes
+        own = []
+        for group in groups.values():
+            products = [i for i in group if sums_products(nodes[i])]
+            operators = [i for i in group if nodes[i].op_type not in _CONVERSIONS]
+            on_data = [i for i in operators if static.isdisjoint(nodes[i].output)]
+            own += products or on_data or operators or group
+        return sorted(own)
+
+    def _lacks_a_type(self, position: int) -> bool:
+        """Tell whether a node stays since a stock node before it leaves a tensor's type unknown."""
+        named = _QUOTED_NAME.search(self.reasons[position].reason)
+        name = named[0][1:-1] if named else ""
+        if self._index.producers.get(name) not in self.reasons:
+            return False
+        try:
+            self._analysis.values.by_name(name)
+        except Refusal:
+            return True
+        return False
+
+    def _neighbours(self) -> dict[int, list[int]]:
+        neighbours: dict[int, list[int]] = {position: [] for position in self.reasons}
+        for position in self.reasons:
+            for name in self._index.reads[position]:
+                if (maker := self._index.producers.get(name)) in neighbours:
+                    neighbours[position].append(maker)
+                    neighbours[maker].append(position)
+        return neighbours
+
+    def _advice(self, root: Root) -> list[str]:
+        nodes = self._index.nodes
+        # To mend a follower gains something only if it is a product, around which a region forms.
+        gainful = [*root.nodes, *(i for i in root.followers if sums_products(nodes[i]))]
+        advice = list(dict.fromkeys(filter(None, (self.reasons[i].advice for i in gainful))))
+        in_the_way = [i for i in root.nodes if self._lies_between_regions(i)]
+        if in_the_way and not advice and not any(sums_products(nodes[i]) for i in root.nodes):
+            operators = " and ".join(dict.fromkeys(nodes[i].op_type for i in in_the_way))
+            advice.append(
+                f"If the model can do without this {operators}, remove it or use an operator that "
+                "onnxopt runs: it lies between two regions."
+            )
+        return advice
+
+    def _lies_between_regions(self, position: int) -> bool:
+        is_after = not self._after_a_region.isdisjoint(self._index.reads[position])
+        return is_after and position in self._before_a_region
+
+    def _float_root(self) -> Root:
+        nodes, root = self._index.nodes, Root("it is not quantized")
+        for position in self.reasons:
+            has_products = any(map(sums_products, survey.nested_nodes([nodes[position]])))
+            (root.nodes if has_products else root.followers).append(position)
+        products = [i for i in root.nodes if nodes[i].op_type in _QUANTIZABLE]
+        staying = sum(map(self._multiplies_activations, products))
+        saved = [r.advice for r in self.reasons.values() if isinstance(r, SavedByOptimizer)]
+        if saved:
+            root.advice = saved[:1]
+        elif survey.is_fp16(self._index.model):
+            root.advice = ["Export it in float32, and run `onnxopt quantize` on that."]
+        elif len(products) > staying:
+            root.advice = [f"Quantize it on real samples: {self._quantize_command()}"]
+            if staying:
+                root.advice.append(
+                    "Its products of two activations, as in attention, will stay on the stock "
+                    "runtime even so."
+                )
+        return root
+
+    def _quantize_command(self) -> str:
+        path = self._index.model.path
+        source, stem = (str(path), path.stem) if path else ("float.onnx", "model")
+        words = ["quantize", source, "--inputs", "samples.npz", "-o", f"{stem}.int8.onnx"]
+        return shlex.join(["onnxopt", *words])
