@@ -14,6 +14,7 @@ from onnxopt.custom_ops.devices.executors import (
     resolve_executor,
 )
 from onnxopt.errors import InvalidInputError
+from onnxopt.models.functions import inlined
 from onnxopt.models.graph_index import GraphIndex, label
 from onnxopt.models.model_files import Model, ModelSource, load
 from onnxopt.models.regions import PackagedRegion, read_regions, restore
@@ -87,7 +88,7 @@ class _Validation:
         self.regions = read_regions(optimized)
         if not self.regions and read_regions(original):
             raise InvalidInputError("only the first model is optimized; give the original first")
-        self.original = GraphIndex(restore(original))
+        self.original = GraphIndex(inlined(restore(original)))
         self.optimized = optimized
         self.progress = progress
         targets = (target for region in self.regions for target in region.plan.targets)
@@ -134,7 +135,7 @@ class _Validation:
             if not region.intact
         ]
         try:
-            restored = GraphIndex(restore(self.optimized))
+            restored = GraphIndex(inlined(restore(self.optimized)))
         except InvalidInputError as error:
             self.failures.append(str(error))
             return False

@@ -14,6 +14,7 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from onnxopt.passes.manager import Pass
+from onnxopt.passes.normalizing.spell_as_qdq import ONE_SPELLING
 from onnxopt.passes.refusal import Refusal
 from onnxopt.passes.working_graph import ALL_READ, OURS, WorkingGraph, attribute, inherit, is_op
 
@@ -115,4 +116,4 @@ def _gather(graph: WorkingGraph) -> None:
     graph.remove_unread()
 
 
-gather_norms = Pass("gather_norms", _gather, ensures=(ALL_READ,))
+gather_norms = Pass("gather_norms", _gather, requires=(ONE_SPELLING,), ensures=(ALL_READ,))

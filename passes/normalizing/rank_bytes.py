@@ -5,6 +5,7 @@ from __future__ import annotations
 from onnxopt.custom_ops.ir.tensor import FLOAT32
 from onnxopt.passes.manager import Pass
 from onnxopt.passes.normalizing.normal_form import Quantization, dequantized
+from onnxopt.passes.normalizing.spell_as_qdq import ONE_SPELLING
 from onnxopt.passes.working_graph import ALL_READ, WorkingGraph, inherit, is_op
 
 
@@ -27,4 +28,4 @@ def _rank_bytes(graph: WorkingGraph) -> None:
     graph.remove_unread()
 
 
-rank_bytes = Pass("rank_bytes", _rank_bytes, ensures=(ALL_READ,))
+rank_bytes = Pass("rank_bytes", _rank_bytes, requires=(ONE_SPELLING,), ensures=(ALL_READ,))

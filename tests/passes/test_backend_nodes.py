@@ -13,7 +13,9 @@ from onnx.backend.test.loader import load_model_tests
 
 import onnxopt
 from onnxopt.passes.normalizing.spell_as_qdq import SPELLINGS
+from onnxopt.passes.translation import float_products
 from onnxopt.passes.translation.translator import OPSETS, TRANSLATORS
+from tests.builders import GraphBuilder
 from tests.passes.checks import run_stock
 
 # Range and ConstantOfShape run only on sizes, which their tests do not give them.
@@ -33,7 +35,7 @@ LIMITS = [
     r"its input is (u?int8|int32|int64|bool)",
     "quantized in blocks", "type or the rank of its input", "optional outputs", "training mode",
     "inference-time", "dilated pool", "crops in the mode", "exponent is not", "an empty axis",
-    "'(cubic|tf_crop_and_resize|half_pixel_symmetric)' has no kernel", "antialiases",
+    "'(tf_crop_and_resize|half_pixel_symmetric)' has no kernel", "antialiases",
     "aspect ratio",
 ]  # fmt: skip
 # Here ONNX Runtime differs from the test, in some releases of ONNX, and we follow the runtime.
@@ -53,6 +55,14 @@ def as_array(value):
     return numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
 
 
+def add_a_quantized_product(model, feeds):
+    """A model that has none passes through."""
+    b = GraphBuilder()
+    y = b.qlinear_conv(b.input(np.uint8, (1, 4, 1, 1)), 4, 4)
+    model.graph.MergeFrom(b.model(y).graph)
+    feeds.update(b.feeds)
+
+
 def load(test):
     """Return a test's model with its parameters made constant, its inputs and its outputs."""
     model = onnx.ModelProto()
@@ -64,6 +74,10 @@ def load(test):
     for name in list(feeds)[count:]:
         model.graph.initializer.append(numpy_helper.from_array(np.asarray(feeds.pop(name)), name))
     del model.graph.input[count:]
+    if model.graph.node[0].op_type in float_products.TRANSLATORS:
+        add_a_quantized_product(model, feeds)
+    if model.graph.node[0].op_type == "LayerNormalization":  # the statistics are for training
+        del model.graph.output[1:], outputs[1:]
     return model, feeds, outputs
 
 
@@ -81,7 +95,7 @@ def test_operator(op_type):
         if test.name in STOCK_DIFFERS:
             expected = run_stock(model, feeds)
         found = onnxopt.interpret(fast, {name: np.asarray(x) for name, x in feeds.items()})
-        for ours, theirs in zip(found, expected, strict=True):
+        for ours, theirs in zip(found[: len(expected)], expected, strict=True):
             assert_allclose(ours, theirs, test.rtol, test.atol, strict=True, err_msg=test.name)
         ran += 1
     assert ran
