@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from onnxopt.custom_ops.ir.ops import Composite, FusedOp
@@ -34,7 +34,8 @@ _ENOUGH_BLOCKS = 96
 _WIDEST_INTERPRETED = 1024
 _SMALL_TILES = ((16, 32), (32, 32), (16, 16))
 # Microseconds of one multiprocessor for an element of a prologue.
-_IN_VECTORS, _GATHERED = 3.5e-5, 1.1e-4
+_IN_VECTORS, _GATHERED, _GATHERED_FROM_TAPS = 5e-5, 1e-4, 1.4e-4
+_LONGEST_GATHER = 256
 
 
 def takes_prologues(op: FusedOp) -> bool:
@@ -47,16 +48,24 @@ def takes_prologues(op: FusedOp) -> bool:
     return conv.groups == 1 and has_one_zero(conv) and is_storable
 
 
+def gathers(context: Context, op: FusedOp) -> bool:
+    """Tell whether a convolution's prologue loads single elements, and not vectors."""
+    layer = Layer.of(context, op)
+    sources = [context.view(x).expanded(p.output.shape) for p in op.prologues for x in p.reads]
+    return any(layer.weights.taps > 1 or x.lane != layer.lane for x in sources)
+
+
 def prologue_pays(context: Context, op: FusedOp, hint: Hint, tile: Schedule, blocks: int) -> bool:
     """A prologue saves a launch and a tensor, but runs for each tap and each column tile."""
     if not op.prologues:
         return True
     (prologue,), layer = op.prologues, Layer.of(context, op)
-    sources = (context.view(x).expanded(prologue.output.shape) for x in prologue.reads)
-    has_vectors = layer.weights.taps == 1 and all(x.lane == layer.lane for x in sources)
+    cost = _IN_VECTORS
+    if gathers(context, op):
+        cost = _GATHERED if layer.weights.taps == 1 else _GATHERED_FROM_TAPS
     elements = -(-blocks // MULTIPROCESSORS) * tile.rows * round_up(layer.depth, tile.depth)
     saved = 0.8 * LAUNCH_US + 3 * at_least_one(prologue.output.length, hint) / BYTES_PER_US
-    return elements * (_IN_VECTORS if has_vectors else _GATHERED) < saved
+    return elements * cost < saved
 
 
 def staged_bytes(op: FusedOp) -> int:
@@ -104,14 +113,22 @@ class Conv(LayerRecord):
         has_residual = any(x in self.op.reads and x.shape == self.op.output.shape for x in loaded)
         tiles = len(layers) + (has_residual or bool(self.op.side_outputs))
         sizes = layer.pixels(hint), grouping.columns, reductions, grouping.groups
-        is_plain = not (self.op.prologues or self.op.side_outputs or self._other)
-        return Gemm(*sizes, tiles, staged_bytes(self.op), is_plain)
+        extras = bool(self.op.prologues), bool(self.op.side_outputs)
+        return Gemm(*sizes, tiles, staged_bytes(self.op), *extras)
 
     def default(self, hint: Hint) -> Schedule | None:
-        if not self.layer.suits_tensor_cores:
+        # A prologue that stores keeps its loop from being pipelined.
+        if not self.layer.suits_tensor_cores or not all(op.is_exact for op in self.op.prologues):
             return None
         gemm = self._gemm(hint)
         schedule = gemm.default()
+        if gathers(self.context, self.op):
+            # Such loads are not pipelined, so the reduction must take no loop.
+            if gemm.depth > _LONGEST_GATHER:
+                return None
+            depth = max(32, power_of_two(gemm.depth))
+            warps = 8 if schedule.rows * depth > 4096 else schedule.warps
+            schedule = replace(schedule, depth=depth, warps=warps)
         blocks = gemm.blocks(schedule.rows, schedule.columns)
         return schedule if prologue_pays(self.context, self.op, hint, schedule, blocks) else None
 
@@ -187,7 +204,8 @@ class Gemm:
     groups: int
     tiles: int  # that a block holds in registers: of sums, and of a residual
     staged_bytes: int = 1  # that pass through shared memory for an element of the input
-    is_plain: bool = True  # it has no prologue, side output or second product to keep registers
+    has_prologue: bool = False
+    has_side_outputs: bool = False
 
     @property
     def depth(self) -> int:
@@ -203,7 +221,8 @@ class Gemm:
         if self.blocks(rows, widest) < _ENOUGH_BLOCKS:
             return self._for_few_blocks(widest)
         # Twice the rows load the weights half as often, unless the last round is then too empty.
-        has_room = self.is_plain and self.depth >= 256 and widest >= 64
+        is_plain = len(self.reductions) == 1 and not (self.has_prologue or self.has_side_outputs)
+        has_room = is_plain and self.depth >= 256 and widest >= 64
         fills = self.blocks(256, widest) >= _ENOUGH_BLOCKS
         if has_room and fills and self._time(256, widest) < 0.95 * self._time(128, widest):
             return self._schedule(256, widest, 64, 4)
@@ -218,6 +237,9 @@ class Gemm:
         if self.depth >= 1024:  # each block's share of the loads is then the time
             tiles = [(rows, columns), *((m, n) for m, n in _SMALL_TILES if n in narrower)]
             rows, columns = min(tiles, key=lambda tile: self._rounds(*tile) * sum(tile))
+        if self.has_prologue:  # which every block runs on all of its rows
+            tiles = [(m, n) for m in (16, 32, 64) for n in narrower if (m, n) != (32, 16)]
+            rows, columns = min(tiles, key=lambda t: self._rounds(*t) * (4 * t[0] + t[1]))
         depth = 256 if min(rows, columns) == 16 or rows == 32 else 128 if columns == 32 else 64
         return self._schedule(rows, columns, depth, 4)
 
@@ -269,7 +291,9 @@ class Gemm:
         turns = max(-(-channels * taps // depth) for channels, taps in self.reductions)
         # With more than this for four warps, the compiler runs out of registers.
         warps = 8 if rows * columns * self.tiles > 16384 else 4
-        warps = 2 if (rows, columns) == (16, 16) and self.rows > 16 else warps
+        warps = (
+            2 if (rows, columns) == (16, 16) and not self.has_prologue and self.rows > 16 else warps
+        )
         return Schedule("conv", rows, columns, depth, warps, max(2, min(pipelining, turns)))
 
 

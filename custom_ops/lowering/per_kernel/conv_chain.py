@@ -18,7 +18,7 @@ from onnxopt.custom_ops.lowering.weights import fits_int8
 _MOST_HIDDEN = 256  # of a small product, whose whole hidden layer is one tile
 _DEEPEST, _WIDEST = 128, 128  # of large ones: the first's reductions, and the second's columns
 _FEW_ROWS = 16
-_MOST_SMALL_BYTES = 200_000  # of the first weights, that one multiprocessor loads
+_MOST_TURNS = 6  # of a small product's loop, each of which waits for memory
 
 
 def _is_small(op: FusedOp) -> bool:
@@ -66,12 +66,12 @@ class ConvChain(LayerRecord):
         first, rows = self._first, self._first.pixels(hint)
         if _is_small(self.op):
             hidden = max(32, power_of_two(first.weights.columns))
-            depth = min(256, max(32, power_of_two(first.depth)), 16384 // hidden)
+            depth = min(256, max(32, power_of_two(first.depth)), 32768 // hidden)
             # Each column tile computes the hidden layer again, so many rows take wide ones.
             width = power_of_two(self.layer.grouping.columns)
             width = min(width, 64 if rows <= 8 else 256, 32768 // hidden)
             blocks = rows * -(-self.layer.grouping.columns // width)
-            height = min(_FEW_ROWS, power_of_two(-(-blocks // MULTIPROCESSORS)))
+            height = min(_FEW_ROWS, 2048 // depth, power_of_two(-(-blocks // MULTIPROCESSORS)))
             return Schedule(self.name, height, width, depth, 4, 3, (hidden,))
         columns = power_of_two(self.layer.grouping.columns)
         depth = max(32, *(power_of_two(x.depth) for x in (first, self._other) if x))
@@ -87,7 +87,8 @@ class ConvChain(LayerRecord):
         blocks = row_tiles * -(-self.layer.weights.columns // schedule.columns)
         if _is_small(self.op):
             rounds = -(-blocks // MULTIPROCESSORS)
-            pays = rounds * self._first.depth * schedule.window[0] <= _MOST_SMALL_BYTES
+            turns = -(-self._first.depth // schedule.depth)
+            pays = rounds * turns <= _MOST_TURNS - (schedule.rows > 1)
         else:
             pays = blocks >= units / 6
         pays &= prologue_pays(self.context, self._first_op, hint, schedule, blocks)
