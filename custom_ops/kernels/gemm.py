@@ -57,7 +57,10 @@ def patches(
     if PROLOGUE is not None:
         live = inside if DEPTH % STEP == 0 else inside & (depth < DEPTH)
         is_first = tl.zeros((1, 1), tl.int32) == first_filter
-        tile = PROLOGUE(is_first, offset, channel, live, arguments, image)
+        if layer.BY_PIXEL:  # neighbouring threads take neighbouring pixels, as NCHW has them
+            tile = PROLOGUE(is_first, offset.T, channel.T, live.T, arguments, image.T).T
+        else:
+            tile = PROLOGUE(is_first, offset, channel, live, arguments, image)
         tile = tl.broadcast_to(tile, (image.shape[0], STEP))
         tile = tl.where(inside, tile, 0 if layer.padding is None else tl.load(layer.padding))
         if layer.weight_zero is not None:  # elsewhere weights of zero cancel what lies beyond

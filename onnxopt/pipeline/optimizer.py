@@ -117,7 +117,7 @@ def optimize_analysis(
     """Lower, compile and package what the passes found."""
     hints, archs = symbol_values(analysis, settings.shape), settings.archs
     if not analysis.regions:
-        return Optimized(analysis.index.model, analysis, ())
+        return Optimized(analysis.model, analysis, ())
     choose: Chooser = by_rule if settings.fuse_layers else unfused
     if settings.tune:
         given = settings.tuning_file

@@ -11,7 +11,7 @@ from typing import Any
 from onnxopt.custom_ops.ir.ops import Composite, FusedOp
 from onnxopt.custom_ops.ir.sizes import Hint, ceil_div, power_of_two, round_up
 from onnxopt.custom_ops.lowering.context import Context, at_least_one
-from onnxopt.custom_ops.lowering.draft import Draft, Function
+from onnxopt.custom_ops.lowering.draft import Draft, Function, Member
 from onnxopt.custom_ops.lowering.kernel_record import taller_tiles
 from onnxopt.custom_ops.lowering.layers import (
     PADDING_SHAPE,
@@ -34,8 +34,8 @@ _ENOUGH_BLOCKS = 96
 _WIDEST_INTERPRETED = 1024
 _SMALL_TILES = ((16, 32), (32, 32), (16, 16))
 # Microseconds of one multiprocessor for an element of a prologue.
-_IN_VECTORS, _GATHERED, _GATHERED_FROM_TAPS = 5e-5, 1e-4, 1.4e-4
-_LONGEST_GATHER = 256
+_IN_VECTORS, _GATHERED = 5e-5, 7e-5
+_LONGEST_GATHER = 5 * 256
 
 
 def takes_prologues(op: FusedOp) -> bool:
@@ -55,14 +55,17 @@ def gathers(context: Context, op: FusedOp) -> bool:
     return any(layer.weights.taps > 1 or x.lane != layer.lane for x in sources)
 
 
+def loading(context: Context, op: FusedOp, layer: dict[str, Member]) -> dict[str, Member]:
+    """Return a kernel's `layer`, with the order in which its prologue is to load."""
+    return {**layer, "BY_PIXEL": int(gathers(context, op))}
+
+
 def prologue_pays(context: Context, op: FusedOp, hint: Hint, tile: Schedule, blocks: int) -> bool:
     """A prologue saves a launch and a tensor, but runs for each tap and each column tile."""
     if not op.prologues:
         return True
     (prologue,), layer = op.prologues, Layer.of(context, op)
-    cost = _IN_VECTORS
-    if gathers(context, op):
-        cost = _GATHERED if layer.weights.taps == 1 else _GATHERED_FROM_TAPS
+    cost = _GATHERED if gathers(context, op) else _IN_VECTORS
     elements = -(-blocks // MULTIPROCESSORS) * tile.rows * round_up(layer.depth, tile.depth)
     saved = 0.8 * LAUNCH_US + 3 * at_least_one(prologue.output.length, hint) / BYTES_PER_US
     return elements * cost < saved
@@ -121,14 +124,10 @@ class Conv(LayerRecord):
         if not self.layer.suits_tensor_cores or not all(op.is_exact for op in self.op.prologues):
             return None
         gemm = self._gemm(hint)
-        schedule = gemm.default()
-        if gathers(self.context, self.op):
-            # Such loads are not pipelined, so the reduction must take no loop.
-            if gemm.depth > _LONGEST_GATHER:
-                return None
-            depth = max(32, power_of_two(gemm.depth))
-            warps = 8 if schedule.rows * depth > 4096 else schedule.warps
-            schedule = replace(schedule, depth=depth, warps=warps)
+        is_gathered = gathers(self.context, self.op)
+        if is_gathered and gemm.depth > _LONGEST_GATHER:
+            return None
+        schedule = gemm.for_gathering() if is_gathered else gemm.default()
         blocks = gemm.blocks(schedule.rows, schedule.columns)
         return schedule if prologue_pays(self.context, self.op, hint, schedule, blocks) else None
 
@@ -147,7 +146,9 @@ class Conv(LayerRecord):
         is_small = schedule.rows <= 64 and schedule.columns <= 64 and layer.depth > 64
         return Draft(
             {
-                "layer": layer.for_tensor_cores(reach, schedule.depth),
+                "layer": loading(
+                    self.context, self.op, layer.for_tensor_cores(reach, schedule.depth)
+                ),
                 "other": second.for_tensor_cores(reach, schedule.depth) if second else None,
                 "row_count": pixels,
                 "PAIRED": int(other is not None),
@@ -229,6 +230,18 @@ class Gemm:
         deep = widest == 128 and self.depth >= 1024
         return self._schedule(rows, widest, 128 if deep else 64, 3 if widest == 128 else 4)
 
+    def for_gathering(self) -> Schedule:
+        """A prologue's single loads are not pipelined, so the loop takes few and long steps."""
+        depth = min(256, max(32, power_of_two(self.depth)))
+        tiles = itertools.product((16, 32, 64, 128), self._widths())
+        fitting = (tile for tile in tiles if tile[0] * depth <= 8192 and tile != (32, 16))
+        rows, columns = min(fitting, key=lambda tile: self._time_with_prologue(*tile))
+        return Schedule("conv", rows, columns, depth, 8 if rows * depth > 4096 else 4, 2)
+
+    def _time_with_prologue(self, rows: int, columns: int) -> int:
+        """Every block runs the prologue on all of its rows."""
+        return self._rounds(rows, columns) * (4 * rows + columns)
+
     def _for_few_blocks(self, widest: int) -> Schedule:
         """Few blocks wait on memory at every turn of the loop, so they take long strides."""
         narrower = [n for n in self._widths() if n <= min(widest, 64)]
@@ -237,9 +250,9 @@ class Gemm:
         if self.depth >= 1024:  # each block's share of the loads is then the time
             tiles = [(rows, columns), *((m, n) for m, n in _SMALL_TILES if n in narrower)]
             rows, columns = min(tiles, key=lambda tile: self._rounds(*tile) * sum(tile))
-        if self.has_prologue:  # which every block runs on all of its rows
+        if self.has_prologue:
             tiles = [(m, n) for m in (16, 32, 64) for n in narrower if (m, n) != (32, 16)]
-            rows, columns = min(tiles, key=lambda t: self._rounds(*t) * (4 * t[0] + t[1]))
+            rows, columns = min(tiles, key=lambda tile: self._time_with_prologue(*tile))
         depth = 256 if min(rows, columns) == 16 or rows == 32 else 128 if columns == 32 else 64
         return self._schedule(rows, columns, depth, 4)
 

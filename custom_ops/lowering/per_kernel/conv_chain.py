@@ -11,7 +11,7 @@ from onnxopt.custom_ops.lowering.context import Context
 from onnxopt.custom_ops.lowering.draft import Draft, Function
 from onnxopt.custom_ops.lowering.kernel_record import taller_tiles
 from onnxopt.custom_ops.lowering.layers import Layer, LayerRecord, convolution_of, is_pointwise
-from onnxopt.custom_ops.lowering.per_kernel.conv import Conv, first_of, prologue_pays
+from onnxopt.custom_ops.lowering.per_kernel.conv import Conv, first_of, loading, prologue_pays
 from onnxopt.custom_ops.lowering.schedules import MULTIPROCESSORS, Schedule
 from onnxopt.custom_ops.lowering.weights import fits_int8
 
@@ -103,9 +103,10 @@ class ConvChain(LayerRecord):
         reach = round_up(second.grouping.columns, schedule.columns)
         members = second.for_tensor_cores(reach, hidden)
         middle = Function(self._first_op, first.tiling(units), self._other_op, self._keeps_first)
+        layer = first.for_tensor_cores(units, schedule.depth)
         return Draft(
             {
-                "layer": first.for_tensor_cores(units, schedule.depth),
+                "layer": loading(self.context, self._first_op, layer),
                 "other": other.for_tensor_cores(units, schedule.depth) if other else None,
                 "second": {n: members[n] for n in ("weights", "bias", "COLUMNS", "WEIGHT_PITCH")},
                 "row_count": rows,

@@ -19,7 +19,7 @@ from onnxopt.custom_ops.lowering.layers import (
     has_one_zero,
     is_depthwise,
 )
-from onnxopt.custom_ops.lowering.per_kernel.conv import prologue_pays, takes_prologues
+from onnxopt.custom_ops.lowering.per_kernel.conv import loading, prologue_pays, takes_prologues
 from onnxopt.custom_ops.lowering.plan_builder import Integer, Pointer
 from onnxopt.custom_ops.lowering.schedules import MULTIPROCESSORS, Schedule
 from onnxopt.custom_ops.lowering.views import padded_extent
@@ -199,9 +199,10 @@ class ConvWindow(LayerRecord):
         tiling = Tiling((2, 3), (1,), reach, image_axes=(0,))
         border = -128 if self._is_pool else int(self.layer.weights.input_zero[0])
         sliding = Sliding(between, self.op.output.shape[2:], self._window, (1, 1))
+        layer = first.for_tensor_cores(reach, schedule.depth)
         return Draft(
             {
-                "layer": {**first.for_tensor_cores(reach, schedule.depth), "loop_end": None},
+                "layer": loading(context, self._first_op, {**layer, "loop_end": None}),
                 "window": {**sliding.arguments(1), "strides": None},
                 "filters": None if self._is_pool else self.layer.for_strips(),
                 "border": Integer(int.from_bytes(bytes([border % 256]) * 4, signed=True)),
