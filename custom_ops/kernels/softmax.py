@@ -18,6 +18,20 @@ def _terms(pointers, mask, largest, exponentials):
 
 
 @triton.jit
+def _log_of_sum(x, stride, column_count, largest, BLOCK_COLUMNS: tl.constexpr):
+    """The largest term is 1, and is summed apart, so that a certain class keeps its digits."""
+    ones, rest = tl.zeros(largest.shape, tl.float32), tl.zeros(largest.shape, tl.float32)
+    for start in range(0, column_count, BLOCK_COLUMNS):
+        columns = (start + tl.arange(0, BLOCK_COLUMNS)[None, :]).to(tl.int64)
+        terms = _terms(x + columns * stride, columns < column_count, largest, None)
+        ones += tl.sum(tl.where(terms == 1, terms, 0.0), axis=1, keep_dims=True)
+        rest += tl.sum(tl.where(terms == 1, 0.0, terms), axis=1, keep_dims=True)
+    total = ones + rest
+    lost = rest - (total - ones)
+    return tl.log(total) + divide(lost, total)
+
+
+@triton.jit
 def softmax(
     x,
     exponentials,  # None for floats
@@ -45,7 +59,9 @@ def softmax(
         largest = tl.maximum(largest, tl.max(values, axis=1, keep_dims=True))
 
     total = tl.zeros((BLOCK_ROWS, 1), tl.float32)
-    if exponentials is None:
+    if LOGARITHM:
+        logarithm = _log_of_sum(x, strides[1], column_count, largest, BLOCK_COLUMNS)
+    elif exponentials is None:
         for start in range(0, column_count, BLOCK_COLUMNS):
             columns = (start + local_columns).to(tl.int64)
             terms = _terms(x + columns * strides[1], columns < column_count, largest, None)
@@ -61,7 +77,7 @@ def softmax(
         pointers = x + columns.to(tl.int64) * strides[1]
         if LOGARITHM:
             values = tl.load(pointers, mask=columns < column_count, other=0).to(tl.float32)
-            result = values - largest - tl.log(total)
+            result = values - largest - logarithm
         else:
             terms = _terms(pointers, columns < column_count, largest, exponentials)
             result = divide(terms * gain, total)

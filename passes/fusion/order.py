@@ -12,6 +12,7 @@ from onnxopt.passes.fusion.hoist import hoist, interleave
 from onnxopt.passes.fusion.join_layers import add_prologues, compose, compose_kept, sum_early
 from onnxopt.passes.fusion.preambles import add_preambles
 from onnxopt.passes.fusion.properties import EPILOGUES_ONLY, IN_ORDER, ONE_STAGE_EACH
+from onnxopt.passes.fusion.regroup_norms import regroup_norms
 from onnxopt.passes.fusion.side_outputs import add_side_outputs
 from onnxopt.passes.fusion.tabulate import tabulate
 from onnxopt.passes.manager import Pass, Property
@@ -28,6 +29,7 @@ def fusion_passes(index: GraphIndex, has_kernel: Callable[[FusedOp], bool]) -> l
     )
     runnable = (IN_ORDER, one_launch_each)
     return [
+        Pass("regroup_norms", regroup_norms, (*simple, ONE_STAGE_EACH), (*simple, ONE_STAGE_EACH)),
         Pass("fuse", fuse, requires=(*simple, ONE_STAGE_EACH), ensures=simple),
         Pass("tabulate", functools.partial(tabulate, index=index), simple, simple),
         Pass("hoist", hoist, simple, simple),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numpy as np
+import onnx_ir as ir
 
 from onnxopt.custom_ops.ir import ops
 from onnxopt.custom_ops.ir.expressions import Expr, Result, as_expr
@@ -31,7 +32,15 @@ def has_quantized_product(graph: WorkingGraph) -> bool:
     )
 
 
+def _is_dequantized(value: ir.Value | None) -> bool:
+    node = value.producer() if value else None
+    return node is not None and node.op_type in ("Dequantize", "DequantizeLinear")
+
+
 def _weights(site: Site) -> Array:
+    # Such a node means an integer operator, which floats would not match. No ConvTranspose does.
+    if site.node.op_type != "ConvTranspose" and all(map(_is_dequantized, site.node.inputs[:2])):
+        raise site.node.meta["no group"]
     weights = site.constant(1, "weight tensor")
     if weights is None or not weights.size:
         raise Refusal("it has no weights")
@@ -87,6 +96,9 @@ def _matrix_product(site: Site) -> Tensor:
 
     weights = _weights(site)
     x = site.input(0, FLOATS, 2 if site.node.op_type == "Gemm" else None)
+    if weights.ndim == 1 and x.rank and site.node.op_type == "MatMul":
+        x = product_shapes.with_channels(site, x, x.rank - 1, len(weights))
+        return site.reshape(emit(x, weights[None], 1), x.shape[:-1])
     if weights.ndim > 2 and x.rank > 1 and site.node.op_type == "MatMul":
         return product_shapes.stacked_product(site, x, weights, emit)
     x, output_axis = product_shapes.matrix_operand(site, x, weights)

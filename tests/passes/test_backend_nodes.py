@@ -36,7 +36,7 @@ LIMITS = [
     "quantized in blocks", "type or the rank of its input", "optional outputs", "training mode",
     "inference-time", "dilated pool", "crops in the mode", "exponent is not", "an empty axis",
     "'(tf_crop_and_resize|half_pixel_symmetric)' has no kernel", "antialiases",
-    "aspect ratio",
+    "aspect ratio", "one of its operands is not a matrix",
 ]  # fmt: skip
 # Here ONNX Runtime differs from the test, in some releases of ONNX, and we follow the runtime.
 STOCK_DIFFERS = [
@@ -88,6 +88,8 @@ def test_operator(op_type):
         if [node.op_type for node in test.model.graph.node] != [op_type]:
             continue
         model, feeds, expected = load(test)
+        if op_type == "Gemm" and next(iter(feeds.values())).ndim != 2:
+            continue  # the newest ONNX allows that, and no release of ONNX Runtime does
         fast = onnxopt.optimize(model, arch=())
         if stock := onnxopt.inspect(fast).stock:
             assert re.search("|".join(LIMITS), stock[0].reason), test.name

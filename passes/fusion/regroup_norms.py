@@ -1,0 +1,82 @@
+"""Run a group norm in its image's own shape, where it is spelled as an instance norm.
+
+PyTorch exports one as `Reshape(InstanceNormalization(Reshape(x, [N, groups, -1])), Shape(x))`. Of
+a channels-last image the first reshape is a copy, and the second keeps the scale and the bias of
+each channel out of the norm's kernel. Quantizations may stand between the three.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from onnxopt.custom_ops.ir import ops
+from onnxopt.custom_ops.ir.expressions import Expr, Load, substituted
+from onnxopt.custom_ops.ir.float_ops import Normalization
+from onnxopt.custom_ops.ir.ops import FusedOp, Region
+from onnxopt.custom_ops.ir.tensor import Tensor
+from onnxopt.passes.fusion.fuse import is_pointwise, source_nodes
+
+
+def regroup_norms(region: Region) -> Region:
+    """Return the region without such reshapes."""
+    readers = Counter([*region.outputs, *(x for op in region.ops for x in op.reads)])
+    makers: dict[Tensor, FusedOp] = {}  # in the order of running
+    for op in region.ops:
+        chain = _chain(op, makers, readers) if isinstance(op.producer, ops.Reshape) else []
+        if regrouped := _regrouped(chain):
+            for old in chain[:-1]:
+                del makers[old.output]
+        makers.update((new.output, new) for new in regrouped or [op])
+    return replace(region, ops=tuple(makers.values()))
+
+
+def _chain(
+    last: FusedOp, makers: Mapping[Tensor, FusedOp], readers: Counter[Tensor]
+) -> list[FusedOp]:
+    """Return the operators from the reshape before `last` on, if each reads only the one before."""
+    chain = [last]
+    while len(reads := chain[0].reads) == 1 and reads[0] in makers and readers[reads[0]] == 1:
+        chain.insert(0, op := makers[reads[0]])
+        if isinstance(op.producer, ops.Reshape):
+            return chain
+        is_step = is_pointwise(op) or isinstance(op.producer, Normalization)
+        if not is_step or any(load.tensor.data is not None for load in op.stages[0].loads):
+            break
+    return []
+
+
+def _regrouped(chain: Sequence[FusedOp]) -> list[FusedOp]:
+    """Return the chain without its two reshapes, or nothing if it is not a group norm."""
+    norms = [op.producer for op in chain if isinstance(op.producer, Normalization)]
+    if len(norms) != 1:
+        return []
+    (first, *between, last), (norm,) = chain, norms
+    x, grouped = first.inputs[0], first.output
+    if min(x.rank, grouped.rank) < 3 or (x.shape[0], x.shape) != (
+        grouped.shape[0],
+        last.output.shape,
+    ):
+        return []
+    channels, groups = x.shape[1], grouped.shape[1]
+    if not (isinstance(channels, int) and isinstance(groups, int) and 0 < groups <= channels):
+        return []
+    if channels % groups or (norm.axes, norm.group) != (tuple(range(2, grouped.rank)), 1):
+        return []
+    norm = replace(norm, axes=tuple(range(2, x.rank)), group=channels // groups)
+
+    twins = {grouped: x, between[-1].output: last.output}
+
+    def with_twin(expr: Expr) -> Expr:
+        return Load(twins[expr.tensor]) if isinstance(expr, Load) else expr
+
+    result = []
+    for op in between:
+        (stage,) = op.stages
+        y = twins.setdefault(op.output, Tensor(op.output.dtype, x.shape))
+        stage = ops.Stage(y, substituted(stage.expression, with_twin), exact=stage.exact)
+        inputs = tuple(twins[each] for each in op.inputs)
+        result.append(FusedOp(op.producer and norm, inputs, (stage,), role=op.role))
+    sources = tuple(dict.fromkeys(each for op in chain for each in op.shape_sources))
+    return [*result[:-1], replace(result[-1], nodes=source_nodes(chain), shape_sources=sources)]
