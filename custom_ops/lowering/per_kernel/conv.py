@@ -35,7 +35,7 @@ _WIDEST_INTERPRETED = 1024
 _SMALL_TILES = ((16, 32), (32, 32), (16, 16))
 # Microseconds of one multiprocessor for an element of a prologue.
 _IN_VECTORS, _GATHERED = 5e-5, 7e-5
-_LONGEST_GATHER = 5 * 256
+_LONGEST_GATHER = 256  # one step
 
 
 def takes_prologues(op: FusedOp) -> bool:
@@ -231,8 +231,8 @@ class Gemm:
         return self._schedule(rows, widest, 128 if deep else 64, 3 if widest == 128 else 4)
 
     def for_gathering(self) -> Schedule:
-        """A prologue's single loads are not pipelined, so the loop takes few and long steps."""
-        depth = min(256, max(32, power_of_two(self.depth)))
+        """A prologue's single loads are not pipelined, so the reduction takes no loop."""
+        depth = max(32, power_of_two(self.depth))
         tiles = itertools.product((16, 32, 64, 128), self._widths())
         fitting = (tile for tile in tiles if tile[0] * depth <= 8192 and tile != (32, 16))
         rows, columns = min(fitting, key=lambda tile: self._time_with_prologue(*tile))
