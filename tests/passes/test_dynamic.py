@@ -72,7 +72,9 @@ def test_a_stack_of_matrices(zeros):
         x = b.input(F32, (2, 3, 5, 6))
         return layers.matmul(b, x, (3, 6, 4), U8, b.random(U8, zeros))
 
-    assert on_gpu(make).is_identical
+    model, feeds = build(make)  # a default session's fusion changes this graph's results
+    found = onnxopt.interpret(on_gpu(make).optimized, feeds)
+    assert_same_bits(found, run_stock(model, feeds, optimize=False))
 
 
 def as_float(b, y):
@@ -130,10 +132,8 @@ def gated(b):
 
 def test_validation_allows_a_range_the_difference_of_its_floats():
     found = {kernel.output: kernel for kernel in on_gpu(gated).validation.kernels}
-    assert [kernel.rule for kernel in found.values() if kernel.kind == "range"] == [
-        "exact",
-        "float",
-    ]
+    rules = [kernel.rule for kernel in found.values() if kernel.kind == "range"]
+    assert rules == ["exact", "float"]
     assert not any(kernel.different for name, kernel in found.items() if name.startswith("dynamic"))
 
 
@@ -157,7 +157,7 @@ def matmul(b, w=None, *zeros):
 
 
 REFUSALS = {
-    "weight tensor is computed at run time": lambda b: matmul(b, b.input(U8, (6, 4))),
+    "both computed at run time": lambda b: matmul(b, b.input(U8, (6, 4))),
     "weight zero point is computed at run time": lambda b: matmul(b, None, None, b.input(U8, ())),
     "not a matrix": lambda b: matmul(b, b.random(U8, [6])),
     "has no weights": lambda b: matmul(b, b.random(U8, (6, 0))),

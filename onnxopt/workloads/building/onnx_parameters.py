@@ -20,6 +20,8 @@ LAYERS = {
     "Gemm": ("A", "B", "C"),
     "QGemm": ("A", "B", "C"),
 }
+# These have constant weights too, but no other form for a case to stand for.
+_FUSED_PRODUCTS = ("DynamicQuantizeMatMul", "MatMulIntegerToFloat")
 _USUAL_DTYPES = ("float32", "uint8", "int64", "int32", "bool", *DTYPES)
 _FILLS = {
     "_scale": Fill("uniform", (0.01, 0.02)),
@@ -89,7 +91,7 @@ def input_parameter(schema: Schema, formal: Formal, name: str) -> Parameter:
 def _kind(schema: Schema, formal: Formal) -> Kind:
     """Data is fed to the model. Weights, and whatever only steers an operator, are in it."""
     names = {other.name for other in schema.inputs}
-    if schema.op_type in LAYERS:
+    if schema.op_type in (*LAYERS, *_FUSED_PRODUCTS):
         return "input" if formal == schema.inputs[0] else "constant"
     is_binary = formal.name in ("A", "B") and {"A", "B"} <= names
     if is_binary or (schema.op_type == "Where" and formal.name != "condition"):
