@@ -6,6 +6,7 @@ import onnx
 from onnxopt.models.graph_index import tensor_type
 from tests.builders import GraphBuilder
 from tests.passes.checks import run_stock
+from tests.passes.random_float_layers import FIRST_SEED, FLOAT_LAYERS
 from tests.passes.random_layers import LAYERS, Value
 
 LARGEST = 6000  # elements
@@ -18,6 +19,7 @@ class MisfitError(Exception):
 class RandomGraph(GraphBuilder):
     def __init__(self, seed):
         super().__init__(seed=seed)
+        self.layers = LAYERS + FLOAT_LAYERS if seed >= FIRST_SEED else LAYERS
         self.opset = self.pick(13, 14, 18, 19, 21)
         self.byte = self.pick(np.uint8, np.int8)
         self.known = {}
@@ -111,7 +113,7 @@ class RandomGraph(GraphBuilder):
         count, known = len(self.nodes), dict(self.known)
         x = self.values[-1] if self.chance(0.75) else self.pick(*self.values)
         try:
-            result = self.pick(*LAYERS)(self, x)
+            result = self.pick(*self.layers)(self, x)
             y = Value(result, self.run(result)) if isinstance(result, str) else result
             if y and 0 < y.data.size <= LARGEST and (abs(y.data) < 1e6).all():
                 self.values.append(y if y.quantized or self.chance(0.25) else self.rounded(y, x))

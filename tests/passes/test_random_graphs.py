@@ -7,6 +7,7 @@ import pytest
 import onnxopt
 from tests.passes.checks import assert_same_bits, run_stock, validated
 from tests.passes.differential import check
+from tests.passes.random_float_layers import FIRST_SEED
 from tests.passes.random_graphs import RandomGraph
 from tests.passes.stock_process import default_outputs
 
@@ -23,6 +24,14 @@ def test_random_graphs_give_what_a_default_session_does(batch):
     # A graph that stays on the stock runtime agrees with it, and proves nothing.
     assert tally["runs in which our kernels ran"] >= 30
     assert tally["runs with an empty input"]
+
+
+@pytest.mark.parametrize("batch", seeds(1, 20))
+def test_so_do_those_with_float_products_norms_and_tails(batch):
+    tally = Counter()
+    for seed in range(25 * batch, 25 * batch + 25):
+        check(FIRST_SEED + seed, tally)
+    assert tally["runs in which our kernels ran"] >= 20
 
 
 @pytest.mark.parametrize("seed", seeds(15, 500))
