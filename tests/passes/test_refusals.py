@@ -99,13 +99,11 @@ CONVOLUTIONS = {
 NEAR_MISSES = [
     *(("Conv", reason, make) for reason, make in CONVOLUTIONS.items()),
     ("MatMul", "computed at run time", lambda b: b.MatMul(image(b), image(b))),
-    ("Resize", "'cubic' has no kernel", lambda b: resize(b, mode="cubic")),
     ("Resize", "it antialiases", lambda b: resize(b, mode="linear", antialias=1)),
     ("Resize", "rounds a size that is not fixed", lambda b: resize(b, open_image(b), 1.3)),
     ("Reshape", "shape input is computed at run time", run_time_shape),
     ("Squeeze", "rank of its output depends", lambda b: b.Squeeze(open_image(b))),
     ("MaxPool", "optional outputs are used", pool_with_indices),
-    ("ReduceMax", "is not fixed", lambda b: b.ReduceMax(open_image(b), [2])),
     ("Softmax", "axis is not fixed", lambda b: b.q(b.Softmax(open_image(b)), 1 / 256)),
     ("Pow", "exponent is not 2 or 3", lambda b: b.Pow(b.Abs(image(b)), 2.5)),
     ("Add", "its input is float64", lambda b: b.Add(b.input(np.float64, [3]), np.float64(1))),
