@@ -48,7 +48,8 @@ def extreme(
     elif INDEX < 0:
         result = tl.max(tl.where(best == top[:, None, :], places, 0), axis=1)
     elif BYTES:
-        result = (top * SIGN).to(tl.int32) + SHIFT
+        # Even a spare element must be a byte, since the epilogue may index a table with it.
+        result = tl.where(top == float("-inf"), 0.0, top * SIGN).to(tl.int32) + SHIFT
     else:
         result = top * SIGN
     if KEEPS_FIRST_NAN and not BYTES:

@@ -35,6 +35,13 @@ def test_a_tail_of_floats_and_of_bytes_at_any_size(name):
     like_default(make, [[(1, 5, 1, 2)], [(3, 5, 40, 9)], [(0, 5, 2, 2)]])
 
 
+def test_a_table_after_a_maximum_of_bytes_is_read_within_its_bounds():
+    def make(b):
+        return b.q(b.Sigmoid(b.dq(b.ReduceMax(b.input(U8, (3, 4, 5)), [1]))), 1 / 255, U8(0))
+
+    assert on_gpu(make).kernels == ["extreme"]
+
+
 def test_an_index_is_read_off_the_bytes():
     assert on_gpu(lambda b: b.ArgMax(b.dq(b.input(U8, SHAPE)), axis=1)).kernels == ["extreme"]
 
