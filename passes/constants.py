@@ -55,10 +55,9 @@ class Constants:
                 advice="Pass --freeze-initializers, if no caller overrides an initializer.",
             )
         if name not in self:
-            raise Refusal(
-                f"its {what} is computed at run time",
-                advice="Store weights, scales and other parameters as initializers.",
-            )
+            is_input = name not in self._index.producers
+            advice = f"If the input {name!r} is the same in every run, store it as an initializer."
+            raise Refusal(f"its {what} is computed at run time", advice=advice if is_input else "")
         if name not in self._values:
             self._values[name] = self._compute(name)
         return self._values[name]

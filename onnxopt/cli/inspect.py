@@ -84,11 +84,12 @@ def print_summary(report: InspectReport, most_causes: int = _CAUSES_SHOWN) -> No
 
 def _print_cause(cause: Cause) -> None:
     say(f"{wording.share(cause):>6}  {some(cause.operators)}: {cause.reason}")
-    others = f" and {len(cause.nodes) - 1} more" if cause.nodes[1:] else ""
-    followers = (
-        f"; this keeps {count(len(cause.followers), 'other node')}" if cause.followers else ""
-    )
-    say(f"{'':8}{shortened(cause.nodes[0])}{others}{followers}", "dim")
+    names = shortened(cause.nodes[0])
+    if cause.nodes[1:]:
+        names += f" and {len(cause.nodes) - 1} more"
+    if cause.followers:
+        names += f"; this also keeps {count(len(cause.followers), 'other node')}"
+    say(f"{'':8}{names}", "dim")
     for advice in cause.advice:
         say(f"{'':8}{advice}", "yellow")
 

@@ -107,7 +107,7 @@ def _content(report: InspectReport, item: Row) -> Markup:
         chips = [_chip(*node) for node in nodes] or [_faint("part of a later step")]
         facts = [f"{op_type}: {name}" for op_type, name in nodes]
         facts += [f"makes {name}" for name in (step.output, *step.side_outputs) if name]
-        title = step.kernel or _faint(step.kind)
+        title = step.kernel or _faint("no launch")
         return _details(title, chips, _dimensions(step.shape), facts)
     if item.nodes:
         cause = report.causes[item.nodes[0].cause]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from onnxopt.pipeline.report import InspectReport, RegionReport, StepReport, StockNode
 
@@ -36,7 +36,7 @@ def rows_of(report: InspectReport) -> list[Row]:
     rows = [Row((), (name,)) for name in report.shapes]
     for region in report.regions:
         rows += _stock_rows(_take(region.inputs, waiting))
-        rows += _step_rows(region)
+        rows += _with_views_joined(_step_rows(region))
     rows += _stock_rows(_take(list(waiting), waiting))
     return rows + [Row((name,), ()) for name in report.outputs]
 
@@ -68,8 +68,6 @@ def _step_rows(region: RegionReport) -> Iterator[Row]:
     """A step whose result has no name leads to the next that starts from the same tensors."""
     unnamed: dict[str, StepReport] = {}
     for number, step in enumerate(region.steps):
-        if not (step.output or step.launches):
-            continue
         before = [name for name, other in unnamed.items() if set(other.inputs) <= set(step.inputs)]
         through = {name for earlier in before for name in unnamed.pop(earlier).inputs}
         reads = (*before, *(name for name in step.inputs if name not in through))
@@ -77,6 +75,21 @@ def _step_rows(region: RegionReport) -> Iterator[Row]:
         if not step.output:
             unnamed[output] = step
         yield Row(reads, (output, *step.side_outputs), region, step)
+
+
+def _with_views_joined(rows: Iterable[Row]) -> list[Row]:
+    """Give one row to a chain of steps that need no launch."""
+    joined: list[Row] = []
+    for row in rows:
+        first, second = joined[-1].step if joined else None, row.step
+        are_views = first and second and not (first.launches or second.launches)
+        if first and second and are_views and row.reads == joined[-1].makes[-1:]:
+            nodes, operators = first.nodes + second.nodes, first.operators + second.operators
+            step = replace(second, nodes=nodes, operators=operators)
+            joined[-1] = replace(joined[-1], makes=joined[-1].makes + row.makes, step=step)
+        else:
+            joined.append(row)
+    return joined
 
 
 def lanes_of(rows: Sequence[Row]) -> list[Lanes]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from onnxopt.custom_ops.ir.ops import Region
 from onnxopt.custom_ops.lowering.registry import has_kernel, refusal
+from onnxopt.models.functions import inlined
 from onnxopt.models.graph_index import GraphIndex
 from onnxopt.models.model_files import Model
 from onnxopt.passes.fusion.order import fusion_passes
@@ -43,7 +44,7 @@ def analyze(
     model: Model, *, freeze_initializers: bool = False, observe: Observer = unobserved
 ) -> Analysis:
     """Analyze a model that holds no region of ours."""
-    index = GraphIndex(model)
+    index = GraphIndex(inlined(model))
     listed = frozenset(
         value.name for value in model.proto.graph.input if value.name in index.stored
     )

@@ -12,6 +12,7 @@ import onnx
 from onnxopt.custom_ops.ir.plan import DOMAIN, Plan, Port, Step
 from onnxopt.custom_ops.ir.sizes import evaluate
 from onnxopt.custom_ops.lowering.region import lower
+from onnxopt.models.functions import inlined
 from onnxopt.models.graph_index import label
 from onnxopt.models.model_files import Model, ModelSource, load
 from onnxopt.models.regions import read_regions, restore
@@ -66,7 +67,7 @@ def _reasons_in(optimized: Model, analysis: Analysis) -> dict[int, Refusal]:
     """Return the nodes that the file leaves out of its regions, whichever release wrote it."""
     since = Refusal("an earlier release left it out", advice="Optimize the model again.")
     constants, reasons = analysis.values.graph.constants, {}
-    for node in optimized.proto.graph.node:
+    for node in inlined(optimized).proto.graph.node:
         outputs = [name for name in node.output if name in analysis.index.producers]
         if node.domain != DOMAIN and not all(name in constants for name in outputs):
             position = analysis.index.producers[outputs[0]]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -16,6 +16,7 @@ from onnxopt.custom_ops.ir.sizes import round_up
 from onnxopt.custom_ops.lowering.plan_builder import onnx_type
 from onnxopt.custom_ops.lowering.region import Lowered
 from onnxopt.models.bodies import to_body
+from onnxopt.models.functions import Functions
 from onnxopt.models.model_files import Model, with_initializers
 from onnxopt.models.protos import copy_without
 from onnxopt.models.regions import fingerprint, set_nodes
@@ -83,8 +84,26 @@ def package(analysis: Analysis, lowered: Sequence[Lowered], code: Sequence[Code]
         _add_function(proto, data, analysis, region_name(number), *parts)
         for number, parts in enumerate(zip(lowered, code, strict=True))
     ]
-    set_nodes(proto, [*analysis.index.nodes, *calls])
+    set_nodes(proto, [*analysis.index.nodes, *_untouched_calls(analysis, proto), *calls])
     return with_initializers(Model(proto, analysis.index.model.folder), data)
+
+
+def _untouched_calls(analysis: Analysis, proto: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    """Yield the calls of the model's functions that gave no node to a region of `proto`.
+
+    They stay calls, since a provider may have a kernel for the whole. That is safe where the one
+    output needs every input: no region can then lie between the call's parts.
+    """
+    bodies = (function.node for function in proto.functions if function.domain == DOMAIN)
+    ours = {name for body in bodies for node in body for name in node.output}
+    index, functions = analysis.index, Functions(analysis.model)
+    for call in filter(functions.is_call, analysis.model.proto.graph.node):
+        inputs = set(filter(None, call.input))
+        parts = index.between(inputs, call.output)
+        made = (name for position in parts for name in index.nodes[position].output)
+        is_one_piece = len(call.output) == 1 and inputs.issubset(index.free_names(parts))
+        if is_one_piece and ours.isdisjoint(made):
+            yield call
 
 
 def _add_function(
