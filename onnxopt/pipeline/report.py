@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -92,7 +91,7 @@ class InspectReport:
     causes: tuple[Cause, ...] = ()  # the largest share first
     crossings: tuple[Crossing, ...] = ()
     uncounted: tuple[str, ...] = ()  # the stock nodes whose cost is unknown
-    shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict, hash=False)
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict, hash=False)
     outputs: tuple[str, ...] = ()
 
     @property

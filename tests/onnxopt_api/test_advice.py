@@ -16,7 +16,6 @@ from tests.onnxopt_api.test_inspect import WIDE, conv, image, subgraph, through,
 from tests.passes.checks import build
 
 
-
 def advice_on(model, **options):
     report = onnxopt.inspect(model, **options)
     assert not report.full_gpu

@@ -1,5 +1,6 @@
 """The commands as a user types them."""
 
+import ast
 import contextlib
 import importlib.metadata
 import io
@@ -16,6 +17,8 @@ import pytest
 import onnxopt
 from onnxopt.cli.options import shape_sets
 from onnxopt.custom_ops.devices.cuda_device import CudaDevice, gpus
+from onnxopt.models.model_files import load
+from onnxopt.models.regions import read_regions
 from onnxopt.support import records
 from onnxopt.validation.report import ValidationReport
 from onnxopt.workloads.demo import demo_model
@@ -99,6 +102,59 @@ def test_overridable_weights_are_used_only_once_frozen(run):
     assert Path("out.onnx").read_bytes() == Path("in.onnx").read_bytes()
     run("optimize-model in.onnx -o out.onnx --arch sm_90 --freeze-initializers")
     assert "PASSED: 1 step" in run("onnxopt validate in.onnx out.onnx").out
+
+
+def many_causes():
+    b = GraphBuilder()
+    x = b.input(np.uint8, (1, 16, 4, 4), declared=["n", 16, 4, 4])
+    for op_type in ["Sin", "Cos", "Tan", "Atan", "Sinh"] * 4:
+        x = b.qlinear_conv(b.q(b.node(op_type, b.dq(x))), 16, 16)
+    return b.model(x)
+
+
+def test_inspect_fits_one_screen_and_lists_all_on_request(run):
+    onnx.save(model := many_causes(), "in.onnx")
+    short = run("onnxopt inspect in.onnx --shape x0=7x16x4x4 --json i.json --html i.html").out
+    lines = short.splitlines()
+    assert lines[0] == report("i.json")["verdict"]
+    assert sum(len(line) // 80 + 1 for line in lines) <= 24
+    assert "39 tensors cross between regions and the stock runtime: 69.9 kB" in short
+    assert "And 2 smaller causes" in short
+    assert lines[0] in Path("i.html").read_text()
+    everything = run("onnxopt inspect in.onnx --all").out
+    assert [node.name for node in model.graph.node if node.name not in everything] == []
+
+
+def test_optimize_prints_what_inspect_does(run):
+    onnx.save(network(tail="LRN"), "in.onnx")
+    optimizing = run("optimize-model in.onnx -o out.onnx --arch sm_90 --shape x0=9x16x1x1").out
+    *summary, wrote = optimizing.splitlines()
+    assert wrote.startswith("Wrote out.onnx for sm_90, compute_80")
+    assert run("onnxopt inspect in.onnx --shape x0=9x16x1x1").out.startswith("\n".join(summary))
+
+
+def test_a_dump_holds_each_pass_and_kernel_and_replaces_only_an_earlier_dump(run):
+    Path("d").mkdir()
+    for name in ("notes.txt", "99-gone.txt", "Region7.kernel0.conv.sm_80.ptx"):
+        Path("d", name).write_text("old")
+    assert run("optimize-model in.onnx -o out.onnx --arch sm_90 --dump d").status == 0
+    texts = {file.name: file.read_text() for file in sorted(Path("d").iterdir())}
+    assert [name for name, text in texts.items() if text == "old"] == ["notes.txt"]
+    passes = [name for name in texts if name[0].isdigit()]
+    assert [int(name[:2]) for name in passes] == list(range(len(passes)))
+    assert (passes[0], passes[-1][3:]) == ("00-original.txt", "Region0.lower.txt")
+    assert "QLinearConv" in texts[passes[0]]
+    (region,) = read_regions(load("out.onnx"))
+    for number, kernel in enumerate(region.plan.kernels):
+        stem = f"Region0.kernel{number}.{kernel.producer}"
+        ast.parse(texts[f"{stem}.py"])
+        assert ".target sm_90" in texts[f"{stem}.sm_90.ptx"]
+    run("optimize-model in.onnx -o plain.onnx --arch sm_90")
+    assert Path("plain.onnx").read_bytes() == Path("out.onnx").read_bytes()
+
+    done = run("optimize-model in.onnx -o other.onnx --dump in.onnx")
+    assert (done.status, "cannot dump into in.onnx" in done.err) == (2, True)
+    assert not Path("other.onnx").exists()
 
 
 def test_shapes_form_sets():

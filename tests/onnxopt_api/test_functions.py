@@ -95,7 +95,7 @@ def test_validate_still_finds_a_difference(where):
 
 AWKWARD = {
     "an omitted input and an unused output": (
-        "y = blocks.F (f)",
+        "y, unused = blocks.F (f)",
         '<domain: "blocks", opset_import: ["" : 19]> F (a, low) => (b, c) '
         "{ b = Clip (a, low)  c = Neg (b) }",
     ),
