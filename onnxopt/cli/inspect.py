@@ -75,8 +75,13 @@ def print_summary(report: InspectReport, most_causes: int = _CAUSES_SHOWN) -> No
     if report.causes:
         say("")
         say(f"On the stock runtime: {count(len(report.stock), 'node')}", "bold")
+    given: set[str] = set()
     for cause in report.causes[:most_causes]:
         _print_cause(cause)
+        for advice in cause.advice:
+            if advice not in given:
+                say(f"{'':8}{advice}", "yellow")
+        given.update(cause.advice)
     if rest := report.causes[most_causes:]:
         operators = list(dict.fromkeys(name for cause in rest for name in cause.operators))
         say(f"{'':8}And {count(len(rest), 'smaller cause')}: {some(operators)}.")
@@ -90,8 +95,6 @@ def _print_cause(cause: Cause) -> None:
     if cause.followers:
         names += f"; this also keeps {count(len(cause.followers), 'other node')}"
     say(f"{'':8}{names}", "dim")
-    for advice in cause.advice:
-        say(f"{'':8}{advice}", "yellow")
 
 
 def print_inspection(report: InspectReport) -> None:

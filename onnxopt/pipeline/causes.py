@@ -119,8 +119,9 @@ class Causes:
         for position in self.reasons.keys() - root_of.keys():
             start(position)
         for root in roots.values():
-            root.nodes.sort()
-            root.followers.sort()
+            members = {*root.nodes, *root.followers}
+            root.nodes = sorted(self._without_conversions(root.nodes))
+            root.followers = sorted(members.difference(root.nodes))
             root.advice = self._advice(root)
         return list(roots.values())
 
@@ -135,10 +136,15 @@ class Causes:
         own = []
         for group in groups.values():
             products = [i for i in group if sums_products(nodes[i])]
-            operators = [i for i in group if nodes[i].op_type not in _CONVERSIONS]
+            operators = self._without_conversions(group)
             on_data = [i for i in operators if static.isdisjoint(nodes[i].output)]
-            own += products or on_data or operators or group
+            own += products or on_data or operators
         return sorted(own)
+
+    def _without_conversions(self, positions: list[int]) -> list[int]:
+        """Return all that are no QuantizeLinear or DequantizeLinear, unless there are no others."""
+        operators = [i for i in positions if self._index.nodes[i].op_type not in _CONVERSIONS]
+        return operators or positions
 
     def _lacks_a_type(self, position: int) -> bool:
         """Tell whether a node stays since a stock node before it leaves a tensor's type unknown."""
