@@ -23,7 +23,11 @@ from onnxopt.pipeline.arithmetic import sums_products
 _QUOTED_NAME = re.compile("'.*'")
 _CONVERSIONS = ("QuantizeLinear", "DequantizeLinear")
 _QUANTIZABLE = ("Conv", "ConvTranspose", "Gemm", "MatMul")
-_SECOND_FACTORS = {"MatMul": 1, "Gemm": 1, "MatMulInteger": 1, "QLinearMatMul": 3, "QGemm": 3}
+_SECOND_FACTORS = {
+    **dict.fromkeys(["MatMul", "Gemm", "MatMulInteger", "FusedMatMul", "MatMulIntegerToFloat"], 1),
+    **dict.fromkeys(["QLinearMatMul", "QGemm"], 3),
+}
+_IN_FLOAT, _NO_KERNEL = "not quantized", "onnxopt has no kernel for"  # in the passes' reasons
 _TWO_ACTIVATIONS = "it multiplies two tensors that are both computed at run time"
 
 
@@ -57,6 +61,11 @@ class Causes:
             not plans
             and any(map(sums_products, nodes))
             and not survey.is_quantized(self._index.model)
+        )
+        self._is_half_quantized = not plans and all(
+            refusal.reason.endswith((_IN_FLOAT, _TWO_ACTIVATIONS))
+            for position, refusal in self.reasons.items()
+            if sums_products(self._index.nodes[position])
         )
         self.roots = [self._float_root()] if self.is_float_model else self._roots()
 
@@ -138,7 +147,7 @@ class Causes:
             products = [i for i in group if sums_products(nodes[i])]
             operators = self._without_conversions(group)
             on_data = [i for i in operators if static.isdisjoint(nodes[i].output)]
-            own += products or on_data or operators
+            own += products or on_data or operators[-1:]
         return sorted(own)
 
     def _without_conversions(self, positions: list[int]) -> list[int]:
@@ -172,16 +181,21 @@ class Causes:
         # To mend a follower gains something only if it is a product, around which a region forms.
         gainful = [*root.nodes, *(i for i in root.followers if sums_products(nodes[i]))]
         advice = list(dict.fromkeys(filter(None, (self.reasons[i].advice for i in gainful))))
-        in_the_way = [i for i in root.nodes if self._lies_between_regions(i)]
-        if in_the_way and not advice and not any(sums_products(nodes[i]) for i in root.nodes):
-            operators = " and ".join(dict.fromkeys(nodes[i].op_type for i in in_the_way))
+        first = nodes[root.nodes[0]]
+        if sums_products(first):
+            if self._is_half_quantized and root.reason.endswith(_IN_FLOAT):
+                advice.append(
+                    "No layer has both its input and its weights quantized. Run `onnxopt quantize` "
+                    "on the float model that this one was made from."
+                )
+        elif root.reason.startswith(_NO_KERNEL) and any(map(self._splits_a_region, root.nodes)):
             advice.append(
-                f"If the model can do without this {operators}, remove it or use an operator that "
-                "onnxopt runs: it lies between two regions."
+                f"{first.op_type} lies between two regions. If the model can do without it, remove "
+                "it or use an operator that onnxopt runs."
             )
         return advice
 
-    def _lies_between_regions(self, position: int) -> bool:
+    def _splits_a_region(self, position: int) -> bool:
         is_after = not self._after_a_region.isdisjoint(self._index.reads[position])
         return is_after and position in self._before_a_region
 

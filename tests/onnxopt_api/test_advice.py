@@ -62,6 +62,12 @@ def test_a_half_precision_model_must_be_exported_in_float32():
     assert runs_whole(onnxopt.quantize(*float_model())[0])
 
 
+def test_a_model_with_only_its_weights_quantized_is_quantized_again():
+    model, _ = build(lambda b: b.Conv(b.input(np.float32, (8, 3, 6, 6)), b.weights((8, 3, 3, 3))))
+    assert "Run `onnxopt quantize` on the float model" in advice_on(model)
+    assert runs_whole(onnxopt.quantize(*float_model())[0])
+
+
 @pytest.mark.parametrize(
     ("wide", "advice"),
     [
@@ -120,7 +126,7 @@ def test_an_operator_between_regions_is_replaced():
     def model(op_type):
         return build(lambda b: conv(b, through(b, conv(b, image(b)), op_type)))[0]
 
-    assert "do without this Sin" in advice_on(model("Sin"))
+    assert "Sin lies between two regions" in advice_on(model("Sin"))
     assert runs_whole(model("Tanh"))
 
 
@@ -166,6 +172,11 @@ def a_layer_left_in_float(b):
     return b.Sin(b.dq(conv(b, b.q(x))))
 
 
+def arithmetic_on_a_mask(b):
+    mask = b.Cast(b.dq(conv(b, image(b))), to=TensorProto.INT64)
+    return conv(b, b.q(b.Cast(b.Mul(mask, mask), to=TensorProto.FLOAT)))
+
+
 def an_if_with_no_layer(b):
     x = conv(b, image(b))
     branch = subgraph(b, lambda: b.Identity(x))
@@ -180,6 +191,7 @@ def an_if_with_no_layer(b):
         lambda b: b.q(b.MatMul(b.dq(image(b)), b.dq(image(b)))),
         lambda b: b.q(b.Conv(b.dq(image(b)), b.dq(conv(b, image(b))))),
         attention,
+        arithmetic_on_a_mask,
         a_layer_left_in_float,
         an_if_with_no_layer,
     ],
