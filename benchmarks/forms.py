@@ -3,7 +3,7 @@
     python benchmarks/forms.py model.onnx --dim 1 --dim 128
 
 A fused form may be the default only where it wins by 10% on the plain estimate, and does not lose
-on the cautious one. This prints each choice beside its alternatives, and exits 1 if one breaks that.
+on the cautious one. This prints each choice beside its splits, and exits 1 if one breaks that.
 It needs no GPU, and nothing that it prints is a measurement.
 """
 
