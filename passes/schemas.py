@@ -29,7 +29,10 @@ def schema_violation(node: onnx.NodeProto, opsets: Mapping[str, int]) -> Refusal
                 return Refusal(f"its attribute {each.name!r} has the wrong type", malformed=True)
     if node.domain not in ("", "ai.onnx") or any(subgraphs(node)):
         return None
-    if not onnx.defs.has(node.op_type) or not (complaint := _complaint(node, opsets[""])):
+    opset = opsets[""]
+    if node.op_type == "GroupNormalization" and opset >= 18:
+        opset = max(opset, 21)  # ONNX has withdrawn the first version, which has the same form
+    if not onnx.defs.has(node.op_type) or not (complaint := _complaint(node, opset)):
         return None
     for later in range(opsets[""] + 1, onnx.defs.onnx_opset_version() + 1):
         if not _complaint(node, later):
@@ -53,4 +56,5 @@ def _needs_opset(node: onnx.NodeProto, given: int, needed: int) -> Refusal:
     if node.op_type in ("QuantizeLinear", "DequantizeLinear") and needed == 13:
         advice += " before you quantize it, or quantize per tensor"
     reason = f"it is written for opset {needed}, and the model's is {given}"
-    return Refusal(reason, advice=f"{advice}.", malformed=True)
+    # ORT has its own LayerNormalization in older opsets, but crashes on one inside a function.
+    return Refusal(reason, advice=f"{advice}.", malformed=node.op_type != "LayerNormalization")

@@ -3,7 +3,10 @@
 import numpy as np
 import pytest
 
+import onnxopt
 from onnxopt.custom_ops.lowering.schedules import SHARED_BYTES, Schedule, by_rule
+from onnxopt.models.model_files import Model
+from onnxopt.models.regions import read_regions
 from tests.builders import GraphBuilder
 from tests.custom_ops import references
 from tests.custom_ops.harness import assert_identical, lowered
@@ -72,6 +75,14 @@ def test_a_float_convolution_feeds_tensor_cores_asynchronously(arch, product, co
     assert any(product in line and "tf32" in line for line in compiled.ptx.splitlines())
     assert "cp.async.cg" in compiled.ptx
     assert compiled.shared_bytes <= SHARED_BYTES
+
+
+def test_a_file_for_a_t4_multiplies_floats_with_fma():
+    model, feeds = SAMPLES["float_conv"]()
+    fast = onnxopt.optimize(model, arch="sm_75")
+    (region,) = read_regions(Model(fast))
+    assert "float_direct" in [kernel.producer for kernel in region.plan.kernels]
+    assert onnxopt.validate(model, fast, inputs=feeds, executor="simulator").passed
 
 
 def normalized(x, axes, *, centred=True):

@@ -156,6 +156,13 @@ def test_a_refusal_gives_its_reason(reason):
     assert list(reasons(REFUSED[reason], opset=21).values()) == [reason]
 
 
+def test_the_stock_runtimes_own_layer_norm_of_an_older_opset_stays_behind():
+    def make(b):
+        return b.Cast(b.LayerNormalization(b.input(F32, SHAPE), vector(b, 8)), to=1)
+
+    assert "written for opset 17" in reasons(make, opset=13)["LayerNormalization"]
+
+
 def test_before_opset_21_a_group_norm_has_a_scale_for_each_group():
     def make(b, scale=lambda b: vector(b, 2)):
         y = b.GroupNormalization(b.input(F32, SHAPE), scale(b), vector(b, 2), num_groups=2)

@@ -5,6 +5,7 @@ import pytest
 
 import onnxopt
 from onnxopt.errors import InvalidInputError
+from tests.custom_ops.harness import launched, lowered
 from tests.passes.checks import build, like_default, on_gpu, reasons
 
 U8, F32 = np.uint8, np.float32
@@ -33,6 +34,11 @@ def test_a_tail_of_floats_and_of_bytes_at_any_size(name):
 
     on_gpu(make)
     like_default(make, [[(1, 5, 1, 2)], [(3, 5, 40, 9)], [(0, 5, 2, 2)]])
+
+
+def test_an_index_along_the_channels_of_a_row_major_image_needs_no_copy():
+    model, feeds = build(lambda b: b.ArgMax(b.input(F32, SHAPE), axis=1))
+    assert len(launched(lowered(model).plan, [feeds["x0"].shape])) == 1
 
 
 def test_a_table_after_a_maximum_of_bytes_is_read_within_its_bounds():

@@ -24,7 +24,10 @@ def _axes(op: ops.FusedOp, x: View) -> tuple[tuple[int, ...], ...]:
     assert isinstance(op.producer, ops.Sum | float_ops.Extreme)
     kept = [axis for axis in range(len(x.shape)) if axis not in op.producer.axes]
     kept.sort(key=lambda axis: axis == x.lane)
-    return tuple(kept[:-1]), op.producer.axes, tuple(kept[-1:])
+    # In a row-major tensor, all the axes after the terms are one run.
+    inner = [axis for axis in kept if axis > max(op.producer.axes, default=0)]
+    split = -len(inner) if inner and x.lane is None else -1
+    return tuple(kept[:split]), op.producer.axes, tuple(kept[split:])
 
 
 class Reduce(KernelRecord):
@@ -38,7 +41,9 @@ class Reduce(KernelRecord):
         runs = x.runs(axes)
         assert runs
         (self._rows, self._length, columns), self._strides = runs
-        self._columns = x.readable_extent(*self._column_axes) if self._column_axes else columns
+        self._columns = columns
+        if len(self._column_axes) == 1:
+            self._columns = x.readable_extent(*self._column_axes)
 
     @classmethod
     def takes(cls, op: ops.FusedOp) -> bool:
