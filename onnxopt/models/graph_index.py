@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx
 
 from onnxopt.custom_ops.ir.tensor import Array
-from onnxopt.models.model_files import Model
+from onnxopt.models.external_data import is_external, tensors
+from onnxopt.models.model_files import Model, embed
 
 _NO_NAMES = ("none", "null", "unknown", "dynamic")
 
@@ -127,10 +129,8 @@ class GraphIndex:
             if name in given:
                 part.graph.input.append(onnx.helper.make_value_info(name, given[name]))
             elif name in self.initializers:
-                tensor = self.initializers[name]
-                if tensor.data_location == onnx.TensorProto.EXTERNAL:
-                    tensor = onnx.numpy_helper.from_array(self.model.array(tensor), name)
-                part.graph.initializer.append(tensor)
+                part.graph.initializer.append(self.initializers[name])
             elif name in self._sparse:
                 part.graph.sparse_initializer.append(self._sparse[name])
-        return part
+        is_whole = not any(map(is_external, tensors(part)))
+        return part if is_whole else embed(replace(self.model, proto=part))

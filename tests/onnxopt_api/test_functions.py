@@ -142,3 +142,18 @@ def test_the_order_of_the_calls_changes_no_name():
     model.graph.node.reverse()
     again = inlined(Model(model)).proto.graph.node
     assert sorted(map(str, again)) == sorted(map(str, nodes))
+
+
+def test_weights_inside_a_function_may_be_in_a_side_file(tmp_path):
+    model = model_of(
+        "y = blocks.F (x)",
+        '<domain: "blocks", opset_import: ["" : 19, "blocks" : 1]> F (a) => (b) '
+        "{ k = Constant <value = uint8 {0}> ()  b = blocks.Layer <scale = 0.05> (a, k) }",
+    )
+    model.functions[-1].node[0].attribute[0].t.CopyFrom(model.graph.initializer.pop())
+    expected, path = run_stock(model, FEEDS), tmp_path / "m.onnx"
+    onnx.save(model, path, save_as_external_data=True, size_threshold=0, convert_attribute=True)
+    assert len(list(tmp_path.iterdir())) == 2
+    optimized = onnxopt.optimize(path, arch=())
+    assert_same_bits(onnxopt.interpret(optimized, FEEDS), expected)
+    assert onnxopt.validate(path, optimized, inputs=FEEDS).passed
