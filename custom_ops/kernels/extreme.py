@@ -20,6 +20,7 @@ def extreme(
     SIGN: tl.constexpr,  # -1 for the minimum
     INDEX: tl.constexpr,  # 0 for the value, 1 for its first index and -1 for its last
     KEEPS_FIRST_NAN: tl.constexpr,
+    OF_NOTHING: tl.constexpr,  # the result for no bytes
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
     BLOCK_DEPTH: tl.constexpr,
@@ -49,7 +50,7 @@ def extreme(
         result = tl.max(tl.where(best == top[:, None, :], places, 0), axis=1)
     elif BYTES:
         # Even a spare element must be a byte, since the epilogue may index a table with it.
-        result = tl.where(top == float("-inf"), 0.0, top * SIGN).to(tl.int32) + SHIFT
+        result = tl.where(top == float("-inf"), OF_NOTHING, top * SIGN + SHIFT).to(tl.int32)
     else:
         result = top * SIGN
     if KEEPS_FIRST_NAN and not BYTES:

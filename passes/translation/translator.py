@@ -58,7 +58,10 @@ TRANSLATORS: dict[str, dict[str, Translator]] = {
     },
 }
 _OPTIMIZERS_DOMAINS = ("com.microsoft.nchwc", "com.ms.internal.nhwc")
-_OPTIMIZERS_OPERATORS = ("NhwcMaxPool", "NhwcConv", "NhwcFusedConv", "FusedConv", "FusedGemm")
+_OPTIMIZERS_OPERATORS = (
+    "NhwcMaxPool", "NhwcConv", "NhwcFusedConv", "FusedConv", "FusedGemm",
+    "SkipLayerNormalization", "EmbedLayerNormalization", "BiasGelu", "FastGelu",
+)  # fmt: skip
 
 
 @dataclass

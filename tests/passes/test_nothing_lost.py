@@ -155,7 +155,7 @@ def test_the_users_functions_and_domains():
     twice = helper.make_function("example", "Twice", ["x"], ["y"], body, model.opset_import[:1])
     model.functions.append(twice)
     outcome = validated(model, feeds)
-    assert outcome.kernels == ["conv", "conv"]
+    assert outcome.report.full_gpu
     assert outcome.is_identical
     assert twice in outcome.optimized.functions
     assert optimize(outcome.optimized) == optimize(model)

@@ -74,7 +74,11 @@ def test_validate_knows_that_the_stock_argmax_of_a_vector_finds_a_nan():
 
 
 def test_an_axis_that_turns_out_empty():
-    like_default(lambda b: b.ReduceMin(b.input(F32, (2, 3), declared=[2, "n"]), [1]), [[(2, 0)]])
+    def make(b):
+        floats, bytes_ = (b.input(dtype, (2, 3), declared=[2, "n"]) for dtype in (F32, np.int8))
+        return [op(x, [1]) for op in (b.ReduceMin, b.ReduceMax) for x in (floats, bytes_)]
+
+    like_default(make, [None, [(2, 0), (2, 0)]])
     model, _ = build(lambda b: b.ArgMax(b.input(F32, (2, 3), declared=[2, "n"]), axis=1))
     with pytest.raises(InvalidInputError, match="it reads from an empty tensor"):
         onnxopt.interpret(onnxopt.optimize(model, arch=()), {"x0": np.ones((2, 0), F32)})

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from onnxopt.custom_ops.ir import float_ops, ops
 from onnxopt.custom_ops.ir.sizes import Hint, ceil_div, power_of_two
-from onnxopt.custom_ops.ir.tensor import BYTES
+from onnxopt.custom_ops.ir.tensor import BYTES, INT8
 from onnxopt.custom_ops.lowering.context import Context, at_least_one
 from onnxopt.custom_ops.lowering.draft import Draft, Function, Tiling, column_reach
 from onnxopt.custom_ops.lowering.kernel_record import KernelRecord
@@ -112,7 +112,9 @@ class Extreme(Reduce):
     def _constants(self) -> dict[str, int]:
         extreme = self.op.producer
         assert isinstance(extreme, float_ops.Extreme)
+        lowest = -128 if self._x.dtype == INT8 else 0
         return {
+            "OF_NOTHING": lowest + 255 if extreme.smallest else lowest,
             "SIGN": -1 if extreme.smallest else 1,
             "INDEX": {None: 0, "first": 1, "last": -1}[extreme.index],
             "KEEPS_FIRST_NAN": int(extreme.keeps_first_nan),
