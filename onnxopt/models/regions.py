@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx
@@ -15,7 +15,7 @@ from onnxopt.custom_ops.ir.tensor import Array
 from onnxopt.errors import InvalidInputError
 from onnxopt.models.bodies import from_body
 from onnxopt.models.graph_index import GraphIndex, label
-from onnxopt.models.model_files import Model
+from onnxopt.models.model_files import Model, embed
 from onnxopt.models.protos import copy_without
 
 
@@ -35,12 +35,21 @@ class PackagedRegion:
         names = self.node.input[len(self.plan.inputs) : -1]
         if not self.index.stored.issuperset(names):
             return False
-        expected, text = self.plan.fingerprint, b""
-        if self.plan.version > 1:  # the first format left the plan out
+        expected, text, function = self.plan.fingerprint, b"", self.function
+        if self.plan.version > 1:  # the first format left out the plan, and a side file's data
+            function = with_its_data(function, self.index.model)
             text = (
                 self.index.array(self.node.input[-1]).tobytes().replace(expected.encode(), b"", 1)
             )
-        return fingerprint(self.function.node, map(self.index.array, names), text) == expected
+        return fingerprint(function.node, map(self.index.array, names), text) == expected
+
+
+def with_its_data(function: onnx.FunctionProto, model: Model) -> onnx.FunctionProto:
+    """Return a function of `model` as it is in one file, wherever its Constant nodes' data lies."""
+    embedded: onnx.FunctionProto = embed(
+        replace(model, proto=onnx.ModelProto(functions=[function]))
+    ).functions[0]
+    return embedded
 
 
 def fingerprint(body: Sequence[onnx.NodeProto], constants: Iterable[Array], plan: bytes) -> str:
