@@ -1,9 +1,10 @@
 """Time the optimizer itself. It needs no GPU.
 
-    python benchmarks/optimizer.py [MODEL.onnx] [--arch sm_90] [--nodes 20000]
+    python benchmarks/optimizer.py [MODEL.onnx] [--arch sm_90] [--nodes 20000] [--megabytes 160]
 
 The whole command is timed on MODEL, by default the demo network, with an empty compiler cache and
 again with a warm one. Then everything but compiling is timed on ever longer chains of layers.
+Last comes the peak memory for one very large layer.
 """
 
 from __future__ import annotations
@@ -73,6 +74,35 @@ def command_times(model: Path, arch: str, folder: Path) -> Iterator[tuple[str, s
         yield cache, f"{time.perf_counter() - start:.1f}"
 
 
+def one_product(megabytes: int) -> onnx.ModelProto:
+    """Return one matrix product with this many megabytes of weights."""
+    weights = np.random.default_rng(0).integers(-127, 128, (10_000, 100 * megabytes), np.int8)
+    constants = {"scale": np.float32(0.05), "zero": np.uint8(128), "w": weights, "w0": np.int8(0)}
+    inputs = ["x", "scale", "zero", "w", "scale", "w0", "scale", "zero"]
+    graph = helper.make_graph(
+        [helper.make_node("QLinearMatMul", inputs, ["y"])],
+        "product",
+        [helper.make_tensor_value_info("x", onnx.TensorProto.UINT8, [1, len(weights)])],
+        [helper.make_tensor_value_info("y", onnx.TensorProto.UINT8, None)],
+        [numpy_helper.from_array(np.asarray(v), k) for k, v in constants.items()],
+    )
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=9)
+
+
+def peak_megabytes(megabytes: int, arch: str, folder: Path) -> float:
+    """Return the command's peak memory for `one_product`."""
+    onnx.save(one_product(megabytes), model := folder / "product.onnx")
+    command = [sys.executable, "-m", "onnxopt", "optimize", str(model), "--arch", arch]
+    # A child starts with its parent's peak, so a small process stands between.
+    script = (
+        "import resource, subprocess, sys\n"
+        "subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)\n"
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    output = ["-o", str(folder / "out.onnx")]
+    return int(subprocess.check_output([sys.executable, "-c", script, *command, *output])) * 1024e-6
+
+
 def growth(most_nodes: int) -> Iterator[tuple[str, ...]]:
     """Yield, for each size of graph, the seconds of each stage and the time for a node."""
     optimize_model(load(chain(_BLOCK_NODES)), arch=())  # what is done once is not counted
@@ -91,13 +121,14 @@ def growth(most_nodes: int) -> Iterator[tuple[str, ...]]:
 
 
 def main() -> None:
-    """Read the command line and print both tables."""
+    """Read the command line and print the tables."""
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("model", nargs="?", type=Path)
     parser.add_argument("--arch", default="sm_90")
     parser.add_argument("--nodes", type=int, default=20_000, help="in the longest chain")
+    parser.add_argument("--megabytes", type=int, default=160, help="of the large layer's weights")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         model = options.model or Path(folder, "demo.onnx")
@@ -105,8 +136,11 @@ def main() -> None:
             onnx.save(demo_model(), model)
         title = f"{model.name} for {options.arch}, on {len(os.sched_getaffinity(0))} cores"
         print_table(title, ("cache", ">seconds"), command_times(model, options.arch, Path(folder)))
+        peaks = [(n, peak_megabytes(n, options.arch, Path(folder))) for n in (1, options.megabytes)]
     headers = (">nodes", ">load s", ">passes s", ">passes to package s", ">µs for a node")
     print_table("Without compiling", headers, growth(options.nodes))
+    rows = [(weights, f"{peak:,.0f}") for weights, peak in peaks]
+    print_table("One matrix product", (">MB of weights", ">peak MB"), rows)
 
 
 if __name__ == "__main__":
