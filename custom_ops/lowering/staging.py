@@ -44,13 +44,12 @@ class Stager:
         (x, *others), alone = op.inputs, op.unfused()
         last = next(part for part in alone if part.output is op.output)
         source = self._context.view(x)
-        if op.feeds_its_producer:
-            return [*before, op]
         target = registry.records_for(last)[0].staging(last, source)
         if target is None:
             return [*before, op]
         copy, key = copying(self._context, source, target), (x, target.strides)
-        if self._readers[x] == 1 and not isinstance(op.producer, Composite):
+        is_alone = self._readers[x] == 1 and not isinstance(op.producer, Composite)
+        if is_alone or op.feeds_its_producer:  # such a composite is then split
             return [*before, replace(op, inputs=(copy.output, *others), prologues=(copy,))]
         if key not in self._copies:
             self._copies[key] = copy.output
