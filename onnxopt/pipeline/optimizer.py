@@ -15,8 +15,8 @@ from onnxopt.custom_ops.codegen import compiler, targets
 from onnxopt.custom_ops.devices.cuda_device import gpus
 from onnxopt.custom_ops.ir.plan import Plan, Target
 from onnxopt.custom_ops.ir.plan_text import plan_text
-from onnxopt.custom_ops.lowering.region import lower
-from onnxopt.custom_ops.lowering.schedules import Chooser, by_rule, unfused
+from onnxopt.custom_ops.lowering.region import Lowered, lower
+from onnxopt.custom_ops.lowering.schedules import SHARED_BYTES, Chooser, by_rule, unfused
 from onnxopt.custom_ops.tuning import file, tuner
 from onnxopt.errors import InvalidInputError
 from onnxopt.models.model_files import Model, ModelSource, embed, load
@@ -24,7 +24,7 @@ from onnxopt.models.regions import restore
 from onnxopt.pipeline.analysis import Analysis, analyze, region_name
 from onnxopt.pipeline.dump import Dump
 from onnxopt.pipeline.inspection import InspectReport, inspect_analysis
-from onnxopt.pipeline.packaging import package
+from onnxopt.pipeline.packaging import Code, package
 from onnxopt.pipeline.shape_hints import Shapes, symbol_values
 from onnxopt.support.progress import Progress, silent
 
@@ -127,17 +127,29 @@ def optimize_analysis(
     if not cores and targets.have_int8_tensor_cores(archs[-2:-1]):
         warnings.warn(_SLOWED_BY_TURING, stacklevel=1)
     lowered = [lower(region, hints, choose, tensor_cores=cores) for region in analysis.regions]
+    code = _compiled(lowered, archs, progress)
+    if not all(map(_fits_every_gpu, code)):  # only the compiler knows what a prologue takes
+        lowered = [
+            part if _fits_every_gpu(own) else lower(region, hints, unfused, tensor_cores=cores)
+            for region, part, own in zip(analysis.regions, lowered, code, strict=True)
+        ]
+        code = _compiled(lowered, archs, progress)
     if dump:
         for number, part in enumerate(lowered):
             dump.observe(f"{region_name(number)}.lower", plan_text(part.plan))
-    jobs = [(kernel, name) for part in lowered for name in archs for kernel in part.plan.kernels]
-    compiled = iter(compiler.compile_kernels(jobs, progress))
-    code = [
-        {name: [next(compiled) for _ in part.plan.kernels] for name in archs} for part in lowered
-    ]
-    if dump:
-        for number, part in enumerate(lowered):
             dump.kernels(region_name(number), part.plan.kernels, code[number])
     named = tuple(Target(name, ()) for name in archs)
     plans = [replace(part.plan, targets=named) for part in lowered]
     return Optimized(package(analysis, lowered, code), analysis, plans)
+
+
+def _compiled(lowered: Sequence[Lowered], archs: Sequence[str], progress: Progress) -> list[Code]:
+    jobs = [(kernel, name) for part in lowered for name in archs for kernel in part.plan.kernels]
+    compiled = iter(compiler.compile_kernels(jobs, progress))
+    return [
+        {name: [next(compiled) for _ in part.plan.kernels] for name in archs} for part in lowered
+    ]
+
+
+def _fits_every_gpu(code: Code) -> bool:
+    return all(kernel.shared_bytes <= SHARED_BYTES for each in code.values() for kernel in each)

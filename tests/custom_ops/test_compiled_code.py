@@ -1,4 +1,4 @@
-"""What makes the kernels fast, as far as their PTX shows it, and what the PTX machine can catch."""
+"""What makes the kernels fast, as far as their PTX shows it, and what the simulator can catch."""
 
 import re
 from dataclasses import replace

@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 
+import onnxopt
 from onnxopt.custom_ops.lowering.registry import KERNELS
 from onnxopt.custom_ops.lowering.schedules import by_rule
+from onnxopt.pipeline import optimizer
 from tests.builders import GraphBuilder
 from tests.custom_ops.harness import assert_identical, launched, lowered, most_fused, stock
 from tests.custom_ops.samples import (
@@ -16,14 +18,6 @@ from tests.custom_ops.samples import (
     hard_swish,
     squeeze_excite,
 )
-
-S8 = np.int8
-
-
-def channels_last(b, channels, height, width, batch=2):
-    """An input that needs no change of layout."""
-    x = b.input(S8, (batch, height, width, channels))
-    return b.q(b.dq(b.Transpose(x, perm=[0, 3, 1, 2]), 0.05, S8(0)))
 
 
 def expand_and_filter(channels, columns, size, *arguments, **attributes):
@@ -155,3 +149,36 @@ def test_each_kernel_has_a_sample_that_reaches_it(record):
     shapes = {name: x.shape for name, x in feeds.items()}
     kernels = launched(lowered(model, shapes, form=by_rule).plan, list(shapes.values()))
     assert record.name in [kernel.producer for kernel in kernels]
+
+
+def test_a_kept_tensor_that_leaves_the_region_is_read_from_a_copy():
+    b = GraphBuilder()
+    y = b.qlinear_conv(b.qlinear_conv(b.input(U8, (9, 16, 9, 9)), 16, 16, (2, 2)), 16, 4)
+    model = b.model(y, b.qlinear_conv(y, 4, 8))
+    ours = onnxopt.interpret(onnxopt.optimize(model, arch=()), b.feeds)
+    assert_identical(ours, stock(model, b.feeds))
+
+
+@pytest.mark.parametrize("shape", [(1, 16, 1, 1), (3, 16, 5, 130), (2, 16, 31, 2), (0, 16, 4, 4)])
+def test_one_fused_plan_runs_every_batch_and_size(shape, executor):
+    b = GraphBuilder()
+    x = b.input(U8, shape, declared=["n", 16, "h", "w"])
+    y = depthwise(b, b.qlinear_conv(x, 16, 40), 40, 3, 2)
+    model = b.model(b.qlinear_conv(squeeze_excite(b, y, 40, 8), 40, 16))
+    ours = executor.run(model, b.feeds, shape={x: (2, 16, 20, 20)}, form=most_fused)
+    if shape[0]:
+        assert executor.producers == ("conv_window", "conv_chain", "conv")
+        assert_identical(ours, stock(model, b.feeds))
+    else:
+        assert (ours[0].shape, executor.producers) == ((0, 16, 2, 2), ())
+
+
+def test_a_region_whose_fused_kernels_need_too_much_shared_memory_is_split(monkeypatch):
+    def kernels():
+        (region,) = onnxopt.inspect(onnxopt.optimize(model, arch="sm_80")).regions
+        return [step.kernel for step in region.steps]
+
+    model, _ = SAMPLES["conv_window"]()
+    assert kernels() == ["conv_window"]
+    monkeypatch.setattr(optimizer, "SHARED_BYTES", 0)
+    assert kernels() == ["elementwise, conv, depthwise"]

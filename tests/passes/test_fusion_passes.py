@@ -135,5 +135,7 @@ def test_the_demo_prints_one_line_to_an_operator():
     analysis = analyze(load(demo_model()))
     (region,) = analysis.regions
     plan = lower(region, [dict.fromkeys(analysis.values.origins, 1)]).plan
-    assert len(repr(region).splitlines()) == len(plan_text(plan).splitlines()) == len(region.ops) + 2
+    assert (
+        len(repr(region).splitlines()) == len(plan_text(plan).splitlines()) == len(region.ops) + 2
+    )
     assert len(repr(region)) < 4000

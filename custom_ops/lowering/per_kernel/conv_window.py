@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from onnxopt.custom_ops.ir import ops
-from onnxopt.custom_ops.ir.sizes import Hint, ceil_div, power_of_two, product, round_up
+from onnxopt.custom_ops.ir.sizes import Hint, Shape, ceil_div, power_of_two, product, round_up
 from onnxopt.custom_ops.ir.tensor import BYTES
 from onnxopt.custom_ops.lowering.context import Context, at_least_one
 from onnxopt.custom_ops.lowering.draft import Draft, Function, Member, Tiling
@@ -39,6 +39,18 @@ def _second_window(op: ops.FusedOp) -> ops.Window | None:
     return None
 
 
+def _always_meets(window: ops.Window, image: Shape) -> bool:
+    """Tell whether every window reaches a pixel, also where the image may turn out empty."""
+    axes = zip(window.pads_before, window.pads_after, window.spans, image, strict=True)
+    for before, after, span, extent in axes:
+        if not isinstance(before, int) or not isinstance(after, int):
+            return False
+        has_pixels = isinstance(extent, int) and extent > 0
+        if (max(before, after) if has_pixels else before + after) >= span:
+            return False
+    return True
+
+
 class ConvWindow(LayerRecord):
     name = "conv_window"
     enough_blocks = MULTIPROCESSORS
@@ -59,7 +71,6 @@ class ConvWindow(LayerRecord):
         first, window = op.producer.first, _second_window(op)
         if not window or not isinstance(conv := first.producer, ops.Convolution):
             return False
-        pads = zip(window.pads_before + window.pads_after, window.spans * 2, strict=True)
         is_over_images = all(side.producer == ops.Sum((2, 3)) for side in op.sums)
         return (
             op.output.rank == 4
@@ -71,8 +82,7 @@ class ConvWindow(LayerRecord):
             and has_one_zero(conv)
             and fits_int8(conv)
             and padded_extent(conv.input_zero.size) * math.prod(conv.window.kernel) <= _DEEPEST
-            # Every window then meets the image.
-            and all(not isinstance(pad, int) or pad < span for pad, span in pads)
+            and _always_meets(window, first.output.shape[2:])
             and max(window.strides) <= 2
             and max(window.spans) <= 9
             and is_over_images
