@@ -141,7 +141,8 @@ class FloatConv(FloatLayerRecord):
         ]
         tiles = itertools.product(widths or [_NARROWEST], (128, 64))
         pipelining = 3 if self._taps * self._channels > 2 * _STEP else 2
-        return [Schedule(self.name, rows, n, _STEP, 4, pipelining) for n, rows in tiles]
+        # A warp with more than 16 rows has no registers left for the split operands.
+        return [Schedule(self.name, rows, n, _STEP, rows // 16, pipelining) for n, rows in tiles]
 
     def default(self, hint: Hint) -> Schedule | None:
         """The largest tile that fills the GPU, or else the smallest."""

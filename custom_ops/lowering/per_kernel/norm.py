@@ -29,6 +29,7 @@ class Norm(KernelRecord):
         kept = tuple(axis for axis in range(op.output.rank) if axis not in norm.axes)
         lane = 1 if norm.group > 1 else y.lane
         self._along_rows = lane in kept
+        self._axes: tuple[tuple[int, ...], ...]  # of the images, the rows and the columns
         if lane is not None and self._along_rows:
             self._axes = tuple(axis for axis in kept if axis != lane), norm.axes, (lane,)
         else:
