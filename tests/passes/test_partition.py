@@ -59,7 +59,7 @@ def test_one_dequantization_serves_both_sides():
 
     outcome = validated(*build(make))
     assert outcome.stock == ["DequantizeLinear", "Sin"]
-    assert outcome.kernels == ["conv", "conv"]
+    assert outcome.kernels == ["conv+conv"]
 
 
 def test_a_refused_node_between_q_and_dq_leaves_the_convolutions_around_it():

@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnxruntime as ort
+from onnx import TensorProto, helper
 
 from tests.builders import GraphBuilder
 
@@ -37,7 +38,10 @@ def two_regions():
     """Stock nodes before, between and after two regions. None of them rounds anything."""
     b, x = _start()
     channels = SHAPE[0]
-    shuffle = np.eye(channels, dtype=np.float32)[::-1].reshape(channels, channels, 1, 1)
+    weights = np.eye(channels, dtype=np.float32)[::-1].reshape(channels, channels, 1, 1)
+    shuffle = b.constant(weights)
+    # A caller may override it, which keeps its convolutions on the stock runtime.
+    b.inputs.append(helper.make_tensor_value_info(shuffle, TensorProto.FLOAT, weights.shape))
     first = _layer(b, b.Floor(x))
     # A float convolution, cuDNN's on a GPU, which is exact on small integers even in TF32.
     second = _layer(b, b.Conv(b.Floor(first), shuffle))
