@@ -176,10 +176,12 @@ def conv_window(
     for chunk in range(CHUNKS):
         first = (share * CHUNKS + chunk) * BLOCK_COLUMNS
         columns = first + shuffled_columns(BLOCK_COLUMNS, BLOCK_COLUMNS)
-        total = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.int32)
+        weights = ()  # all are asked for before the first is waited for
         for depth in tl.static_range(0, layer.WEIGHT_PITCH, BLOCK_DEPTH):
-            weights = filter_tile(layer, columns, depth, BLOCK_DEPTH)
-            total = tl.dot(parts[depth // BLOCK_DEPTH], weights, total, out_dtype=tl.int32)
+            weights += (filter_tile(layer, columns, depth, BLOCK_DEPTH),)
+        total = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.int32)
+        for step in tl.static_range(len(parts)):
+            total = tl.dot(parts[step], weights[step], total, out_dtype=tl.int32)
         columns = first + tl.arange(0, BLOCK_COLUMNS)[None, :]
         total = by_thread(total) + tl.load(layer.bias + columns)
         between = MIDDLE(total, pixels, columns, zeros == 0, arguments, image)

@@ -69,6 +69,13 @@ def patches(
         x = layer.x + image.to(tl.int64) * layer.window.strides[0] * layer.VECTOR
         if layer.GROUPS > 1:
             x += first_filter // (layer.COLUMNS // layer.GROUPS) * layer.CHANNELS
+        LINE: tl.constexpr = layer.window.KERNEL[2] * layer.CHANNELS
+        IS_PLAIN: tl.constexpr = layer.window.KERNEL[0] == 1 and layer.window.GAPS[1] == 1
+        if not PIPELINED and IS_PLAIN and TAPS > 1 and STEP % LINE == 0:
+            # Steps of whole lines differ by a constant, which then costs no instruction.
+            offset, _ = tap_position(origin, local_depth // layer.CHANNELS, layer.window)
+            channel = local_depth % layer.CHANNELS
+            x += start // LINE * layer.window.DILATIONS[1] * layer.window.strides[2] * layer.VECTOR
         pixels = x + (offset * layer.VECTOR + channel)
         if layer.padding is not None and PIPELINED:
             line = tl.arange(0, image.shape[0])[:, None] % layer.PADDING_SHAPE[0]

@@ -10,6 +10,7 @@ from typing import Any
 
 from onnxopt.custom_ops.ir.ops import Composite, FusedOp
 from onnxopt.custom_ops.ir.sizes import Hint, ceil_div, power_of_two, round_up
+from onnxopt.custom_ops.ir.tensor import BYTES
 from onnxopt.custom_ops.lowering.context import Context, at_least_one
 from onnxopt.custom_ops.lowering.draft import Draft, Function, Member
 from onnxopt.custom_ops.lowering.kernel_record import taller_tiles
@@ -32,6 +33,7 @@ from onnxopt.custom_ops.lowering.schedules import (
 
 _ENOUGH_BLOCKS = 96
 _WIDEST_INTERPRETED = 1024
+_DEEPEST_PAIR = 1536
 _SMALL_TILES = ((16, 32), (32, 32), (16, 16))
 # Microseconds of one multiprocessor for an element of a prologue.
 _IN_VECTORS, _GATHERED = 5e-5, 7e-5
@@ -116,8 +118,9 @@ class Conv(LayerRecord):
         has_residual = any(x in self.op.reads and x.shape == self.op.output.shape for x in loaded)
         tiles = len(layers) + (has_residual or bool(self.op.side_outputs))
         sizes = layer.pixels(hint), grouping.columns, reductions, grouping.groups
-        extras = bool(self.op.prologues), bool(self.op.side_outputs)
-        return Gemm(*sizes, tiles, staged_bytes(self.op), *extras)
+        op = self.op
+        is_plain = op.output.dtype in BYTES and not (op.splits or op.side_outputs)
+        return Gemm(*sizes, tiles, staged_bytes(op), bool(op.prologues), is_plain)
 
     def default(self, hint: Hint) -> Schedule | None:
         # A prologue that stores keeps its loop from being pipelined.
@@ -127,6 +130,8 @@ class Conv(LayerRecord):
         is_gathered = gathers(self.context, self.op)
         if is_gathered and gemm.depth > _LONGEST_GATHER:
             return None
+        if self._other and gemm.depth > _DEEPEST_PAIR and gemm.blocks(128, 128) >= _ENOUGH_BLOCKS:
+            return None  # the products then outweigh the tensor that is saved
         schedule = gemm.for_gathering() if is_gathered else gemm.default()
         blocks = gemm.blocks(schedule.rows, schedule.columns)
         return schedule if prologue_pays(self.context, self.op, hint, schedule, blocks) else None
@@ -206,7 +211,7 @@ class Gemm:
     tiles: int  # that a block holds in registers: of sums, and of a residual
     staged_bytes: int = 1  # that pass through shared memory for an element of the input
     has_prologue: bool = False
-    has_side_outputs: bool = False
+    is_plain: bool = True  # one product, and an epilogue that stores bytes and nothing else
 
     @property
     def depth(self) -> int:
@@ -222,8 +227,7 @@ class Gemm:
         if self.blocks(rows, widest) < _ENOUGH_BLOCKS:
             return self._for_few_blocks(widest)
         # Twice the rows load the weights half as often, unless the last round is then too empty.
-        is_plain = len(self.reductions) == 1 and not (self.has_prologue or self.has_side_outputs)
-        has_room = is_plain and self.depth >= 256 and widest >= 64
+        has_room = self.is_plain and self.depth >= 256 and widest >= 64
         fills = self.blocks(256, widest) >= _ENOUGH_BLOCKS
         if has_room and fills and self._time(256, widest) < 0.95 * self._time(128, widest):
             return self._schedule(256, widest, 64, 4)

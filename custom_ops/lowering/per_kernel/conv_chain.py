@@ -90,7 +90,7 @@ class ConvChain(LayerRecord):
             turns = -(-self._first.depth // schedule.depth)
             pays = rounds * turns <= _MOST_TURNS - (schedule.rows > 1)
         else:
-            pays = blocks >= units / 6
+            pays = blocks >= units / (4 if self._other else 6)
         pays &= prologue_pays(self.context, self._first_op, hint, schedule, blocks)
         return schedule if pays else None
 
