@@ -37,6 +37,8 @@ def _sink(graph: WorkingGraph) -> None:
         sources = [source for source in map(dequantized, node.inputs[:count]) if source]
         if not count or len(sources) < count or fill != 0:
             continue
+        if node.op_type == "ReduceMax":
+            continue  # that of an empty axis is minus infinity, for which no byte stands
         readers = [reader for reader, _ in node.outputs[0].uses()]
         if count > 1 and all(is_op(reader, OURS, "Quantize") for reader in readers):
             continue  # that will rise instead, into the kernels that make the parts
