@@ -74,11 +74,8 @@ def _sum_over(site: Site, x: Tensor, axes: Sequence[int], *, mean: bool = True) 
 
 def _extreme_over(site: Site, x: Tensor, extreme: Extreme) -> Tensor:
     shape = _reduced(x, extreme.axes)
-    # The maximum of no floats is minus infinity. Bytes that stand in for them cannot say that.
-    stands_in = x.dtype in BYTES and not site.values.graph.name(site.node.outputs[0])
-    if extreme.index or stands_in:
-        require_content(site, x, shape)
     if extreme.index:
+        require_content(site, x, shape)
         return site.emit(apply("to_long", Result()), INT64, shape, extreme, [x], exact=True)
     return site.emit(Result(), x.dtype, shape, extreme, [x])
 

@@ -76,7 +76,8 @@ def test_validate_knows_that_the_stock_argmax_of_a_vector_finds_a_nan():
 def test_an_axis_that_turns_out_empty():
     def make(b):
         floats, bytes_ = (b.input(dtype, (2, 3), declared=[2, "n"]) for dtype in (F32, np.int8))
-        return [op(x, [1]) for op in (b.ReduceMin, b.ReduceMax) for x in (floats, bytes_)]
+        inputs = floats, bytes_, b.dq(bytes_, 0.1, np.int8(3))
+        return [op(x, [1]) for op in (b.ReduceMin, b.ReduceMax) for x in inputs]
 
     like_default(make, [None, [(2, 0), (2, 0)]])
     model, _ = build(lambda b: b.ArgMax(b.input(F32, (2, 3), declared=[2, "n"]), axis=1))
