@@ -52,6 +52,12 @@ class _Kernel:
         has_producer = any(member.producer for member in self.members)
         return not op.producer or not (has_producer or isinstance(op.producer, ops.Movement))
 
+    def needs_stored(self, x: Tensor) -> bool:
+        """Tell whether it reads other elements of `x` than its own, so cannot also compute `x`."""
+        loads = (load for op in self.members for stage in op.stages for load in stage.loads)
+        is_gathered = any(load.tensor is x and load.indices is not None for load in loads)
+        return is_gathered or any(x in op.inputs for op in self.members)
+
     def fused(self) -> FusedOp:
         members = self.members[::-1]
         head = next((op for op in members if op.producer), members[0])
@@ -70,7 +76,7 @@ def fuse(region: Region) -> Region:
     readers: dict[Tensor, dict[_Kernel, None]] = defaultdict(dict)
     kernels: list[_Kernel] = []
     for op in reversed(region.ops):
-        homes = list(readers[op.output])
+        homes = [kernel for kernel in readers[op.output] if not kernel.needs_stored(op.output)]
         is_stored = op.output in in_memory
         can_join = not is_stored and len(homes) == 1 and homes[0].takes(op, inputs)
         if homes and not can_join and op.role != "dequantize":

@@ -106,8 +106,10 @@ def _join_with_sole_readers(
 ) -> Region:
     """Offer `joined` each operator whose output, of `dtypes`, is used once, with its reader."""
     uses = Counter(region.outputs)
-    for part in (part for op in region.ops for part in op.parts()):
-        uses.update([*part.inputs, *{load.tensor for s in part.stages for load in s.loads}])
+    for op in region.ops:
+        for part in op.parts():
+            used = [*part.inputs, *{load.tensor for s in part.stages for load in s.loads}]
+            uses.update(x for x in used if x in op.reads)  # a kernel may dequantize for itself
     makers: dict[Tensor, FusedOp] = {}  # in the order of running
     for op in region.ops:
         before = [makers[x] for x in op.reads if x in makers and uses[x] == 1 and x.dtype in dtypes]

@@ -55,7 +55,9 @@ def test_a_float_convolution_has_the_accuracy_of_float32(
 def test_no_tile_changes_a_float_product(executor):
     b = GraphBuilder()
     model = beside_a_quantized_layer(b, b.MatMul(b.input(F32, (70, 100)), filters(b, 100, 40)))
-    tiles = (Schedule("float_conv", rows, n, 32, rows // 16, 3) for rows, n in ((64, 16), (128, 64)))
+    tiles = (
+        Schedule("float_conv", rows, n, 32, rows // 16, 3) for rows, n in ((64, 16), (128, 64))
+    )
     assert_identical(*(executor.run(model, b.feeds, schedule=tile) for tile in tiles))
 
 

@@ -89,6 +89,23 @@ def test_batch_height_and_width_may_vary(name):
     like_default(make, [None, [(3, 6, 2, 9)], [(1, 6, 40, 41)]], opset=21)
 
 
+@pytest.mark.parametrize("op_type", ["LayerNormalization", "Softmax"])
+def test_an_epilogue_may_read_the_dequantized_input_of_its_own_producer(op_type):
+    def make(b):
+        x = b.dq(b.input(U8, SHAPE))
+        return b.Sub(b.node(op_type, x, None if op_type == "Softmax" else vector(b, 8)), x)
+
+    on_gpu(make)
+
+
+def test_a_dequantization_with_another_reader_still_joins_the_norm():
+    def make(b):
+        x = b.dq(b.input(U8, SHAPE))
+        return b.LayerNormalization(x, vector(b, 8)), b.Neg(x)
+
+    assert sorted(on_gpu(make).kernels) == ["elementwise", "norm"]
+
+
 def test_a_part_with_another_reader_is_still_computed():
     def make(b):
         d = centred(b, b.input(F32, SHAPE), [-1])
