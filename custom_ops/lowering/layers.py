@@ -182,7 +182,8 @@ class Layer:
     def prologue(self, step: int) -> dict[str, Function]:
         """Return its PROLOGUE, if it has one, for a reduction in steps of this length."""
         images, rows = (self.row_axes, ()) if self._is_points else ((0,), self.row_axes[1:])
-        tiling = Tiling(rows, (self.lane,), round_up(self.grouping.channels, step), images)
+        reach = round_up(padded_extent(self.weights.input_zero.size), step)
+        tiling = Tiling(rows, (self.lane,), reach, images)
         return {"PROLOGUE": Function(self._prologues[0], tiling)} if self._prologues else {}
 
     def for_tensor_cores(self, reach: int, step: int) -> dict[str, Member]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pytest
 
-from onnxopt.custom_ops.lowering.per_kernel.conv import Gemm
+from onnxopt.custom_ops.lowering.gemm_tiles import Gemm
 from onnxopt.custom_ops.lowering.per_kernel.direct import direct
 from onnxopt.custom_ops.lowering.schedules import Schedule
 from tests.builders import GraphBuilder

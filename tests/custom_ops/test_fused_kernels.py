@@ -123,6 +123,10 @@ CASES = {
     "a second reader, and a slice of space": (second_reader, ("conv",)),
     "an activation after a Concat": (activation_after_concat, ("conv",) * 3),
     "a channel shuffle": (shuffle_unit, ("conv",) * 3),
+    "NCHW bytes, depthwise": (
+        lambda b: depthwise(b, b.input(U8, (2, 22, 9, 7)), 22, 3, 2, pads=[1, 0, 2, 1]),
+        ("depthwise",),
+    ),
     "NCHW bytes": (lone_convolution, ("conv",)),
 }
 

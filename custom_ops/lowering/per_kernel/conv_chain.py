@@ -11,7 +11,8 @@ from onnxopt.custom_ops.lowering.context import Context
 from onnxopt.custom_ops.lowering.draft import Draft, Function
 from onnxopt.custom_ops.lowering.kernel_record import taller_tiles
 from onnxopt.custom_ops.lowering.layers import Layer, LayerRecord, convolution_of, is_pointwise
-from onnxopt.custom_ops.lowering.per_kernel.conv import Conv, first_of, loading, prologue_pays
+from onnxopt.custom_ops.lowering.per_kernel.conv import Conv, first_of
+from onnxopt.custom_ops.lowering.prologues import loading, prologue_pays
 from onnxopt.custom_ops.lowering.schedules import MULTIPROCESSORS, Schedule
 from onnxopt.custom_ops.lowering.weights import fits_int8
 

@@ -18,8 +18,8 @@ from onnxopt.custom_ops.lowering.layers import (
     has_one_zero,
     is_depthwise,
 )
-from onnxopt.custom_ops.lowering.per_kernel.conv import loading, prologue_pays, takes_prologues
 from onnxopt.custom_ops.lowering.plan_builder import Integer, Pointer
+from onnxopt.custom_ops.lowering.prologues import loading, prologue_pays, takes_prologues
 from onnxopt.custom_ops.lowering.schedules import MULTIPROCESSORS, Schedule
 from onnxopt.custom_ops.lowering.views import padded_extent
 from onnxopt.custom_ops.lowering.weights import fits_int8

@@ -11,8 +11,12 @@ from onnxopt.custom_ops.lowering.context import at_least_one
 from onnxopt.custom_ops.lowering.draft import Draft, Function
 from onnxopt.custom_ops.lowering.layers import LayerRecord, is_depthwise
 from onnxopt.custom_ops.lowering.plan_builder import Pointer
+from onnxopt.custom_ops.lowering.prologues import is_across_lanes
 from onnxopt.custom_ops.lowering.schedules import Schedule
+from onnxopt.custom_ops.lowering.views import padded_extent
 from onnxopt.custom_ops.lowering.windows import widened
+
+_MOST_GATHERED = 2_500_000  # bytes, over all taps
 
 
 class Depthwise(LayerRecord):
@@ -20,12 +24,13 @@ class Depthwise(LayerRecord):
 
     @classmethod
     def takes(cls, op: FusedOp) -> bool:
-        return isinstance(op.producer, Convolution) and not op.splits and is_depthwise(op.producer)
+        can_load = all(prologue.is_exact for prologue in op.prologues) and not op.sums
+        return isinstance(op.producer, Convolution) and is_depthwise(op.producer) and can_load
 
     def _height(self, hint: Hint) -> int:
         return at_least_one(widened(self.layer.sliding.output_size, 1)[1], hint)
 
-    def default(self, hint: Hint) -> Schedule:
+    def default(self, hint: Hint) -> Schedule | None:
         """Long strips reuse the most input rows, where there are plenty of words."""
         layer, height = self.layer, self._height(hint)
         is_light = layer.weights.taps <= 9 and widened(layer.sliding.window.strides, 1)[1] == 1
@@ -33,10 +38,22 @@ class Depthwise(LayerRecord):
         words = layer.pixels(hint) * -(-layer.weights.columns // 4)
         if words < strip * 128 * self.enough_blocks or height < 3:
             strip = 1
+        if self.op.prologues and not self._prologue_pays(words):
+            return None
         return Schedule(self.name, 128, strip, 1)
+
+    def _prologue_pays(self, words: int) -> bool:
+        """It loads each byte alone, for every tap, so it is only worth a launch at a small size."""
+        return (
+            is_across_lanes(self.context, self.op)
+            and 4 * words * self.layer.weights.taps <= _MOST_GATHERED
+        )
 
     def candidates(self, hint: Hint) -> Iterable[Schedule]:
         height = self._height(hint)
+        if self.op.prologues:
+            yield Schedule(self.name, 128, 1, 1)
+            return
         for strip, warps in itertools.product((1, 2, 4, 7, 8), (4, 8)):
             if round_up(height, strip) <= 1.3 * height:
                 yield Schedule(self.name, 32 * warps, strip, 1, warps)
@@ -48,15 +65,17 @@ class Depthwise(LayerRecord):
         threads = product([sliding.x.shape[0], ceil_div(height, strip), width, columns // 4])
         return Draft(
             {
-                "x": Pointer.to(sliding.x, "i32"),
+                "x": None if self.op.prologues else Pointer.to(sliding.x, "i32"),
                 "filters": layer.for_strips(),
                 "input_zero": layer.padding_words(),
                 "row_count": threads,
-                "window": sliding.arguments(4),
+                "window": sliding.arguments(
+                    padded_extent(layer.weights.columns) if self.op.prologues else 4
+                ),
                 "STRIP": strip,
                 "BLOCK_ROWS": schedule.rows,
             },
-            {"EPILOGUE": Function(self.op, layer.tiling(columns))},
+            {**layer.prologue(4), "EPILOGUE": Function(self.op, layer.tiling(columns))},
             ceil_div(threads, schedule.rows),
             threads,
             schedule.warps,
