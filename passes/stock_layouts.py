@@ -12,7 +12,7 @@ import functools
 import re
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx
@@ -66,7 +66,7 @@ class StockLayouts:
             node.name = f"onnxopt-node-{position}-"
         with tempfile.TemporaryDirectory(prefix="onnxopt-") as folder:
             source = Path(folder, "model.onnx")
-            save(Model(named, self._original.model.folder), source)
+            save(replace(self._original.model, proto=named), source)
             optimized = stock.optimized_graph(source)
         return GraphIndex(Model(optimized)) if optimized else None
 

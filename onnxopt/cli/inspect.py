@@ -33,7 +33,7 @@ def inspect_command(
     html: HtmlFile = None,
 ) -> None:
     """Tell whether optimizing will help, what stays on the stock runtime, and what to do."""
-    shapes, source = one_shape_set(shape), load(model)
+    shapes, source = one_shape_set(shape), load(model, hold_weights=True)
     check_outputs([json, html], [model], [source])
     report = inspect(source, freeze_initializers=freeze_initializers, shape=shapes)
     write_json(json, "inspect", report)

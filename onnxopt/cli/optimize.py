@@ -77,7 +77,7 @@ def optimize_command(
 ) -> None:
     """Rewrite a model so that its int8 layers run on the GPU."""
     start = time.perf_counter()
-    shapes, source = shape_sets(shape), load(model)
+    shapes, source = shape_sets(shape), load(model, hold_weights=True)
     check_outputs([output], [], [source])
     check_outputs([json, tuning_file], [model, output], [source])
 
@@ -102,7 +102,8 @@ def optimize_command(
     save(result.model, output)
     write_report(output, inspection)
     print_summary(inspection)
-    if archs := wording.archs(inspection):
-        say(f"Wrote {output} for {archs} in {time.perf_counter() - start:.1f} s.", "bold")
+    if inspection.regions:
+        seconds = time.perf_counter() - start
+        say(f"Wrote {output} for {wording.archs(inspection)} in {seconds:.1f} s.", "bold")
     else:
         say(f"Wrote {output} unchanged: nothing in it can be sped up.", "yellow")

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import glob
 import hashlib
+import math
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -25,7 +26,7 @@ from onnxopt.models.external_data import (
     tensors,
 )
 from onnxopt.models.model_checks import check_structure
-from onnxopt.models.protos import copy_without
+from onnxopt.models.protos import Encoding, copy_without, encode_with
 from onnxopt.support import atomic
 
 ModelSource = onnx.ModelProto | str | os.PathLike[str]
@@ -35,7 +36,9 @@ _SMALL_TENSOR_BYTES = 1024  # shape inference reads such tensors, and cannot fro
 _PAGE_BYTES = 4096  # runtimes map a side file's tensors, which needs this alignment
 _DIGEST_DIGITS = 16
 _ORT_FORMAT = b"ORTM"  # a flatbuffer's identifier, after its first four bytes
-_MOST_COPIED_BYTES = 1 << 28
+_MOST_COPIED_BYTES = 1 << 24
+_HELD_ELEMENTS = 1 << 16
+_STATED_LOCATION = "stated"  # marks a held tensor whose file spelled out the default location
 
 
 @dataclass(frozen=True)
@@ -49,11 +52,12 @@ class Model:
 
     def array(self, tensor: onnx.TensorProto) -> npt.NDArray[Any]:
         """Return the data of one of this model's tensors. It may be read-only."""
-        if self._holds(tensor):
-            return self.held[tensor.name]
         try:
             if is_external(tensor):
-                data = locate(tensor, self.folder).view()
+                if self._holds(tensor):
+                    data = self.held[tensor.name].data
+                else:
+                    data = locate(tensor, self.folder).view()
                 dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
                 if len(data) == np.prod(tensor.dims) * dtype.itemsize and len(data) > 1:
                     return np.frombuffer(data, dtype).reshape(tuple(tensor.dims))
@@ -83,11 +87,11 @@ class Model:
 
     def to_bytes(self) -> bytes:
         """Return the model as one file, which it must fit."""
-        proto = embed(self) if any(map(is_external, tensors(self.proto))) else self.proto
-        return proto.SerializeToString(deterministic=True)
+        return b"".join(_encoded(self).pieces)
 
     def _holds(self, tensor: onnx.TensorProto) -> bool:
-        return is_external(tensor) and tensor.name in self.held
+        has_file = any(entry.key == "location" for entry in tensor.external_data)
+        return is_external(tensor) and tensor.name in self.held and not has_file
 
 
 def with_initializers(model: Model, data: Mapping[str, npt.NDArray[np.uint8]]) -> Model:
@@ -101,11 +105,15 @@ def with_initializers(model: Model, data: Mapping[str, npt.NDArray[np.uint8]]) -
             tensor.data_location = onnx.TensorProto.EXTERNAL
         else:
             tensor.raw_data = array.tobytes()
-    return Model(model.proto, model.folder, {**model.held, **data}) if large else model
+    return replace(model, held={**model.held, **data}) if large else model
 
 
-def load(source: ModelSource | Model) -> Model:
-    """Open and check a model. A given ModelProto is shared, so callers must not change it."""
+def load(source: ModelSource | Model, *, hold_weights: bool = False) -> Model:
+    """Open and check a model. A given ModelProto is shared, so callers must not change it.
+
+    With `hold_weights`, a file's large initializers are held beside the proto, so that neither
+    reading them nor copying the proto costs memory.
+    """
     if isinstance(source, Model):
         return source
     if not isinstance(source, onnx.ModelProto | str | os.PathLike):
@@ -119,7 +127,26 @@ def load(source: ModelSource | Model) -> Model:
         raise InvalidInputError(f"{path or 'invalid model'}: {error}") from None
     except OSError as error:
         raise InvalidInputError(f"cannot read {error.filename or path}: {error.strerror}") from None
-    return Model(proto, path and path.parent.absolute(), path=path)
+    model = Model(proto, path and path.parent.absolute(), path=path)
+    return _with_weights_held(model) if hold_weights and path else model
+
+
+def _with_weights_held(model: Model) -> Model:
+    """Take the data out of `model.proto`."""
+    held: dict[str, npt.NDArray[np.uint8]] = {}
+    for tensor in model.proto.graph.initializer:
+        is_plain = tensor.HasField("raw_data") and not (is_external(tensor) or tensor.external_data)
+        if is_plain and math.prod(tensor.dims) >= _HELD_ELEMENTS and tensor.name not in held:
+            data = np.frombuffer(tensor.raw_data, np.uint8)
+            if data.size == byte_count(tensor):
+                held[tensor.name] = data
+                tensor.ClearField("raw_data")
+                if tensor.HasField("data_location"):
+                    tensor.external_data.add(key=_STATED_LOCATION)
+                tensor.data_location = onnx.TensorProto.EXTERNAL
+    # A message never gives memory back, so only a new one is small.
+    proto = onnx.ModelProto.FromString(model.proto.SerializeToString())
+    return replace(model, proto=proto, held=held)
 
 
 def _parse(path: Path) -> onnx.ModelProto:
@@ -184,12 +211,35 @@ def save(model: Model, path: str | os.PathLike[str]) -> None:
     pattern = f"{glob.escape(path.name)}.{'[0-9a-f]' * _DIGEST_DIGITS}.data"
     earlier = set(path.parent.glob(pattern))
     if fits_one_file(model):
-        atomic.write_bytes(path, model.to_bytes())
+        atomic.write_pieces(path, _encoded(model).pieces)
     else:
         earlier.discard(_save_pair(model, path))
     for side in earlier:
         if atomic.real_path(side) not in sources:
             side.unlink(missing_ok=True)
+
+
+def _encoded(model: Model) -> Encoding:
+    """Return the model as one file, into which the initializers' data streams."""
+    if not any(map(is_external, tensors(model.proto))):
+        return Encoding.of(model.proto)
+    shell = onnx.ModelProto()
+    shell.CopyFrom(model.proto)
+    shell.graph.ClearField("initializer")
+    for tensor in filter(is_external, tensors(shell)):
+        _embed_tensor(tensor, model)
+    initializers = [_encoded_tensor(tensor, model) for tensor in model.proto.graph.initializer]
+    graph = encode_with(shell.graph, "initializer", initializers)
+    shell.ClearField("graph")
+    return encode_with(shell, "graph", [graph])
+
+
+def _encoded_tensor(tensor: onnx.TensorProto, model: Model) -> Encoding:
+    if not is_external(tensor):
+        return Encoding.of(tensor)
+    inline = copy_without(tensor, "raw_data")
+    _mark_as_inline(inline)
+    return encode_with(inline, "raw_data", [Encoding(byte_count(tensor), model.chunks(tensor))])
 
 
 def _save_pair(model: Model, path: Path) -> Path:
@@ -252,8 +302,14 @@ class _SideFile:
 
 def _embed_tensor(tensor: onnx.TensorProto, model: Model) -> None:
     tensor.raw_data = b"".join(model.chunks(tensor))
-    tensor.ClearField("external_data")
+    _mark_as_inline(tensor)
+
+
+def _mark_as_inline(tensor: onnx.TensorProto) -> None:
     tensor.ClearField("data_location")
+    if any(entry.key == _STATED_LOCATION for entry in tensor.external_data):
+        tensor.data_location = onnx.TensorProto.DEFAULT
+    tensor.ClearField("external_data")
 
 
 def _without_initializers(proto: onnx.ModelProto) -> onnx.ModelProto:

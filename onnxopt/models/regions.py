@@ -112,7 +112,7 @@ def restore(model: Model) -> Model:
     proto.functions.extend(f for f in model.proto.functions if f.domain != DOMAIN)
     proto.opset_import.extend(o for o in model.proto.opset_import if o.domain != DOMAIN)
     set_nodes(proto, nodes)
-    return Model(proto, model.folder)
+    return replace(model, proto=proto)
 
 
 def set_nodes(proto: onnx.ModelProto, nodes: Sequence[onnx.NodeProto]) -> None:

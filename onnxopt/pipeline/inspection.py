@@ -45,7 +45,7 @@ def inspect(
         shape: Input shapes by name, for which to count. By default an open batch is 1, and any
             other open size 224.
     """
-    loaded = load(model)
+    loaded = load(model, hold_weights=True)
     packaged = read_regions(loaded)
     analysis = analyze(restore(loaded), freeze_initializers=freeze_initializers and not packaged)
     if not packaged:

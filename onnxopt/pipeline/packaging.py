@@ -85,7 +85,7 @@ def package(analysis: Analysis, lowered: Sequence[Lowered], code: Sequence[Code]
         for number, parts in enumerate(zip(lowered, code, strict=True))
     ]
     set_nodes(proto, [*analysis.index.nodes, *_untouched_calls(analysis, proto), *calls])
-    return with_initializers(Model(proto, analysis.index.model.folder), data)
+    return with_initializers(replace(analysis.index.model, proto=proto), data)
 
 
 def _untouched_calls(analysis: Analysis, proto: onnx.ModelProto) -> Iterator[onnx.NodeProto]:

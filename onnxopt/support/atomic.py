@@ -7,7 +7,7 @@ import errno
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -36,14 +36,19 @@ def check_writable(path: Path) -> None:
 
 def write_bytes(path: Path, data: bytes) -> None:
     """Replace the file at `path` in one step."""
+    write_pieces(path, [data])
+
+
+def write_pieces(path: Path, pieces: Iterable[bytes | memoryview]) -> None:
+    """Like `write_bytes`, for data that need not be in memory all at once."""
     check_writable(path)
     if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
-        with _explained(path):
-            path.write_bytes(data)
+        with _explained(path), path.open("wb") as stream:
+            stream.writelines(pieces)
         return
     target = path.resolve() if path.is_symlink() else path
     with staged(target) as file:
-        file.write(data)
+        file.writelines(pieces)
         publish(file, target)
 
 

@@ -1,4 +1,4 @@
-"""A model over 2 GB, through the real commands."""
+"""Large models, one of them over 2 GB, through the real commands."""
 
 import json
 import subprocess
@@ -10,6 +10,8 @@ import onnx
 import pytest
 
 import onnxopt
+from onnxopt.models import model_files
+from onnxopt.pipeline.optimizer import optimize_model
 from tests.builders import GraphBuilder
 from tests.provider import standin
 
@@ -38,15 +40,51 @@ def write_model(folder):
     (folder / "in.onnx").write_bytes(model.SerializeToString())
 
 
-def peak_bytes(folder, *arguments):
+def peak_bytes(folder, *arguments, prelude=""):
     """Run `onnxopt`, and return the most memory that it held, mapped files included."""
     script = """
 import atexit, pathlib, onnxopt.cli
 atexit.register(lambda: pathlib.Path("status").write_text(open("/proc/self/status").read()))
 onnxopt.cli.main()
 """
-    subprocess.run([sys.executable, "-c", script, *arguments], cwd=folder, check=True)
+    subprocess.run([sys.executable, "-c", prelude + script, *arguments], cwd=folder, check=True)
     return 1024 * int(Path(folder, "status").read_text().split("VmHWM:")[1].split()[0])
+
+
+def one_product(depth, columns):
+    b, zero = GraphBuilder(), np.uint8(120)
+    weights = np.frombuffer(b.rng.bytes(depth * columns), np.int8).reshape(depth, columns)
+    x = b.input(np.uint8, (1, depth))
+    return b.model(b.QLinearMatMul(x, 0.05, zero, weights, 1e-4, np.int8(0), 0.05, zero))
+
+
+def test_one_file_is_optimized_in_less_than_four_times_its_weights(tmp_path):
+    no_code = "from onnxopt.pipeline.optimizer import Settings; Settings.archs = []"
+    command, peaks = ["optimize", "in.onnx", "-o", "out.onnx", "--require-full-gpu"], []
+    for columns in (256, 8192):
+        onnx.save(one_product(8192, columns), tmp_path / "in.onnx")
+        peaks.append(peak_bytes(tmp_path, *command, prelude=no_code))
+    assert peaks[1] - peaks[0] < 4 * 8192 * (8192 - 256)
+    assert onnxopt.inspect(tmp_path / "out.onnx").regions[0].intact
+
+
+@pytest.mark.parametrize("states_the_location", [False, True])
+def test_held_weights_are_written_as_they_were_read(tmp_path, states_the_location):
+    model = one_product(512, 512)
+    model.doc_string = model.graph.doc_string = "before the graph, and after the initializers"
+    weights = max(model.graph.initializer, key=lambda tensor: len(tensor.raw_data))
+    weights.doc_string = "after the data"
+    if states_the_location:
+        weights.data_location = onnx.TensorProto.DEFAULT
+    onnx.save(model, tmp_path / "in.onnx")
+    held = model_files.load(tmp_path / "in.onnx", hold_weights=True)
+    assert list(held.held) == [weights.name]
+    model_files.save(held, tmp_path / "out.onnx")
+    assert (tmp_path / "out.onnx").read_bytes() == model.SerializeToString()
+    assert model_files.embed(held) == model
+    assert optimize_model(held, arch=()).to_bytes() == (
+        onnxopt.optimize(model, arch=()).SerializeToString()
+    )
 
 
 def bytes_on_the_gpu(path):

@@ -226,7 +226,7 @@ def test_large_new_initializers_are_held_and_saved(tmp_path, monkeypatch, limit,
     monkeypatch.setattr(model_files, "_MOST_COPIED_BYTES", 100)
     monkeypatch.setattr(model_files, "MAX_FILE_BYTES", limit)
     held = with_initializers(Model(weighted()), data)
-    assert held.array(held.proto.graph.initializer[-2]) is data["long"]
+    assert np.shares_memory(held.array(held.proto.graph.initializer[-2]), data["long"])
     save(held, tmp_path / "out.onnx")
     assert len(snapshot(tmp_path)) == files
     assert embed(load(tmp_path / "out.onnx")) == embed(held) == copied.proto
