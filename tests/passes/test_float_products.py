@@ -80,7 +80,7 @@ def with_a_bias_from_the_caller(b):
 
 
 REFUSED = {
-    "its weight tensor is computed at run time": lambda b: b.MatMul(rows(b), b.input(F32, (7, 2))),
+    "its weight tensor is computed at run time": lambda b: b.Conv(image(b), b.input(F32, SHAPE)),
     "its input is float64": lambda b: b.MatMul(b.Cast(rows(b), to=11), np.ones((7, 2))),
     "it has no weights": lambda b: b.MatMul(rows(b), np.ones((7, 0), F32)),
     "one of its operands is not a matrix": lambda b: b.MatMul(
