@@ -98,7 +98,8 @@ def optimize(
             inputs no longer.
     """
     settings = Settings(arch, shape, tune, tune_seconds, tuning_file)
-    analysis = analyze(restore(load(model)), freeze_initializers=freeze_initializers)
+    original = restore(load(model, hold_weights=True))
+    analysis = analyze(original, freeze_initializers=freeze_initializers)
     return embed(optimize_analysis(analysis, settings).model)
 
 

@@ -27,13 +27,15 @@ def producers(b, y):
     return [kernel.producer for kernel in launched(lowered(b.model(y)).plan, shapes)]
 
 
-def test_a_chain_of_any_length_needs_two_buffers():
+# Two 1x1 layers may share a launch, which holds its input and both their results.
+@pytest.mark.parametrize(("side", "buffers"), [(3, 2), (1, 3)])
+def test_a_chain_of_any_length_needs_few_buffers(side, buffers):
     b, x = start()
     for _ in range(12):
-        x = b.qlinear_conv(x, 16, 16)
+        x = b.qlinear_conv(x, 16, 16, kernel=(side, side), pads=[side // 2] * 4)
     plan = lowered(b.model(x)).plan
     sizes = plan.evaluate([(5, 16, 14, 14)])
-    assert [sizes[size] for size in plan.scratch] == [5 * 16 * 14 * 14] * 2
+    assert [sizes[size] // (5 * 16 * 14 * 14) for size in plan.scratch] == [1] * buffers
     assert len(plan.kernels) <= 5  # layers that differ only in their numbers share code
 
 
