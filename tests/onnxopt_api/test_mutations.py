@@ -25,7 +25,8 @@ def network():
     b = GraphBuilder()
     x = b.input(np.uint8, (2, 32, 12, 12), declared=["n", 32, 12, 12])
     first = b.qlinear_conv(x, 32, 128)
-    second = b.q(b.Conv(b.dq(first), b.weights((128, 128, 1, 1)), b.random(np.float32, [128]) / 9))
+    weights, bias = b.weights((128, 128, 1, 3)), b.random(np.float32, [128]) / 9
+    second = b.q(b.Conv(b.dq(first), weights, bias, pads=[0, 1, 0, 1]))  # a 1x1 would fuse
     return b.model(first, second)
 
 
