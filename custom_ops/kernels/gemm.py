@@ -58,7 +58,8 @@ def patches(
         live = inside if DEPTH % STEP == 0 else inside & (depth < DEPTH)
         is_first = tl.zeros((1, 1), tl.int32) == first_filter
         if layer.BY_PIXEL:  # neighbouring threads take neighbouring pixels, as NCHW has them
-            tile = PROLOGUE(is_first, offset.T, channel.T, live.T, arguments, image.T).T
+            tile = PROLOGUE(is_first, offset.T, channel.T, live.T, arguments, image.T)
+            tile = tl.broadcast_to(tile, (STEP, image.shape[0])).T
         else:
             tile = PROLOGUE(is_first, offset, channel, live, arguments, image)
         tile = tl.broadcast_to(tile, (image.shape[0], STEP))

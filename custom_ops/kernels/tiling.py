@@ -54,9 +54,11 @@ def tap_position(origin, tap, window):
             coordinate = coordinate + tap % window.KERNEL[axis] * window.DILATIONS[axis]
             tap = tap // window.KERNEL[axis]
         if window.PADDED[axis]:
+            extent = (window.input_size[axis] - 1) * window.GAPS[axis] + 1
+            if window.GAPS[axis] > 1:  # that of an empty axis is negative
+                extent = tl.maximum(extent, 0)
             # One unsigned comparison tests both ends.
-            extent = tl.cast((window.input_size[axis] - 1) * window.GAPS[axis] + 1, tl.uint32)
-            inside = inside & (coordinate.to(tl.uint32) < extent)
+            inside = inside & (coordinate.to(tl.uint32) < tl.cast(extent, tl.uint32))
         if window.GAPS[axis] > 1:
             inside = inside & (coordinate % window.GAPS[axis] == 0)
             coordinate = coordinate // window.GAPS[axis]
