@@ -125,13 +125,15 @@ class Softmax(Producer):
     """Softmax along `axis`.
 
     For bytes, a term is the entry of `exponentials` at its distance below the maximum, and the
-    result is `term * gain / sum`, with the terms summed in order.
+    result is `term * gain / sum`, with the terms summed in order. With `exact_quotient` it rounds
+    to the same integer as it would if neither the product nor the quotient were rounded.
     """
 
     kind = "softmax"
     axis: int
     exponentials: Array | None = None
     gain: float = 1.0
+    exact_quotient: bool = False
 
 
 @dataclass(frozen=True, eq=False)

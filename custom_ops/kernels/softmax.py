@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from onnxopt.custom_ops.kernels.intrinsics import divide
+from onnxopt.custom_ops.kernels.intrinsics import divide, fma
 from onnxopt.custom_ops.kernels.tiling import await_inputs, store
 
 
@@ -32,6 +32,17 @@ def _log_of_sum(x, stride, column_count, largest, BLOCK_COLUMNS: tl.constexpr):
 
 
 @triton.jit
+def _beside_the_tie(terms, gain, total):
+    """Return a float that rounds to the same integer as the exact `terms * gain / total`."""
+    product = terms * gain
+    tie = tl.floor(divide(product, total)) + 0.5
+    at_tie = tie * total
+    # Each `fma` gives what a product lost in its rounding, so the sign of this sum is exact.
+    excess = (product - at_tie) + (fma(terms, gain, -product) - fma(tie, total, -at_tie))
+    return tie + tl.where(excess > 0, 0.5, tl.where(excess < 0, -0.5, 0.0))
+
+
+@triton.jit
 def softmax(
     x,
     exponentials,  # None for floats
@@ -43,6 +54,7 @@ def softmax(
     EPILOGUE: tl.constexpr,
     DEPENDENT: tl.constexpr,
     LOGARITHM: tl.constexpr,
+    EXACT_QUOTIENT: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
 ):
@@ -80,5 +92,8 @@ def softmax(
             result = values - largest - logarithm
         else:
             terms = _terms(pointers, columns < column_count, largest, exponentials)
-            result = divide(terms * gain, total)
+            if EXACT_QUOTIENT:
+                result = _beside_the_tie(terms, gain, total)
+            else:
+                result = divide(terms * gain, total)
         store(EPILOGUE(result, rows, columns, rows < row_count, arguments))

@@ -29,6 +29,7 @@ class Quantization:
     integer_type: DType | None  # None where only the quantized tensor can tell
     float_type: DType
     is_displaced: bool = False  # moved past a node that ORT's fusion does not pass
+    quotient_type: DType = FLOAT32  # which holds `x / scale` before that is rounded to an integer
 
     def __str__(self) -> str:
         kind = "integers" if self.integer_type is None else self.integer_type.name
@@ -66,7 +67,8 @@ class Quantization:
         """Return what QuantizeLinear makes of floats, given one scale."""
         limits: Any = np.iinfo(self.integer_type or UINT8)
         with np.errstate(all="ignore"):
-            steps = np.rint(np.asarray(numbers, FLOAT32) / self.scale) + self.zero_point
+            quotient = (np.asarray(numbers, FLOAT32) / self.scale).astype(self.quotient_type)
+            steps = np.rint(quotient) + self.zero_point
         return np.asarray(np.fmin(np.fmax(steps, limits.min), limits.max), limits.dtype)
 
     def dequantize(self, integers: Array) -> Array:

@@ -15,7 +15,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from onnxopt.custom_ops.ir.tensor import INT32, UINT8
+from onnxopt.custom_ops.ir.tensor import FLOAT16, INT32, UINT8
 from onnxopt.passes.manager import Pass, Property
 from onnxopt.passes.normalizing.normal_form import (
     Quantization,
@@ -25,6 +25,7 @@ from onnxopt.passes.normalizing.normal_form import (
     read_quantization,
 )
 from onnxopt.passes.refusal import Refusal, SavedByOptimizer, reading_a_node
+from onnxopt.passes.stock_roundings import quantize_divides_in_half
 from onnxopt.passes.working_graph import OURS, WorkingGraph, attribute, inherit, is_op, operand
 
 
@@ -75,6 +76,9 @@ def _quantize(graph: WorkingGraph, node: ir.Node) -> list[ir.Node]:
     if quantization.integer_type is None:
         declared = attribute(node, "output_dtype", 0)
         quantization = replace(quantization, integer_type=dtype_of(declared) if declared else UINT8)
+    may_use_half = quantization.float_type == FLOAT16 and not node.domain and graph.opsets[""] >= 23
+    if may_use_half and quantize_divides_in_half():
+        quantization = replace(quantization, quotient_type=FLOAT16)
     return [inherit(quantization_node("Quantize", node.inputs[0], quantization), node)]
 
 

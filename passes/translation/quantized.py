@@ -35,18 +35,19 @@ def _parameters(site: Site, x: Tensor) -> tuple[Array, Array]:
 
 def _converted(site: Site, x: Tensor, value: Expr, dtype: DType, role: Role) -> Tensor:
     quantization, conversion = quantization_of(site.node), None
-    if quantization.is_per_tensor:
+    if quantization.is_per_tensor and quantization.quotient_type == FLOAT32:
         conversion = Conversion(x, float(quantization.scale), int(quantization.zero_point))
     return site.emit(value, dtype, x.shape, role=role, conversion=conversion, exact=True)
 
 
 def _quantize(site: Site) -> Tensor:
-    x, dtype = site.input(0, FLOATS), byte_type(quantization_of(site.node))
-    if x.dtype.itemsize > quantization_of(site.node).float_type.itemsize:
+    quantization = quantization_of(site.node)
+    x, dtype = site.input(0, FLOATS), byte_type(quantization)
+    if x.dtype.itemsize > quantization.float_type.itemsize:
         raise Refusal("its input is float32, and it divides in float16")
     scale, zero_point = _parameters(site, x)
-    value = round_to_byte(rounded(as_expr(x), x.dtype) / scale, dtype, zero_point)
-    return _converted(site, x, value, dtype, "quantize")
+    quotient = rounded(rounded(as_expr(x), x.dtype) / scale, quantization.quotient_type)
+    return _converted(site, x, round_to_byte(quotient, dtype, zero_point), dtype, "quantize")
 
 
 def _dequantize(site: Site) -> Tensor:

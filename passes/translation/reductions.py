@@ -23,6 +23,7 @@ from onnxopt.custom_ops.ir.sizes import Dim, distance, maximum, product
 from onnxopt.custom_ops.ir.tensor import BYTES, FLOAT32, FLOATS, INT64, DType, Tensor
 from onnxopt.passes.normalizing.normal_form import Group
 from onnxopt.passes.refusal import Refusal
+from onnxopt.passes.stock_roundings import softmax_divides_in_double
 from onnxopt.passes.translation.quantized import byte_type, require_int32
 from onnxopt.passes.translation.run_time import choose, is_equal
 from onnxopt.passes.translation.sampling import require_content
@@ -220,13 +221,15 @@ def _byte_softmax(group: Group, axis: int, length: Dim) -> tuple[ops.Softmax, Ex
     if not isinstance(length, int) or not length:
         raise Refusal("the length of its axis is not fixed")
     scale, largest = float(group.inputs[0].scale), np.finfo(FLOAT32).max
-    shift = (float(np.log(np.float64(largest / np.float32(length)))) - 5) / scale
+    # ORT takes this one logarithm in float32, and the rest of the table in double.
+    logarithm = np.float32(np.log(np.float64(largest / np.float32(length))))
+    shift = (float(logarithm) - 5) / scale
     exponentials = np.exp((shift - np.arange(256)) * scale).astype(FLOAT32)
     gain = float(np.floor(1 / group.output.scale))
-    if float(exponentials[0]) * gain > float(largest):
-        raise Refusal("the stock QLinearSoftmax overflows at so fine an output scale")
+    if float(exponentials[0]) * (gain + length) > float(largest):
+        raise Refusal("its terms overflow float32 at so fine an output scale")
     value = round_to_byte(Result(), byte_type(group.output), group.output.zero_point)
-    return ops.Softmax(axis, exponentials, gain), value
+    return ops.Softmax(axis, exponentials, gain, softmax_divides_in_double()), value
 
 
 def _softmax(site: Site) -> Tensor:

@@ -53,6 +53,7 @@ class Softmax(KernelRecord):
                 "column_count": columns,
                 "strides": strides,
                 "LOGARITHM": int(isinstance(softmax, LogSoftmax)),
+                "EXACT_QUOTIENT": int(softmax.exact_quotient),
                 "BLOCK_ROWS": schedule.rows,
                 "BLOCK_COLUMNS": schedule.columns,
             },

@@ -1,0 +1,43 @@
+"""Ask the installed stock runtime how it rounds, where its releases differ."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+
+from onnxopt.passes import stock
+
+
+@functools.cache
+def softmax_divides_in_double() -> bool:
+    """ORT 1.32 does. In 1.30 the float32 product overflows here, and gives the lowest byte."""
+    quantization = np.float32(0.001), np.uint8(0)
+    inputs = [np.zeros(1, np.uint8), *quantization, *quantization]
+    return _result("QLinearSoftmax", inputs, domain="com.microsoft", opset=13) == 255
+
+
+@functools.cache
+def quantize_divides_in_half() -> bool:
+    """From opset 23 and with a float16 scale, ORT 1.32 does, and 1.30 does not."""
+    # The quotient is 100.52, which float16 holds as 100.5.
+    return _result("QuantizeLinear", [np.float16(1), np.float16(0.00995)]) == 100
+
+
+def _result(op_type: str, inputs: Sequence[Any], **options: Any) -> int:
+    """Return the one byte that a node of opset 23 makes of constants."""
+    names = [f"x{position}" for position in range(len(inputs))]
+    graph = onnx.helper.make_graph(
+        [onnx.helper.make_node(op_type, names, ["y"], **options)],
+        op_type,
+        inputs=[],
+        outputs=[onnx.ValueInfoProto(name="y")],
+        initializer=list(map(onnx.numpy_helper.from_array, map(np.asarray, inputs), names)),
+    )
+    opsets = [onnx.helper.make_opsetid("", 23), onnx.helper.make_opsetid("com.microsoft", 1)]
+    model = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=10)
+    (result,) = stock.default_session(model.SerializeToString()).run(None, {})
+    return int(result.item())
