@@ -35,7 +35,11 @@ class _Remedy:
 _SATURATION = "its uint8 x int8 kernels saturate on this CPU"
 
 
-def _with_shared_constants(model: Model) -> Model:
+def quantized_once(model: Model) -> Model:
+    """Return the model with an Identity for each QuantizeLinear that repeats another.
+
+    ORT merges those only if they share their constants, and never drops an output of the model.
+    """
     proto = onnx.ModelProto()
     proto.CopyFrom(model.proto)
     overridable = {value.name for value in proto.graph.input}
@@ -47,8 +51,13 @@ def _with_shared_constants(model: Model) -> Model:
         for tensor in proto.graph.initializer
         if not tensor.dims and tensor.name not in overridable
     }
+    results: dict[tuple[object, ...], str] = {}
     for node in proto.graph.node:
         node.input[:] = [shared.get(name, name) for name in node.input]
+        if node.op_type == "QuantizeLinear":
+            operation = (*node.input, *(each.SerializeToString() for each in node.attribute))
+            if (earlier := results.setdefault(operation, node.output[0])) != node.output[0]:
+                node.CopyFrom(onnx.helper.make_node("Identity", [earlier], list(node.output)))
     return Model(proto, model.folder, model.held)
 
 
@@ -73,8 +82,8 @@ def _remedies(index: GraphIndex) -> Iterator[_Remedy]:
         yield _Remedy("it rounds float weights or biases to integers", stock.KEEP_FLOAT_WEIGHTS)
         yield _Remedy(
             "it does not fuse a group whose result is quantized twice alike",
-            edit=_with_shared_constants,
-            edit_text="one initializer for each set of equal scales or zero points",
+            edit=quantized_once,
+            edit_text="one QuantizeLinear in place of each set of equal ones",
         )
     yield _Remedy("it folds float operators into their neighbours", stock.KEEP_FLOAT_OPERATORS)
     yield _Remedy("its changes of layout reorder arithmetic", stock.NO_LAYOUTS)

@@ -65,19 +65,38 @@ def run_regions(
 ) -> dict[str, Array]:
     """Return the outputs of the model that holds `regions`, which are wired as in the provider."""
     index, known = regions[0].index, dict(feeds)
+    outputs = [value.name for value in index.model.proto.graph.output]
+    ends = [*(name for region in regions for name in _inputs(region)), *outputs]
 
-    def values(names: Sequence[str]) -> list[Array]:
-        if wanted := [name for name in dict.fromkeys(names) if name not in known]:
+    def values(names: Sequence[str], waiting: Sequence[PackagedRegion]) -> list[Array]:
+        # All that can run now runs together. With fewer readers, ORT would rewrite a tensor's
+        # nodes otherwise than in the whole model, at times into a graph that it then refuses.
+        if any(name not in known for name in names):
+            not_now = known.keys() | _following(index, waiting, ends)
+            wanted = [name for name in dict.fromkeys(ends) if name not in not_now]
             known.update(stock(index, known, wanted))
         return [known[name] for name in names]
 
-    for region in regions:
-        node, plan = region.node, region.plan
-        results = run_region(region, values([node.input[port.position] for port in plan.inputs]))
-        for port, result in zip(plan.outputs, results, strict=True):
-            known[node.output[port.position]] = result
-    names = [value.name for value in index.model.proto.graph.output]
-    return dict(zip(names, values(names), strict=True))
+    for position, region in enumerate(regions):
+        results = run_region(region, values(_inputs(region), regions[position:]))
+        for port, result in zip(region.plan.outputs, results, strict=True):
+            known[region.node.output[port.position]] = result
+    return dict(zip(outputs, values(outputs, []), strict=True))
+
+
+def _inputs(region: PackagedRegion) -> list[str]:
+    return [region.node.input[port.position] for port in region.plan.inputs]
+
+
+def _following(
+    index: GraphIndex, regions: Sequence[PackagedRegion], ends: Sequence[str]
+) -> set[str]:
+    """Return the tensors that `regions` make, and all that follow from those, up to `ends`."""
+    following = {name for region in regions for name in region.node.output if name}
+    for position in index.between((), ends):
+        if following.intersection(index.reads[position]):
+            following.update(index.nodes[position].output)
+    return following
 
 
 def _checked(model: Model, feeds: Mapping[str, npt.ArrayLike]) -> dict[str, Array]:

@@ -8,7 +8,6 @@ import functools
 from collections import Counter
 
 import numpy as np
-import onnx
 
 import onnxopt
 from onnxopt.custom_ops.devices.execution import PlanRun
@@ -16,6 +15,7 @@ from onnxopt.custom_ops.devices.interpreter import Interpreter
 from onnxopt.errors import InvalidInputError
 from onnxopt.models.model_files import Model
 from onnxopt.models.regions import read_regions
+from onnxopt.validation.default_session import quantized_once
 from onnxopt.validation.interpretation import run_regions
 from tests.passes.checks import assert_same_but_for_rounding, run_stock
 from tests.passes.random_graphs import RandomGraph
@@ -24,6 +24,7 @@ from tests.passes.stock_process import default_outputs, open_session
 LARGE_BATCH = 40
 STATED_LIMIT = "is 0 in this run"  # of Reshape, in docs/numerics.md
 NO_GROUPS = (("optimization.disable_specified_optimizers", "QDQSelectorActionTransformer"),)
+NOT_BLOCKED = (("optimization.disable_specified_optimizers", "NchwcTransformer"),)
 KEEP_QUANTIZATIONS = {"session.qdqisint8allowed": "1", "session.disable_double_qdq_remover": "1"}
 
 
@@ -123,16 +124,11 @@ def switched(plans, launched):
     return False
 
 
-def with_shared_constants(model):
-    """Return the model with equal initializers as one, so that a session merges twins in time."""
-    shared, firsts, names = onnx.ModelProto(), {}, {}
-    shared.CopyFrom(model)
-    for tensor in model.graph.initializer:
-        content = tensor.data_type, *tensor.dims, tensor.raw_data
-        names[tensor.name] = firsts.setdefault(content, tensor.name)
-    for node in shared.graph.node:
-        node.input[:] = [names.get(name, name) for name in node.input]
-    return shared
+def has_cpu_dependent_pool(model):
+    """Tell whether ORT's blocked AveragePool may count other taps than its plain one."""
+    pools = [node for node in model.graph.node if node.op_type == "AveragePool"]
+    counts_pads = any(a.name == "count_include_pad" and a.i for p in pools for a in p.attribute)
+    return counts_pads and model.opset_import[0].version >= 19
 
 
 def judge(device, regions, model, feeds, expected, has_odd_bias):
@@ -143,11 +139,15 @@ def judge(device, regions, model, feeds, expected, has_odd_bias):
     settings = tuple(KEEP_QUANTIZATIONS.items())
     for variant, verdict in (
         (model, "that agree once the session keeps every quantization"),
-        (with_shared_constants(model), "that agree once equal constants are shared too"),
+        (quantized_once(Model(model)).proto, "that agree once equal quantizations are one too"),
     ):
         theirs = default_outputs(variant, feeds, settings)
         if theirs is not None and not difference(device.run(regions, feeds, settings), theirs):
             return verdict
+    if has_cpu_dependent_pool(model):
+        theirs = default_outputs(model, feeds, NOT_BLOCKED)
+        if theirs is not None and not difference(device.run(regions, feeds, NOT_BLOCKED), theirs):
+            return "in which the session's blocked pool counts taps beyond the padding"
     optimized = regions[0].index.model
     # Only the nodes that stay on the stock runtime take this setting.
     if not difference(device.run(regions, feeds, NO_GROUPS), expected):

@@ -44,3 +44,18 @@ def test_a_random_graph_validates_and_keeps_its_original(seed):
     assert onnxopt.optimize(optimized, arch=()) == onnxopt.optimize(model, arch=())
     expected = run_stock(model, graph.feeds, optimize=False)
     assert_same_bits(run_stock(optimized, graph.feeds, optimize=False), expected)
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(1481, id="a repeated quantization is an output"),
+        pytest.param(2604, id="a softmax near a tie"),
+        pytest.param(2874, id="a part that the stock runtime refuses alone"),
+        pytest.param(3622, id="a blocked pool"),
+    ],
+)
+def test_a_graph_that_once_failed(seed):
+    tally = Counter()
+    check(seed, tally)
+    assert tally["runs in which our kernels ran"]
