@@ -225,9 +225,8 @@ def _to_integer(value: Expr, source: DType, target: DType) -> Expr:
 def _cast(site: Site) -> Tensor:
     x, target = site.input(0), dtype_of(site.attribute("to"))
     value = as_expr(x)
-    if x.dtype == FLOAT64 and target in FLOATS:
-        narrow = apply("to_half", value) if target == FLOAT16 else value
-        return site.emit(apply("to_float", narrow), target, x.shape)
+    if x.dtype == FLOAT64 and target in FLOATS:  # ORT reaches float16 by way of float32
+        return site.emit(rounded(apply("to_float", value), target), target, x.shape)
     if x.dtype not in DTYPES:
         raise Refusal(f"its input is {x.dtype}")
     if target == x.dtype:

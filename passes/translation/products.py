@@ -16,6 +16,7 @@ from onnxopt.passes.refusal import Refusal
 from onnxopt.passes.translation.product_shapes import (
     matrix_operand,
     mirrored,
+    require_broadcast_to,
     spatial_operands,
     stacked_product,
     transposed_window,
@@ -69,21 +70,26 @@ def _split_bias(site: Site, scale: Array) -> tuple[Array, Array | None]:
     """Return the bias as integers in units of `scale`, and what must be added as floats.
 
     ORT's fusion takes an int32 bias as it is, and rounds a float bias to integers. So does this,
-    where that moves the result by no more than half a step.
+    where that moves the result by no more than half a step. A Gemm's may have a row for each row.
     """
     group, zeros = _group(site)[0], np.zeros(scale.size, INT32)
     bias, beta = group.bias, np.float32(site.attribute("beta", 1.0))
-    if bias is None:
+    if bias is None or beta == 0:  # ORT does not read a bias that has no weight, even a NaN
         return zeros, None
     stored = bias if isinstance(bias, QuantizedConstant) else None
     real = stored.quantization.dequantize(stored.values) if stored else np.asarray(bias, FLOAT32)
     is_vector = real.size == scale.size and real.shape[-1:] in ((), scale.shape)
     if not is_vector and site.node.op_type != "Gemm":
         raise Refusal(f"it has {real.size} biases for {scale.size} channels", malformed=True)
-    if not (is_vector or real.size == 1):
+    if is_vector or real.size == 1:
+        real = real.reshape(-1)
+    elif not stored or real.shape[-1] not in (1, scale.size):
         return zeros, real * beta
-    real = real.reshape(-1) * beta
-    steps = stored.values.reshape(-1) if stored else np.rint(real / scale).clip(-(2**30), 2**30)
+    real = real * beta
+    if stored:
+        steps = stored.values.reshape(real.shape)
+    else:
+        steps = np.rint(real / scale).clip(-(2**30), 2**30)
     error = abs(steps.astype(FLOAT32) * scale - real)
     if group.output:
         slack = group.output.scale / 2
@@ -139,6 +145,10 @@ def _emit(
         input_scale = np.broadcast_to(input_scale, channels).repeat(len(filters.scale) // channels)
     scale = np.float32(site.attribute("alpha", 1.0)) * input_scale * filters.scale
     integer_bias, float_bias = _split_bias(site, scale)
+    total: Expr = Result()
+    if integer_bias.ndim > 1:  # kernels start their sums from a vector
+        require_broadcast_to(site, Tensor.of(integer_bias), shape, "bias")
+        total, integer_bias = total + integer_bias, np.zeros(scale.size, INT32)
     conv = ops.Convolution(
         filters.values if window else filters.values[..., None],
         filters.zero_point,
@@ -155,7 +165,7 @@ def _emit(
         return vector.reshape(-1, *[1] * len(window.kernel)) if window else vector
 
     y, dtype = group.output, source.float_type
-    value: Expr = apply("to_float", Result())
+    value: Expr = apply("to_float", total)
     if y and float_bias is None:
         value = value * per_channel(scale / y.scale)
     else:

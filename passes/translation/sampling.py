@@ -14,8 +14,16 @@ from onnxopt.custom_ops.ir.expressions import (
     clip,
     where,
 )
-from onnxopt.custom_ops.ir.sizes import Dim, ceil_div, is_nonnegative, maximum, minimum, product
-from onnxopt.custom_ops.ir.tensor import BYTES, DTYPES, FLOATS, INDICES, Tensor
+from onnxopt.custom_ops.ir.sizes import (
+    Dim,
+    ceil_div,
+    distance,
+    is_nonnegative,
+    maximum,
+    minimum,
+    product,
+)
+from onnxopt.custom_ops.ir.tensor import BYTES, DTYPES, FLOATS, INDICES, DType, Tensor
 from onnxopt.passes.refusal import Refusal
 from onnxopt.passes.translation.movement import part_of
 from onnxopt.passes.translation.site import Site, Translator, checked_axis
@@ -121,7 +129,19 @@ def _range(site: Site) -> Tensor:
     site.require_that(step != 0, "its step is zero")
     count = maximum(ceil_div((limit - start) * (1 if step > 0 else -1), abs(step)), 0)
     value, dtype = Coordinate(0) * step + start, site.input(2, INDICES + FLOATS).dtype
-    return site.emit(apply("to_float", value) if dtype in FLOATS else value, dtype, [count])
+    if dtype in FLOATS:
+        _require_whole_floats(site, (start, limit), dtype)
+        value = apply("to_float", value)
+    return site.emit(value, dtype, [count])
+
+
+def _require_whole_floats(site: Site, bounds: tuple[Dim, Dim], dtype: DType) -> None:
+    """ORT adds up a Range's steps, and so drifts where floats no longer hold every integer."""
+    largest = 2 ** (np.finfo(dtype).nmant + 1)
+    for bound in bounds:
+        if isinstance(bound, int) and abs(bound) > largest:
+            raise Refusal("it counts further than its float type is exact")
+        site.require(largest - distance(bound, 0), "it counts further than its float type is exact")
 
 
 TRANSLATORS: dict[str, Translator] = {

@@ -1,0 +1,124 @@
+"""What the source of ORT's kernels does beyond the operators' definitions."""
+
+import numpy as np
+import pytest
+
+import onnxopt
+from onnxopt.errors import InvalidInputError
+from tests.passes.checks import assert_same_bits, build, like_default, on_gpu, reasons, run_stock
+
+U8, I8, F16, F32 = np.uint8, np.int8, np.float16, np.float32
+NAN, INF = np.nan, np.inf
+
+
+def same_bits(make, **options):
+    model, feeds = build(make, **options)
+    optimized = onnxopt.optimize(model, arch=())
+    assert onnxopt.inspect(optimized).full_gpu
+    assert_same_bits(onnxopt.interpret(optimized, feeds), run_stock(model, feeds))
+
+
+def rows_near_a_tie(length, scale, gain):
+    """Return those of many random rows that may tell two roundings of a softmax apart."""
+    rows = np.random.default_rng(0).integers(0, 256, (200_000, length), U8)
+    terms = np.exp(rows * np.float64(F32(scale)))
+    steps = terms * gain / terms.sum(axis=1, keepdims=True)
+    return rows[(abs(steps % 1 - 0.5) < 3e-5).any(axis=1)]
+
+
+@pytest.mark.parametrize(("length", "scale", "gain"), [(8, 0.067, 256), (5, 0.03, 255)])
+def test_a_softmax_of_bytes_at_and_near_ties(length, scale, gain):
+    halves = U8([[255, 255] + [0] * (length - 2)])
+    rows = np.concatenate([rows_near_a_tie(length, scale, gain), halves])
+
+    def make(b):
+        x = b.input(U8, rows.shape, data=rows)
+        return [
+            b.QLinearSoftmax(x, each, U8(0), 1 / (steps + 0.01), U8(0), opset=13)
+            for each, steps in [(scale, gain), (0.5, 253), (0.5, 255)]
+        ]
+
+    same_bits(make)
+
+
+@pytest.mark.parametrize("shape", [(60, 50), (60, 1)], ids=str)
+def test_a_bias_for_each_row_joins_the_integer_sum(shape):
+    def make(b):
+        x, weights = (b.input(U8, (60, 7)), 0.05, U8(120)), (b.random(U8, (7, 50)), 0.01, U8(128))
+        bias = b.random(np.int32, shape)
+        return b.QGemm(*x, *weights, bias, 0.1, U8(128))
+
+    outcome = on_gpu(make)
+    assert outcome.is_identical
+    assert [kernel.rule for kernel in outcome.validation.kernels] == ["exact"]
+
+
+def test_a_quantized_gemm_does_not_read_a_bias_of_no_weight():
+    def make(b):
+        weights = b.dq(b.random(I8, (7, 3)) // 2, 0.01, I8(0))
+        return b.Gemm(b.dq(b.input(U8, (4, 7))), weights, F32([NAN, INF, 1]), beta=0.0)
+
+    like_default(make, [None])
+
+
+def test_a_cast_of_float64_to_float16_rounds_twice():
+    data = np.float64([1 + 2**-11 + 2**-40, 65519.9999999, 0.1])
+    same_bits(lambda b: b.Cast(b.input(np.float64, [3], data=data), to=10))
+
+
+def float_range(start, offset):
+    def make(b):
+        size = b.Squeeze(b.Shape(b.input(U8, [4], declared=["n"])), [0])
+        return b.Range(F32(start), b.Add(b.Cast(size, to=1), F32(offset)), F32(1))
+
+    return make
+
+
+def test_a_range_of_floats_stops_where_its_sum_would_drift():
+    near_the_end = float_range(2**24 - 4, 2**24 - 4)
+    same_bits(near_the_end)
+    optimized = onnxopt.optimize(build(near_the_end)[0], arch=())
+    with pytest.raises(InvalidInputError, match="further than its float type is exact"):
+        onnxopt.interpret(optimized, {"x0": np.zeros(8, U8)})
+    assert "further than its float type" in reasons(float_range(2**25, 2**25))["Range"]
+
+
+def quantize_by_float16(dtype):
+    return lambda b: b.QuantizeLinear(b.input(dtype, [2000]), F16(0.0123), U8(100))
+
+
+def test_a_float16_scale_for_a_float32_input_is_refused():
+    found = reasons(quantize_by_float16(F32), opset=23)
+    assert found == {"QuantizeLinear": "its input is float32, and it divides in float16"}
+
+
+@pytest.mark.parametrize("opset", [21, 23])
+def test_a_quotient_of_float16_has_the_stock_runtimes_precision(opset):
+    same_bits(quantize_by_float16(F16), opset=opset)
+
+
+def test_activations_and_comparisons_of_special_floats():
+    special = F32([NAN, INF, -INF, 0, -0.0, 1, -2.5, 100, -100])
+    activations = [
+        "Elu", "Erf", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Mish", "Relu", "Round",
+        "Selu", "Sigmoid", "Sign", "Softplus", "Softsign", "Tanh", "ThresholdedRelu",
+    ]  # fmt: skip
+    pairwise = ["Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max", "Min"]
+
+    def make(b):
+        x, column = b.input(F32, [9]), b.input(F32, [9, 1])
+        return [b.node(op, x) for op in activations] + [b.node(op, x, column) for op in pairwise]
+
+    like_default(make, [[special, special[:, None]]], opset=21)
+
+
+def test_validate_names_a_repeated_quantization_that_is_an_output():
+    """ORT merges neither of two outputs, and then runs the layer before them in float."""
+
+    def make(b):
+        x = b.dq(b.input(U8, (1, 3, 400)), 0.05, U8(120))
+        y = b.AveragePool(x, kernel_shape=[2])
+        return b.q(y, 0.05, U8(121)), b.q(y, 0.05, U8(121))
+
+    (cause,) = on_gpu(make).validation.default_causes
+    assert "one QuantizeLinear" in cause.setting
