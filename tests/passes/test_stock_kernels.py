@@ -61,6 +61,41 @@ def test_a_quantized_gemm_does_not_read_a_bias_of_no_weight():
     like_default(make, [None])
 
 
+def test_a_transposed_convolution_pads_as_the_stock_kernel_does():
+    layers = [
+        (3, {"strides": [2], "output_shape": [8]}),
+        (3, {"strides": [2], "output_shape": [10]}),
+        (3, {"strides": [2], "output_shape": [8], "auto_pad": "SAME_UPPER"}),
+        (3, {"strides": [2], "output_shape": [6], "pads": [1, 0]}),
+        (1, {"strides": [3], "auto_pad": "SAME_UPPER"}),
+        (2, {"strides": [3], "auto_pad": "SAME_LOWER", "output_padding": [2]}),
+        (2, {"strides": [2], "pads": [3, 0], "output_padding": [1], "dilations": [2]}),
+    ]
+
+    def make(b):
+        x = b.dq(b.input(U8, (1, 2, 4)))
+        return [
+            b.ConvTranspose(x, b.dq(b.random(I8, (2, 2, taps)), 0.01, I8(0)), **attributes)
+            for taps, attributes in layers
+        ]
+
+    like_default(make, [None])
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_transposed_convolution_of_an_empty_image_is_its_bias(stride):
+    """So says ORT 1.32. This input crashes 1.30."""
+
+    def make(b):
+        x = b.dq(b.input(U8, (1, 2, 4), declared=[1, 2, "width"]))
+        weights = b.dq(b.random(I8, (2, 1, 3)), 0.01, I8(0))
+        return b.ConvTranspose(x, weights, F32([5]), strides=[stride])
+
+    optimized = onnxopt.optimize(build(make)[0], arch=())
+    found = onnxopt.interpret(optimized, {"x0": np.zeros((1, 2, 0), U8)})
+    assert_same_bits(found, [np.full((1, 1, 3 - stride), 5, F32)])
+
+
 def test_a_cast_of_float64_to_float16_rounds_twice():
     data = np.float64([1 + 2**-11 + 2**-40, 65519.9999999, 0.1])
     same_bits(lambda b: b.Cast(b.input(np.float64, [3], data=data), to=10))
