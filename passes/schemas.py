@@ -52,9 +52,9 @@ def _complaint(node: onnx.NodeProto, opset: int) -> str:
 
 
 def _needs_opset(node: onnx.NodeProto, given: int, needed: int) -> Refusal:
-    advice = f"Convert the model to opset {needed}"
+    advice = f"Export the model again with opset {needed} or later"  # ONNX's converter refuses it
     if node.op_type in ("QuantizeLinear", "DequantizeLinear") and needed == 13:
-        advice += " before you quantize it, or quantize per tensor"
+        advice = "Convert the model to opset 13 before you quantize it, or quantize per tensor"
     reason = f"it is written for opset {needed}, and the model's is {given}"
     # ORT has its own LayerNormalization in older opsets, but crashes on one inside a function.
     return Refusal(reason, advice=f"{advice}.", malformed=node.op_type != "LayerNormalization")

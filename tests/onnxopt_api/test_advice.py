@@ -108,6 +108,32 @@ def test_an_opset_that_we_do_not_know_is_converted():
     assert runs_whole(onnx.version_converter.convert_version(model, int(oldest)))
 
 
+def test_a_node_of_a_later_opset_runs_once_the_model_is_exported_again():
+    def make(b):
+        return b.LayerNormalization(b.dq(conv(b, image(b))), b.random(np.float32, [8]))
+
+    model, _ = build(make, opset=14)
+    assert advice_on(model) == "Export the model again with opset 17 or later."
+    assert runs_whole(build(make, opset=17)[0])
+
+
+def test_a_scale_for_each_channel_needs_a_later_opset_or_one_for_the_tensor():
+    def model(scales, opset):
+        def make(b):
+            weights = b.dq(b.random(np.int8, (2, WIDE, 1, 1)), scales, None)
+            return b.q(b.Conv(b.dq(image(b)), weights))
+
+        return build(make, opset=opset)[0]
+
+    per_channel = model([0.01, 0.02], 11)
+    per_channel.graph.node[0].attribute.append(helper.make_attribute("axis", 0))
+    with pytest.raises(onnxopt.InvalidInputError, match=r"opset 13 before .* or quantize per"):
+        onnxopt.inspect(per_channel)
+    per_channel.opset_import[0].version = 13
+    assert runs_whole(per_channel)
+    assert runs_whole(model(0.01, 11))
+
+
 def test_the_output_of_a_custom_operator_is_declared():
     def make(b):
         x = b.node("Mystery", b.input(np.float32, (5, 4)), domain="example")
