@@ -66,7 +66,13 @@ def _filters(weights: QuantizedConstant, output_axis: int) -> _Filters:
     return _Filters(np.moveaxis(values, output_axis, 0), scale, zero)
 
 
-def _split_bias(site: Site, scale: Array) -> tuple[Array, Array | None]:
+def _takes_in_a_bias(site: Site, x: Tensor) -> bool:
+    """ORT makes a Gemm of a MatMul and an Add only for a matrix, or an input of a fixed shape."""
+    is_fixed = all(isinstance(extent, int) for extent in x.shape)
+    return site.node.op_type != "MatMul" or x.rank == 2 or is_fixed
+
+
+def _split_bias(site: Site, x: Tensor, scale: Array) -> tuple[Array, Array | None]:
     """Return the bias as integers in units of `scale`, and what must be added as floats.
 
     ORT's fusion takes an int32 bias as it is, and rounds a float bias to integers. So does this,
@@ -91,7 +97,7 @@ def _split_bias(site: Site, scale: Array) -> tuple[Array, Array | None]:
     else:
         steps = np.rint(real / scale).clip(-(2**30), 2**30)
     error = abs(steps.astype(FLOAT32) * scale - real)
-    if group.output:
+    if group.output and (stored or _takes_in_a_bias(site, x)):
         slack = group.output.scale / 2
     else:  # only the rounding of a stored bias's scale
         slack = abs(real) * 2.0**-21 if stored else np.zeros(())
@@ -144,7 +150,7 @@ def _emit(
         site.require_equal(given, channels, f"it has {given} input scales for {channels} channels")
         input_scale = np.broadcast_to(input_scale, channels).repeat(len(filters.scale) // channels)
     scale = np.float32(site.attribute("alpha", 1.0)) * input_scale * filters.scale
-    integer_bias, float_bias = _split_bias(site, scale)
+    integer_bias, float_bias = _split_bias(site, x, scale)
     total: Expr = Result()
     if integer_bias.ndim > 1:  # kernels start their sums from a vector
         require_broadcast_to(site, Tensor.of(integer_bias), shape, "bias")

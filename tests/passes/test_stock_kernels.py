@@ -53,6 +53,17 @@ def test_a_bias_for_each_row_joins_the_integer_sum(shape):
     assert [kernel.rule for kernel in outcome.validation.kernels] == ["exact"]
 
 
+@pytest.mark.parametrize("declared", [["n", 1], [9, 50, 1], ["n", 50, 1]], ids=str)
+def test_a_float_bias_after_a_matmul_is_rounded_only_where_a_default_session_does(declared):
+    def make(b):
+        x = b.input(U8, (9, 50, 1) if len(declared) == 3 else (450, 1), declared=declared)
+        product = b.MatMul(b.dq(x, 0.0291, U8(107)), b.dq(b.random(I8, (1, 5)), 0.0176, I8(0)))
+        return b.q(b.Add(product, F32([0.3, -0.7, 0.11, 0.9, -0.2])), 0.0316, U8(147))
+
+    same_bits(make)
+    on_gpu(make)
+
+
 def test_a_quantized_gemm_does_not_read_a_bias_of_no_weight():
     def make(b):
         weights = b.dq(b.random(I8, (7, 3)) // 2, 0.01, I8(0))
