@@ -66,10 +66,15 @@ def _filters(weights: QuantizedConstant, output_axis: int) -> _Filters:
     return _Filters(np.moveaxis(values, output_axis, 0), scale, zero)
 
 
-def _takes_in_a_bias(site: Site, x: Tensor) -> bool:
-    """ORT makes a Gemm of a MatMul and an Add only for a matrix, or an input of a fixed shape."""
-    is_fixed = all(isinstance(extent, int) for extent in x.shape)
-    return site.node.op_type != "MatMul" or x.rank == 2 or is_fixed
+def _may_round_its_bias(site: Site, x: Tensor) -> bool:
+    """ORT makes a Gemm of a MatMul and an Add only for a matrix, or an input of a fixed shape.
+
+    A quantized operand of that Add keeps its own scale in either case.
+    """
+    if site.node.op_type != "MatMul":
+        return True
+    is_gemm = x.rank == 2 or all(isinstance(extent, int) for extent in x.shape)
+    return is_gemm and not isinstance(_group(site)[0].bias, QuantizedConstant)
 
 
 def _split_bias(site: Site, x: Tensor, scale: Array) -> tuple[Array, Array | None]:
@@ -97,7 +102,7 @@ def _split_bias(site: Site, x: Tensor, scale: Array) -> tuple[Array, Array | Non
     else:
         steps = np.rint(real / scale).clip(-(2**30), 2**30)
     error = abs(steps.astype(FLOAT32) * scale - real)
-    if group.output and (stored or _takes_in_a_bias(site, x)):
+    if group.output and _may_round_its_bias(site, x):
         slack = group.output.scale / 2
     else:  # only the rounding of a stored bias's scale
         slack = abs(real) * 2.0**-21 if stored else np.zeros(())

@@ -64,6 +64,20 @@ def test_a_float_bias_after_a_matmul_is_rounded_only_where_a_default_session_doe
     on_gpu(make)
 
 
+@pytest.mark.parametrize("declared", [["n", 1], ["n", 50, 1]], ids=str)
+@pytest.mark.parametrize("scale", [0.001, 0.0017], ids=["a sixth of a step", "over a third"])
+def test_a_bias_after_a_matmul_keeps_its_own_scale(scale, declared):
+    def make(b):
+        x = b.input(U8, (9, 50, 1) if len(declared) == 3 else (450, 1), declared=declared)
+        product = b.MatMul(b.dq(x, 0.0291, U8(107)), b.dq(b.random(I8, (1, 5)), 0.0176, I8(0)))
+        bias = b.dq(np.int32([9, -7, 5, 3, -11]), scale, np.int32(0))
+        return b.q(b.Add(product, bias), 0.0316, U8(147))
+
+    model, feeds = build(make)
+    found = onnxopt.interpret(on_gpu(make).optimized, feeds)
+    assert_same_bits(found, run_stock(model, feeds, optimize=False))
+
+
 def test_a_quantized_gemm_does_not_read_a_bias_of_no_weight():
     def make(b):
         weights = b.dq(b.random(I8, (7, 3)) // 2, 0.01, I8(0))
