@@ -131,6 +131,14 @@ def has_cpu_dependent_pool(model):
     return counts_pads and model.opset_import[0].version >= 19
 
 
+def misquantized_outputs(model):
+    """Return the positions of the outputs onto which ORT moves a Transpose's quantization."""
+    quantized = {node.input[0] for node in model.graph.node if node.op_type == "QuantizeLinear"}
+    transposes = [node for node in model.graph.node if node.op_type == "Transpose"]
+    sources = {node.input[0] for node in transposes if node.output[0] in quantized}
+    return [i for i, value in enumerate(model.graph.output) if value.name in sources]
+
+
 def judge(device, regions, model, feeds, expected, has_odd_bias):
     """Return how a run agrees with the default session, or fail."""
     found = device.run(regions, feeds)
@@ -144,6 +152,11 @@ def judge(device, regions, model, feeds, expected, has_odd_bias):
         theirs = default_outputs(variant, feeds, settings)
         if theirs is not None and not difference(device.run(regions, feeds, settings), theirs):
             return verdict
+    if positions := misquantized_outputs(model):
+        as_written = run_stock(model, feeds, optimize=False)
+        right = [as_written[i] if i in positions else y for i, y in enumerate(expected)]
+        if not difference(found, right):
+            return "in which the session quantizes a float output that a Transpose reads"
     if has_cpu_dependent_pool(model):
         theirs = default_outputs(model, feeds, NOT_BLOCKED)
         if theirs is not None and not difference(device.run(regions, feeds, NOT_BLOCKED), theirs):

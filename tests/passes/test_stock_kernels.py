@@ -172,6 +172,18 @@ def test_activations_and_comparisons_of_special_floats():
     like_default(make, [[special, special[:, None]]], opset=21)
 
 
+def test_a_float_output_is_not_quantized_for_a_transpose_that_reads_it():
+    """ORT's optimizer does that."""
+
+    def make(b):
+        y = b.Neg(b.dq(b.input(U8, (2, 5, 5)), 0.04, U8(150)))
+        return y, b.q(b.Transpose(y, perm=[0, 2, 1]), 0.02, U8(135))
+
+    model, feeds = build(make)
+    found = onnxopt.interpret(on_gpu(make).optimized, feeds)
+    assert_same_bits(found, run_stock(model, feeds, optimize=False))
+
+
 def test_validate_names_a_repeated_quantization_that_is_an_output():
     """ORT merges neither of two outputs, and then runs the layer before them in float."""
 
