@@ -1,10 +1,16 @@
 import fcntl
+import signal
 
 import pytest
 
 from onnxopt.custom_ops.devices.cuda_device import gpus
 
 NEED_A_GPU = pytest.StashKey[int]()
+
+
+def pytest_configure():
+    """A shell starts a background job with Ctrl-C ignored, and children would inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):

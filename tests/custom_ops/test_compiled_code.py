@@ -59,10 +59,12 @@ def test_the_first_layer_loads_pairs_of_pixels(ptx_of):
 
 @pytest.mark.parametrize("columns", [256, 24])
 def test_on_hopper_a_tile_and_its_residual_stay_in_registers(columns, ptx_of):
-    epilogue = ptx_of(layer(144, columns, 56, residual=True)).rpartition("wgmma.wait_group")[2]
+    kernel = layer(144, columns, 56, residual=True)
+    epilogue = ptx_of(kernel).rpartition("wgmma.wait_group")[2]
     assert not re.search(r"(ld|st)(matrix|\.shared)|shfl", epilogue)
     assert re.search(r"st\.global\.v[24]\.b32", epilogue)
-    elements = epilogue.count("cvt.rn.f32.s32")
+    tile = dict(kernel.constants)
+    elements = tile["BLOCK_ROWS"] * tile["BLOCK_COLUMNS"] // (32 * kernel.warps)
     assert epilogue.count("fma.rn.f32") == 2 * elements > 0  # QLinearAdd's two, and no other
 
 

@@ -16,7 +16,8 @@ from onnxopt.benchmark.comparison import rival, verdict
 from onnxopt.benchmark.report import Contender, Latency, Timing
 from onnxopt.custom_ops.devices.cuda_device import CudaDevice, gpus
 from onnxopt.errors import OnnxOptError, UnavailableError
-from onnxopt.models.model_files import load
+from onnxopt.models.model_files import embed, load
+from onnxopt.pipeline.optimizer import optimize_model
 from onnxopt.validation import on_gpu, stock
 from tests.builders import GraphBuilder
 from tests.provider import standin
@@ -224,7 +225,8 @@ def test_on_a_real_gpu(tmp_path):
 
 
 @standin.child(memory=8 << 20)
-def test_the_profile_has_each_launch_and_its_floor_with_the_most_time_lost_first(fast):
+def test_the_profile_has_each_launch_and_its_floor_with_the_most_time_lost_first():
+    fast = embed(optimize_model(load(network()), arch="sm_90", fuse_layers=False))
     times = itertools.count(1.0)
     CudaDevice.time = lambda device, calls: [next(times)]  # it would run each launch 1,600 times
     report = onnxopt.bench(network(), fast, shape={"x0": (3, 16, 1, 1)}, seconds=0, profile=True)
@@ -233,7 +235,8 @@ def test_the_profile_has_each_launch_and_its_floor_with_the_most_time_lost_first
     conv, copy = rows["conv"], rows["elementwise"]
     assert (conv.operations, conv.bytes_moved) == (2 * 3 * 16 * 16, 2 * 3 * 16 + 16 * 16)
     assert conv.nodes == ("qlinearconv0",)
-    assert conv.floor_microseconds > 0 == copy.floor_microseconds
+    assert (copy.operations, copy.bytes_moved) == (0, 2 * 3 * 16)
+    assert conv.floor_microseconds > copy.floor_microseconds > 0
     assert conv.lost_microseconds == conv.microseconds - conv.floor_microseconds
     lost = [row.lost_microseconds for row in report.profile]
     assert lost == sorted(lost, reverse=True)

@@ -28,6 +28,7 @@ SHAPE = {"x0": (2, 16, 8, 8)}
 def network():
     b = GraphBuilder()
     x = b.input(np.uint8, SHAPE["x0"], declared=["n", 16, 8, 8])
+    x = b.MaxPool(x, kernel_shape=[3, 3], pads=[1] * 4)  # or the layer would read NCHW itself
     return b.model(b.qlinear_conv(x, 16, 16, (3, 3), group=16, pads=[1] * 4))
 
 
@@ -39,7 +40,7 @@ def tuned(path, **options):
 
 def strips(model):
     kernels = read_regions(load(model))[0].plan.kernels
-    return [dict(k.constants).get("STRIP") for k in kernels if k.producer != "elementwise"]
+    return [dict(k.constants).get("STRIP") for k in kernels if k.producer == "depthwise"]
 
 
 def few_candidates():
