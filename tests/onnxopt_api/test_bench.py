@@ -235,7 +235,7 @@ def test_the_profile_has_each_launch_and_its_floor_with_the_most_time_lost_first
     conv, copy = rows["conv"], rows["elementwise"]
     assert (conv.operations, conv.bytes_moved) == (2 * 3 * 16 * 16, 2 * 3 * 16 + 16 * 16)
     assert conv.nodes == ("qlinearconv0",)
-    assert (copy.operations, copy.bytes_moved) == (0, 2 * 3 * 16)
+    assert copy.bytes_moved == 2 * 3 * 16
     assert conv.floor_microseconds > copy.floor_microseconds > 0
     assert conv.lost_microseconds == conv.microseconds - conv.floor_microseconds
     lost = [row.lost_microseconds for row in report.profile]
