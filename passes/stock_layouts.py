@@ -49,6 +49,8 @@ class StockLayouts:
         written, run = self._original.nodes[position], self._counterparts.get(position)
         if run is None or run.output[0] == written.output[0]:
             return None
+        if not all(_can_run(optimized, node) for node in optimized.nodes):
+            raise Refusal("it rounds by its layout, and ONNX Runtime's fused graph cannot run")
         stored = [optimized.initializers.get(name) for name in _operands(run)]
         least_rank = min([rank, *(len(tensor.dims) for tensor in stored if tensor)])
         for ours, theirs in zip(_operands(written), _operands(run), strict=True):
@@ -79,6 +81,12 @@ class StockLayouts:
             for node in self._optimized.nodes
             if node.op_type in ("QLinearAdd", "Resize") and (match := _NAME.match(node.name))
         }
+
+
+def _can_run(index: GraphIndex, node: onnx.NodeProto) -> bool:
+    """ORT fuses a convolution whose input has a scale for each channel, and then refuses it."""
+    scale = index.initializers.get(node.input[1]) if node.op_type == "QLinearConv" else None
+    return scale is None or set(scale.dims) <= {1}
 
 
 def _operands(node: onnx.NodeProto) -> list[str]:

@@ -56,6 +56,7 @@ def test_a_random_graph_validates_and_keeps_its_original(seed):
         pytest.param(5027, id="a float bias after a stack of rows"),
         pytest.param(5539, id="a bias with its own scale after a MatMul"),
         pytest.param(6144, id="a float output that is transposed and quantized"),
+        pytest.param(7617, id="a layout in a fused graph that cannot run"),
     ],
 )
 def test_a_graph_that_once_failed(seed):
