@@ -72,7 +72,7 @@ class ConvChain(LayerRecord):
             width = power_of_two(self.layer.grouping.columns)
             width = min(width, 64 if rows <= 8 else 256, 32768 // hidden)
             blocks = rows * -(-self.layer.grouping.columns // width)
-            height = min(_FEW_ROWS, 2048 // depth, power_of_two(-(-blocks // MULTIPROCESSORS)))
+            height = min(_FEW_ROWS, 1024 // depth, power_of_two(-(-blocks // MULTIPROCESSORS)))
             return Schedule(self.name, height, width, depth, 4, 3, (hidden,))
         columns = power_of_two(self.layer.grouping.columns)
         depth = max(32, *(power_of_two(x.depth) for x in (first, self._other) if x))
