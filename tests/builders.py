@@ -133,6 +133,8 @@ class GraphBuilder(onnxscript.BuilderBase):
 
     def _type_by_zero_point(self, name, constants):
         """Inference stops at com.microsoft operators; their zero points tell the type."""
+        if name in self.feeds:
+            return helper.np_dtype_to_tensor_dtype(self.feeds[name].dtype)
         node = next(node for node in self.nodes if name in node.output)
         if node.op_type == "DequantizeLinear" or (node.op_type == "QGemm" and len(node.input) < 8):
             return onnx.TensorProto.FLOAT
