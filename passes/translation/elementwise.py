@@ -133,6 +133,16 @@ def _require_arguments(
         raise Refusal("it has inputs or attributes that onnxopt does not know") from None
 
 
+def _operand(site: Site, position: int, x: Tensor) -> Expr:
+    """Return the input `x` in the full width of its type. One size is a kernel argument."""
+    value, sizes = as_expr(x), site.values.sizes_of(site.node.inputs[position])
+    if sizes and not sizes.is_known and sizes.array.size == 1:
+        site.shape_sources += sizes.sources
+        value = sizes.expression()
+    # A small constant or a coordinate would be an int32.
+    return apply("to_long", value) if x.dtype == INT64 else value
+
+
 def _function(
     function: Callable[..., Expr], dtypes: tuple[DType, ...], result: DType | None = None
 ) -> Translator:
@@ -142,7 +152,8 @@ def _function(
             raise Refusal("its inputs differ in type", malformed=True)
         attributes = {name: site.attribute(name) for name in site.node.attributes}
         _require_arguments(function, inputs, attributes)
-        expression = function(*map(as_expr, inputs), **attributes)
+        operands = [_operand(site, position, x) for position, x in enumerate(inputs)]
+        expression = function(*operands, **attributes)
         shape = site.broadcast(*(x.shape for x in inputs))
         exact = site.node.op_type in _ORDER_FUNCTIONS
         return site.emit(expression, result or inputs[0].dtype, shape, exact=exact)
@@ -245,11 +256,11 @@ def _cast(site: Site) -> Tensor:
 
 TRANSLATORS: dict[str, Translator] = {
     **{name: _function(f, FLOATS) for name, f in FLOAT_FUNCTIONS.items()},
-    # An integer product's bias is added to its int32 sums.
-    **{name: _function(FLOAT_FUNCTIONS[name], (*FLOATS, INT32)) for name in ("Add", "Sub", "Mul")},
+    **{name: _function(FLOAT_FUNCTIONS[name], FLOATS + INDICES) for name in ("Add", "Sub", "Mul")},
     **{name: _function(f, _NUMBERS) for name, f in _ORDER_FUNCTIONS.items()},
     **{name: _function(f, _NUMBERS, BOOL) for name, f in _COMPARISONS.items()},
     **{name: _function(f, (BOOL,)) for name, f in _LOGIC.items()},
+    "IsNaN": _function(lambda x: apply("not", apply("equal", x, x)), FLOATS, BOOL),
     "Relu": _clip,
     "Clip": _clip,
     "Where": _where,

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import operator
 from dataclasses import dataclass
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
+from onnxopt.custom_ops.ir.expressions import Coordinate, Expr, apply, as_expr, where
 from onnxopt.custom_ops.ir.ops import SourceNode
 from onnxopt.custom_ops.ir.sizes import Dim, Formula, Shape, symbol, symbol_name
-from onnxopt.custom_ops.ir.tensor import Array, DType, Tensor
+from onnxopt.custom_ops.ir.tensor import FLOATS, Array, DType, Tensor
 from onnxopt.models.graph_index import is_name
 from onnxopt.passes.normalizing.normal_form import dtype_of
 from onnxopt.passes.refusal import Refusal, SavedByOptimizer
@@ -42,6 +45,15 @@ class Sizes:
     @property
     def is_known(self) -> bool:
         return bool(self.array.dtype != object)
+
+    def expression(self) -> Expr:
+        """Return the elements as a kernel computes them, each from an argument."""
+        (_, first), *others = np.ndenumerate(self.array)
+        value = as_expr(first)
+        for place, size in others:
+            is_here = (apply("equal", Coordinate(axis), index) for axis, index in enumerate(place))
+            value = where(functools.reduce(operator.and_, is_here), size, value)
+        return apply("to_float", value) if self.dtype in FLOATS else value
 
 
 @dataclass(frozen=True)
