@@ -46,6 +46,10 @@ class Constants:
     def __contains__(self, name: str) -> bool:
         return self._blockers.get(name) == ""
 
+    def is_stored(self, name: str) -> bool:
+        """Tell whether a tensor follows from initializers alone, overridable or not."""
+        return name in self._blockers
+
     def value(self, name: str, what: str) -> Array:
         """Return a constant, or refuse the node that needs its `what` to be one."""
         if blocker := self._blockers.get(name):

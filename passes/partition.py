@@ -12,10 +12,11 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from onnxopt.custom_ops.ir import ops
+from onnxopt.custom_ops.ir.attention_ops import ActivationProduct
 from onnxopt.custom_ops.ir.expressions import Scalar
 from onnxopt.custom_ops.ir.ops import FusedOp, Region
 from onnxopt.custom_ops.ir.sizes import symbol_name, symbols
-from onnxopt.custom_ops.ir.tensor import Tensor
+from onnxopt.custom_ops.ir.tensor import BYTES, Tensor
 from onnxopt.passes.refusal import Refusal
 from onnxopt.passes.translation.translator import Translation
 
@@ -61,6 +62,11 @@ def _next_level(least: int, *, is_ours: bool) -> int:
     """Return the first level from `least` on that is even for us, or odd for the stock runtime."""
     is_even = least % 2 == 0
     return least if is_even == is_ours else least + 1
+
+
+def _multiplies_bytes(op: FusedOp) -> bool:
+    is_product = isinstance(op.producer, ops.Convolution | ops.MatrixProduct | ActivationProduct)
+    return is_product and op.inputs[0].dtype in BYTES
 
 
 class _Partitioner:
@@ -143,12 +149,7 @@ class _Partitioner:
                 if levels[source] == levels[name]:
                     neighbours[name].append(source)
                     neighbours[source].append(name)
-        heavy = (ops.Convolution, ops.MatrixProduct)
-        anchors = [
-            name
-            for name in neighbours
-            if any(isinstance(op.producer, heavy) for op in self.parts[name][0])
-        ]
+        anchors = [name for name in neighbours if any(map(_multiplies_bytes, self.parts[name][0]))]
         worthy = set(_post_order(anchors, neighbours.__getitem__))
         return [name for name in neighbours if name not in worthy]
 

@@ -71,6 +71,13 @@ class WorkingGraph:
         """Tell whether a value is a constant of the original."""
         return self.name(value) in self.constants
 
+    def has_weights(self, product: ir.Node) -> bool:
+        """Tell whether the second operand of a product is stored in the model."""
+        value = operand(product, 1)
+        while value and not self.name(value) and (maker := value.producer()):
+            value = operand(maker, 0)
+        return value is None or self.constants.is_stored(self.name(value))
+
     def constant(self, node: ir.Node, position: int, what: str) -> Array | None:
         """Return an input that must be constant, or None if the node omits it."""
         value = operand(node, position)

@@ -54,6 +54,11 @@ class Producer:
     def __str__(self) -> str:
         return self.kind
 
+    @property
+    def within(self) -> tuple[FusedOp, ...]:
+        """The operators that its kernel runs first, in order."""
+        return ()
+
 
 @dataclass(frozen=True, eq=False)
 class Convolution(Producer):
@@ -147,6 +152,10 @@ class Composite(Producer):
     first: FusedOp
     second: Producer
     keeps_first: bool = False  # that output has other readers, so it reaches memory too
+
+    @property
+    def within(self) -> tuple[FusedOp, ...]:
+        return (self.first,)
 
 
 @dataclass(frozen=True, eq=False)
@@ -333,8 +342,8 @@ class FusedOp:
 
     def parts(self) -> Iterator[FusedOp]:
         """Yield this operator and those within it, in the order of running."""
-        if isinstance(self.producer, Composite):
-            yield from self.producer.first.parts()
+        for op in self.producer.within if self.producer else ():
+            yield from op.parts()
         yield from self.prologues
         yield from self.preamble
         yield self

@@ -17,6 +17,7 @@ from onnxopt.custom_ops.lowering.per_kernel.elementwise import Elementwise
 from onnxopt.custom_ops.lowering.per_kernel.float_conv import FloatConv, FloatDirect
 from onnxopt.custom_ops.lowering.per_kernel.norm import Norm
 from onnxopt.custom_ops.lowering.per_kernel.pool import Pool
+from onnxopt.custom_ops.lowering.per_kernel.product import Product
 from onnxopt.custom_ops.lowering.per_kernel.reduce import Extreme, Reduce
 from onnxopt.custom_ops.lowering.per_kernel.softmax import Softmax
 
@@ -28,6 +29,7 @@ KERNELS: tuple[type[KernelRecord], ...] = (
     Direct,
     FloatConv,
     FloatDirect,
+    Product,
     Norm,
     Pool,
     Reduce,

@@ -37,7 +37,8 @@ from onnxopt.passes.working_graph import (
     operand,
 )
 
-PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+_MATRIX_PRODUCTS = ("Gemm", "MatMul")
+PRODUCTS = ("Conv", "ConvTranspose", *_MATRIX_PRODUCTS)
 _POOLS = ("AveragePool", "GlobalAveragePool", "ReduceMean", "ReduceSum")
 
 
@@ -112,7 +113,10 @@ class _GroupRule(_Rule):
 
 
 class _Product(_GroupRule):
-    """A convolution or matrix product of dequantized bytes and dequantized constant weights."""
+    """A convolution or matrix product of dequantized bytes and dequantized constant weights.
+
+    A matrix product may have other dequantized bytes in place of weights.
+    """
 
     def pattern(self, op: Any, x: Any) -> Any:
         return self._operator(op, x, "")
@@ -121,6 +125,12 @@ class _Product(_GroupRule):
         x, stored, bias = (operand(self.inner, position) for position in range(3))
         if not (source := dequantized(x)):
             raise _refusal_before(x, "its input is not quantized")
+        if self.op_type in _MATRIX_PRODUCTS and not self.graph.has_weights(self.inner):
+            if bias:
+                raise Refusal("it has a bias, and its second operand is computed at run time")
+            self.inputs, quantizations = zip(*map(_per_tensor_source, (x, stored)), strict=True)
+            self.group = Group(quantizations)
+            return
         if not (weights := quantized_constant(self.graph, stored, "weight tensor")):
             raise _refusal_before(stored, "its weights are not quantized")
         if self.op_type == "ConvTranspose" and self._has_input_scales(weights):
@@ -160,9 +170,11 @@ class _BiasAfter(_GroupRule):
 
     def require(self) -> None:
         group: Group = self.inner.meta["group"]
+        if not group.weights:
+            raise Refusal("a product of two activations has no bias")
         bias = read_bias(self.graph, self.root.inputs[self.bias_position])
         values = bias.values if isinstance(bias, QuantizedConstant) else bias
-        assert group.weights and values is not None
+        assert values is not None
         is_vector = values.ndim == 1 and values.shape == group.weights.values.shape[1:]
         if group.output or group.bias is not None or not is_vector:
             raise Refusal("what is added to it is not a bias")

@@ -1,4 +1,4 @@
-"""Convolutions and matrix products of floats with constant weights, in a quantized model."""
+"""Convolutions and matrix products of floats, in a quantized model."""
 
 from __future__ import annotations
 
@@ -9,16 +9,16 @@ from onnxopt.custom_ops.ir import ops
 from onnxopt.custom_ops.ir.expressions import Expr, Result, as_expr
 from onnxopt.custom_ops.ir.float_ops import FloatConvolution, FloatMatrixProduct
 from onnxopt.custom_ops.ir.sizes import Shape
-from onnxopt.custom_ops.ir.tensor import FLOATS, Array, Tensor
+from onnxopt.custom_ops.ir.tensor import FLOATS, Array, DType, Tensor
 from onnxopt.passes.normalizing.normal_form import dequantized
 from onnxopt.passes.refusal import Refusal
-from onnxopt.passes.translation import product_shapes
+from onnxopt.passes.translation import activation_products, product_shapes
 from onnxopt.passes.translation.site import Site, Translator
 from onnxopt.passes.translation.windows import read_window
 from onnxopt.passes.working_graph import OURS, WorkingGraph, is_op
 
 _INTEGER_PRODUCTS = (
-    "ConvInteger", "MatMulInteger", "DynamicQuantizeMatMul", "MatMulIntegerToFloat",
+    "ConvInteger", "MatMulInteger", "DynamicQuantizeMatMul", "MatMulIntegerToFloat", "QAttention",
 )  # fmt: skip
 
 
@@ -37,25 +37,33 @@ def _is_dequantized(value: ir.Value | None) -> bool:
     return node is not None and node.op_type in ("Dequantize", "DequantizeLinear")
 
 
-def _weights(site: Site) -> Array:
-    # Such a node means an integer operator, which floats would not match. No ConvTranspose does.
+def _require_floats(site: Site) -> None:
+    """Refuse what means an integer operator, which floats would not match."""
     if site.node.op_type != "ConvTranspose" and all(map(_is_dequantized, site.node.inputs[:2])):
         raise site.node.meta["no group"]
+
+
+def _weights(site: Site) -> Array:
+    _require_floats(site)
     weights = site.constant(1, "weight tensor")
     if weights is None or not weights.size:
         raise Refusal("it has no weights")
     return weights
 
 
+def _scaled(site: Site, sums: Expr, bias: Tensor | None) -> Expr:
+    alpha, beta = site.attribute("alpha", 1.0), site.attribute("beta", 1.0)
+    value = sums if alpha == 1 else sums * alpha
+    if bias and beta != 0:  # ORT does not read a bias that has no weight, even a NaN
+        value = value + (as_expr(bias) if beta == 1 else as_expr(bias) * beta)
+    return value
+
+
 def _emit(
     site: Site, x: Tensor, layer: FloatConvolution, shape: Shape, bias: Tensor | None = None
 ) -> Tensor:
     site.require_that(layer.weights.dtype == x.dtype, "its input and its weights differ in type")
-    alpha, beta = site.attribute("alpha", 1.0), site.attribute("beta", 1.0)
-    value: Expr = Result() if alpha == 1 else Result() * alpha
-    if bias and beta != 0:  # ORT does not read a bias that has no weight, even a NaN
-        value = value + (as_expr(bias) if beta == 1 else as_expr(bias) * beta)
-    return site.emit(value, x.dtype, shape, layer, [x])
+    return site.emit(_scaled(site, Result(), bias), x.dtype, shape, layer, [x])
 
 
 def _convolution(site: Site, x: Tensor, layer: FloatConvolution, size: Shape) -> Tensor:
@@ -85,15 +93,33 @@ def _conv_transpose(site: Site) -> Tensor:
     return _convolution(site, x, layer, size)
 
 
+def _gemm_bias(site: Site, dtype: DType, shape: Shape) -> Tensor | None:
+    if not site.has_input(2):
+        return None
+    bias = site.input(2, [dtype])
+    product_shapes.require_broadcast_to(site, bias, shape, "bias")
+    return bias
+
+
+def _product_of_activations(site: Site) -> Tensor:
+    _require_floats(site)
+    left, right = activation_products.operands(site, FLOATS)
+    site.require_that(left.dtype == right.dtype, "its inputs differ in type")
+
+    def finish(sums: Expr, shape: Shape) -> Expr:
+        return _scaled(site, sums, _gemm_bias(site, left.dtype, shape))
+
+    return activation_products.multiply(site, left, right, finish)
+
+
 def _matrix_product(site: Site) -> Tensor:
     def emit(x: Tensor, filters: Array, groups: int) -> Tensor:
         shape = (*x.shape[:-1], len(filters))
-        bias = site.input(2, [x.dtype]) if site.has_input(2) else None
-        if bias:
-            product_shapes.require_broadcast_to(site, bias, shape, "bias")
         layer = FloatMatrixProduct(filters[..., None], ops.POINT, groups, (1,))
-        return _emit(site, x, layer, shape, bias)
+        return _emit(site, x, layer, shape, _gemm_bias(site, x.dtype, shape))
 
+    if not site.values.graph.has_weights(site.node):
+        return _product_of_activations(site)
     weights = _weights(site)
     x = site.input(0, FLOATS, 2 if site.node.op_type == "Gemm" else None)
     if weights.ndim == 1 and x.rank and site.node.op_type == "MatMul":

@@ -13,6 +13,7 @@ from onnxopt.custom_ops.ir.sizes import Shape
 from onnxopt.custom_ops.ir.tensor import BYTES, FLOAT32, INT8, INT32, Array, Tensor
 from onnxopt.passes.normalizing.normal_form import Group, QuantizedConstant
 from onnxopt.passes.refusal import Refusal
+from onnxopt.passes.translation.activation_products import quantized_product
 from onnxopt.passes.translation.product_shapes import (
     matrix_operand,
     mirrored,
@@ -234,6 +235,8 @@ def _batch_of_products(site: Site, x: Tensor, weights: QuantizedConstant) -> Ten
 
 
 def _matrix_product(site: Site) -> Tensor:
+    if site.group and not site.group.weights:
+        return quantized_product(site)
     weights = _group(site)[1]
     x = site.input(0, BYTES, 2 if site.node.op_type == "Gemm" else None)
     if weights.values.ndim > 2 and x.rank > 1 and site.node.op_type == "MatMul":

@@ -21,6 +21,10 @@ def add(b, x, y):
     return b.QLinearAdd(x, *QUANTIZATION, y, *QUANTIZATION, 0.07, U8(120))
 
 
+def product(b, x, y):
+    return b.QLinearMatMul(x, *QUANTIZATION, y, *QUANTIZATION, 2.0, U8(120))
+
+
 def mean(b, x):
     return b.QLinearGlobalAveragePool(x, *QUANTIZATION, 0.01, U8(120))
 
@@ -65,6 +69,9 @@ SAMPLES = {
     "float_direct": _sample(
         (2, 16, 9, 9),
         lambda b, x: b.Conv(after_a_layer(b, x, 16), filters(b, 16, 1, 3, 3), group=16),
+    ),
+    "product": _sample(
+        (2, 3, 20, 40), lambda b, x: product(b, x, b.Transpose(x, perm=[0, 1, 3, 2]))
     ),
     "norm": _sample((2, 5, 48), lambda b, x: b.LayerNormalization(b.dq(x), filters(b, 48))),
     "extreme": _sample((2, 21, 5, 5), lambda b, x: b.ArgMax(x, axis=1)),

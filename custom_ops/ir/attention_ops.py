@@ -1,0 +1,45 @@
+"""The product of two activations, and attention, which is two of them around a softmax."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from onnxopt.custom_ops.ir.ops import FusedOp, Producer, Softmax
+
+
+@dataclass(frozen=True, eq=False)
+class ActivationProduct(Producer):
+    """`left @ right` for each index of the leading axes, which are the same in both.
+
+    Floats give float32 sums, in any order. Bytes have two more inputs, their zero points, and give
+    the int32 sums of `(left - left_zero) * (right - right_zero)`.
+    """
+
+    kind = "product"
+
+
+@dataclass(frozen=True, eq=False)
+class Attention(ActivationProduct):
+    """A product whose left operand never reaches memory, and so has no place to be split at.
+
+    `scores` are an `ActivationProduct` and the operators after it, and `weights` a `Softmax` along
+    the last axis and those after that. Each takes the output of the one before element by element,
+    whose leading axes it may group otherwise. `operands` have no producer, and each computes the
+    queries, the keys or the values as they are loaded.
+    """
+
+    kind = "attention"
+    scores: tuple[FusedOp, ...]
+    weights: tuple[FusedOp, ...]
+    operands: tuple[FusedOp, ...] = ()
+
+    @property
+    def within(self) -> tuple[FusedOp, ...]:
+        return (*self.operands, *self.scores, *self.weights)
+
+    @property
+    def softmax(self) -> Softmax:
+        """The producer of the first of `weights`."""
+        producer = self.weights[0].producer
+        assert isinstance(producer, Softmax)
+        return producer

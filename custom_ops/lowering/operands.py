@@ -1,0 +1,106 @@
+"""The operands of a product of two activations, as `kernels.operands` takes them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from onnxopt.custom_ops.ir.expressions import Load
+from onnxopt.custom_ops.ir.ops import FusedOp, Requirement, Stage
+from onnxopt.custom_ops.ir.sizes import Dim, is_multiple, product
+from onnxopt.custom_ops.ir.tensor import BYTES, UINT8, Tensor
+from onnxopt.custom_ops.lowering.context import Context
+from onnxopt.custom_ops.lowering.draft import Function, Member, Tiling, column_reach
+from onnxopt.custom_ops.lowering.plan_builder import Integer, Pointer
+from onnxopt.custom_ops.lowering.views import View
+
+Tile = tuple[int, int]
+
+
+def stack_tiling(x: Tensor, width: int) -> Tiling:
+    """Return how tiles of this width walk a stack of matrices."""
+    *leading, rows, columns = range(x.rank)
+    return Tiling((rows,), (columns,), column_reach(x.shape[columns], width), tuple(leading))
+
+
+def stack_operations(op: FusedOp) -> Dim:
+    """Return the arithmetic of one such product."""
+    return 2 * product(op.output.shape) * op.inputs[0].shape[-1]
+
+
+@dataclass(frozen=True)
+class Operands:
+    """Those of `op`, in tiles of `rows` by `depth` and of `depth` by `columns`."""
+
+    context: Context
+    op: FusedOp
+    rows: int
+    columns: int
+    depth: int
+    makers: Sequence[FusedOp] = ()  # of the operands that are computed in the kernel
+
+    def loader(self, position: int) -> Function:
+        """Return the function that gives a tile of the left operand, or of the right."""
+        x = self.op.inputs[position]
+        tile = Tensor(x.dtype, x.shape)
+        # It is never stored. As scratch, it tells the function to give uint8 as int8.
+        self.context.views[tile] = View.allocate(x.dtype, x.shape, None)
+        maker = self._maker(x)
+        stages = (*(maker.stages if maker else ()), Stage(tile, Load(x), exact=True))
+        return Function(FusedOp(None, (), stages), stack_tiling(x, self._tiles[position][1]))
+
+    def arguments(self) -> dict[str, Member]:
+        """Return the kernel's `product`."""
+        left, _, *zero_points = self.op.inputs
+        depth = left.shape[-1]
+        message = "a matrix has over 2**30 rows or columns"
+        sizes = (depth, *self.op.output.shape[-2:])
+        self.context.requirements += [Requirement(2**30 - size, message) for size in sizes]
+        known = zero_points[0].data if zero_points else None
+        is_above_lowest = known is not None and _as_int8(left, known.item()) > -128
+        is_short = isinstance(depth, int) and depth <= 2 * self.depth
+        return {
+            "left": self._operand(0),
+            "right": self._operand(1),
+            # The compiler would unroll the whole loop if it knew where that ends.
+            "loop_end": depth if is_short else Integer(depth),
+            "INTEGERS": int(left.dtype in BYTES),
+            "ZERO_PARTS": 1 if is_above_lowest else 2,
+            "TENSOR_CORES": int(self.context.tensor_cores),
+        }
+
+    @property
+    def _tiles(self) -> tuple[Tile, Tile]:
+        return (self.rows, self.depth), (self.depth, self.columns)
+
+    def _maker(self, x: Tensor) -> FusedOp | None:
+        return next((op for op in self.makers if op.output is x), None)
+
+    def _operand(self, position: int) -> dict[str, Member]:
+        x, zero = self.op.inputs[position], None
+        if x.dtype in BYTES:
+            given = self.op.inputs[2 + position]
+            if given.data is None or _as_int8(x, given.data.item()):
+                zero = self.context.view(given)
+        rows, columns = x.shape[-2:]
+        return {
+            "rows": rows,
+            "columns": columns,
+            "zero": Pointer.to(zero) if zero else None,  # None where it is 0 as an int8
+            "ZERO_SHIFT": 128 * bool(zero and _needs_a_shift(zero)),
+            "WHOLE_ROWS": int(is_multiple(rows, self._tiles[position][0])),
+            "PLAIN": int(not self._maker(x) and _loads_as_it_is(self.context.view(x))),
+        }
+
+
+def _as_int8(x: Tensor, byte: int) -> int:
+    return byte - 128 * (x.dtype == UINT8)
+
+
+def _needs_a_shift(x: View) -> bool:
+    return x.dtype == UINT8 and not x.flipped
+
+
+def _loads_as_it_is(x: View) -> bool:
+    """Tell whether one load gives a tile, with a mask along both of its axes."""
+    return not _needs_a_shift(x) and 1 not in x.shape[-2:] and 0 not in x.strides[-2:]

@@ -1,0 +1,42 @@
+"""The kernel for products of two activations."""
+
+import numpy as np
+import pytest
+
+from tests.builders import GraphBuilder
+from tests.custom_ops.harness import assert_identical, stock
+
+U8, I8 = np.uint8, np.int8
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "zero_points"),
+    [
+        ((2, 1, 70, 130), (3, 130, 20), (U8(0), U8(255))),
+        ((2, 19, 64), (2, 64, 80), (U8(131), I8(0))),
+        ((5, 1), (1, 33), (I8(0), I8(-128))),
+    ],
+)
+def test_bytes_are_exact(executor, left, right, zero_points):
+    b = GraphBuilder()
+    x, y = (b.input(z.dtype, shape) for z, shape in zip(zero_points, (left, right), strict=True))
+    scale = 0.02 * left[-1]
+    zero = zero_points[0].dtype.type(100)
+    model = b.model(b.QLinearMatMul(x, 0.01, zero_points[0], y, 0.01, zero_points[1], scale, zero))
+    (expected,) = stock(model, b.feeds)
+    assert len(np.unique(expected)) > 20
+    assert_identical(executor.run(model, b.feeds), [expected])
+    assert executor.producers == ("product",)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_floats_keep_their_digits(executor, dtype):
+    b = GraphBuilder()
+    x, y = b.input(dtype, (2, 19, 75)), b.input(dtype, (2, 21, 75))
+    anchor = b.qlinear_conv(b.input(U8, (1, 4, 2, 2)), 4, 4)
+    model = b.model(b.MatMul(x, b.Transpose(y, perm=[0, 2, 1])), anchor)
+    found, _ = executor.run(model, b.feeds)
+    left, right = b.feeds[x].astype(float), b.feeds[y].astype(float).swapaxes(1, 2)
+    bound = 2.0**-20 * abs(left) @ abs(right) + np.spacing(abs(found))
+    assert (abs(found - left @ right) <= bound).all()
+    assert "product" in executor.producers
