@@ -45,10 +45,11 @@ TEMPLATES = {
     "floor": "tl.floor({0})",
     "ceil": "tl.ceil({0})",
     "saturate": "tl.minimum(tl.maximum({0}, {1}), {2})",
-    # Integers from zero on.
+    # Integers. The quotient is rounded towards zero.
     "quotient": "{0} // {1}",
     "remainder": "{0} % {1}",
-    # Conditions.
+    "shift_right": "{0} >> {1}",
+    # Conditions. The first three also take integers, bit by bit.
     "and": "{0} & {1}",
     "or": "{0} | {1}",
     "xor": "{0} ^ {1}",
@@ -60,6 +61,7 @@ TEMPLATES = {
     "small_to_float": "intrinsics.small_to_float({0}, {1})",
     "int8_to_float": "intrinsics.int8_to_float({0}, {1}, {2})",
     "from_int8": "tl.cast({0}, tl.int32)",
+    "to_bits": "tl.cast({0}, tl.int32, bitcast=True)",
     "to_bool": "{0} != 0",
     "to_float": "tl.cast({0}, tl.float32)",
     "to_half": "tl.cast({0}, tl.float16)",

@@ -29,6 +29,8 @@ from onnxopt.custom_ops.ir.tensor import (
 )
 from onnxopt.passes.normalizing.normal_form import dtype_of
 from onnxopt.passes.refusal import Refusal
+from onnxopt.passes.translation.integer_functions import DIVISIONS, INTEGER_FUNCTIONS, never_zero
+from onnxopt.passes.translation.sines import cosine, sine
 from onnxopt.passes.translation.site import Site, Translator
 
 
@@ -70,6 +72,11 @@ def _round(x: Expr) -> Expr:
     return where(x < 0.0, whole * -1.0, whole)
 
 
+def _is_infinite(x: Expr, detect_negative: int = 1, detect_positive: int = 1) -> Expr:
+    below = apply("equal", x, -math.inf if detect_negative else math.nan)
+    return apply("or", below, apply("equal", x, math.inf if detect_positive else math.nan))
+
+
 def _instruction(name: str) -> Callable[..., Expr]:
     return lambda *operands: apply(name, *operands)
 
@@ -96,6 +103,8 @@ FLOAT_FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "Exp": _exp,
     "Log": _instruction("log"),
     "Erf": _instruction("erf"),
+    "Sin": sine,
+    "Cos": cosine,
     "LeakyRelu": lambda x, alpha=0.01: where(x >= 0.0, x, x * alpha),
     "PRelu": lambda x, slope: where(x > 0.0, x, x * slope),
     "ThresholdedRelu": lambda x, alpha=1.0: where(x > alpha, x, 0.0),
@@ -120,8 +129,20 @@ _COMPARISONS: dict[str, Callable[..., Expr]] = {
     "GreaterOrEqual": lambda a, b: a >= b,
     "Equal": _instruction("equal"),
 }
+_FLOAT_TESTS: dict[str, Callable[..., Expr]] = {
+    "IsNaN": lambda x: apply("not", apply("equal", x, x)),
+    "IsInf": _is_infinite,
+}
 _LOGIC = {name: _instruction(name.lower()) for name in ("And", "Or", "Xor", "Not")}
 _NUMBERS = (*BYTES, *INDICES, *FLOATS)
+_TABLES = [  # each with the types that it is for
+    (FLOAT_FUNCTIONS, FLOATS),
+    (INTEGER_FUNCTIONS, INDICES),
+    (_ORDER_FUNCTIONS, _NUMBERS),
+    (_COMPARISONS, DTYPES),
+    (_FLOAT_TESTS, FLOATS),
+    (_LOGIC, (BOOL,)),
+]
 
 
 def _require_arguments(
@@ -143,22 +164,28 @@ def _operand(site: Site, position: int, x: Tensor) -> Expr:
     return apply("to_long", value) if x.dtype == INT64 else value
 
 
-def _function(
-    function: Callable[..., Expr], dtypes: tuple[DType, ...], result: DType | None = None
-) -> Translator:
-    def translate(site: Site) -> Tensor:
-        inputs = site.inputs(dtypes)
-        if len({x.dtype for x in inputs}) > 1:
-            raise Refusal("its inputs differ in type", malformed=True)
-        attributes = {name: site.attribute(name) for name in site.node.attributes}
-        _require_arguments(function, inputs, attributes)
-        operands = [_operand(site, position, x) for position, x in enumerate(inputs)]
-        expression = function(*operands, **attributes)
-        shape = site.broadcast(*(x.shape for x in inputs))
-        exact = site.node.op_type in _ORDER_FUNCTIONS
-        return site.emit(expression, result or inputs[0].dtype, shape, exact=exact)
+def _is_never_zero(x: Tensor) -> bool:
+    return x.data is not None and bool(x.data.all())
 
-    return translate
+
+def _function(site: Site) -> Tensor:
+    name = site.node.op_type
+    by_type = {dtype: table[name] for table, dtypes in _TABLES if name in table for dtype in dtypes}
+    if name == "Mod" and site.input(0).dtype in FLOATS:
+        raise Refusal("it takes a remainder of floats")
+    inputs = site.inputs(by_type)
+    if len({x.dtype for x in inputs}) != 1:
+        raise Refusal("its inputs differ in type", malformed=True)
+    dtype = inputs[0].dtype
+    attributes = {key: site.attribute(key) for key in site.node.attributes}
+    _require_arguments(by_type[dtype], inputs, attributes)
+    operands = [_operand(site, position, x) for position, x in enumerate(inputs)]
+    if name in DIVISIONS and dtype in INDICES and not _is_never_zero(inputs[1]):
+        operands[1] = never_zero(operands[1], site.label)
+    expression = by_type[dtype](*operands, **attributes)
+    shape = site.broadcast(*(x.shape for x in inputs))
+    result = BOOL if name in _COMPARISONS or name in _FLOAT_TESTS else dtype
+    return site.emit(expression, result, shape, exact=name in _ORDER_FUNCTIONS)
 
 
 def _clip(site: Site) -> Tensor:
@@ -234,7 +261,8 @@ def _to_integer(value: Expr, source: DType, target: DType) -> Expr:
 
 
 def _cast(site: Site) -> Tensor:
-    x, target = site.input(0), dtype_of(site.attribute("to"))
+    x, is_like = site.input(0), site.node.op_type == "CastLike"
+    target = site.input(1).dtype if is_like else dtype_of(site.attribute("to"))
     value = as_expr(x)
     if x.dtype == FLOAT64 and target in FLOATS:  # ORT reaches float16 by way of float32
         return site.emit(rounded(apply("to_float", value), target), target, x.shape)
@@ -255,18 +283,14 @@ def _cast(site: Site) -> Tensor:
 
 
 TRANSLATORS: dict[str, Translator] = {
-    **{name: _function(f, FLOATS) for name, f in FLOAT_FUNCTIONS.items()},
-    **{name: _function(FLOAT_FUNCTIONS[name], FLOATS + INDICES) for name in ("Add", "Sub", "Mul")},
-    **{name: _function(f, _NUMBERS) for name, f in _ORDER_FUNCTIONS.items()},
-    **{name: _function(f, _NUMBERS, BOOL) for name, f in _COMPARISONS.items()},
-    **{name: _function(f, (BOOL,)) for name, f in _LOGIC.items()},
-    "IsNaN": _function(lambda x: apply("not", apply("equal", x, x)), FLOATS, BOOL),
+    **{name: _function for table, _ in _TABLES for name in table},
     "Relu": _clip,
     "Clip": _clip,
     "Where": _where,
     "Pow": _pow,
     "BatchNormalization": _batch_normalization,
     "Cast": _cast,
+    "CastLike": _cast,
     "Identity": _identity,
     "Dropout": _identity,
 }

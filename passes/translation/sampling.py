@@ -23,11 +23,24 @@ from onnxopt.custom_ops.ir.sizes import (
     minimum,
     product,
 )
-from onnxopt.custom_ops.ir.tensor import BYTES, DTYPES, FLOATS, INDICES, DType, Tensor
+from onnxopt.custom_ops.ir.tensor import (
+    BYTES,
+    DTYPES,
+    FLOAT32,
+    FLOATS,
+    INDICES,
+    Array,
+    DType,
+    Tensor,
+)
+from onnxopt.passes.normalizing.normal_form import QuantizedConstant, dequantized
 from onnxopt.passes.refusal import Refusal
+from onnxopt.passes.translation.elementwise import rounded
 from onnxopt.passes.translation.movement import part_of
 from onnxopt.passes.translation.site import Site, Translator, checked_axis
 from onnxopt.passes.translation.values import Padding
+
+_OUT_OF_RANGE = "an index is out of range"
 
 
 def sample(x: Tensor, indices: dict[int, Expr]) -> Expr:
@@ -88,23 +101,103 @@ def _pad(site: Site) -> Tensor:
     return y
 
 
+def _checked_index(site: Site, given: Expr, extent: Dim) -> Expr:
+    """Count a negative index from the end. One that is out of range fails the run."""
+    given = where(given < 0, given + extent, given)
+    given = Guard(given, (given >= 0) & (given < extent), f"{site.label}: {_OUT_OF_RANGE}")
+    return clip(given, 0, extent - 1)
+
+
+def _quantized_table(site: Site) -> QuantizedConstant | None:
+    """Return the bytes of a constant first input, which take a quarter of its floats' room."""
+    graph, value = site.values.graph, site.node.inputs[0]
+    source = dequantized(value)
+    if not (value and source and graph.is_constant(value)):
+        return None
+    values = graph.constants.value(graph.name(source[0]), "table")
+    return QuantizedConstant(values, source[1]) if values.dtype in BYTES else None
+
+
+def _dequantized_at(table: QuantizedConstant, places: tuple[int | Expr, ...]) -> Expr:
+    quantization = table.quantization
+    axis = 0 if quantization.is_per_tensor else checked_axis(quantization.axis, len(places))
+
+    def parameter(data: Array) -> Expr:
+        if (data == data.flat[0]).all():
+            return as_expr(np.float32(data.flat[0]))
+        if data.size != table.values.shape[axis]:
+            raise Refusal("its scales do not match their axis", malformed=True)
+        return Load(Tensor.of(data.astype(FLOAT32)), (places[axis],))
+
+    stored = Load(Tensor.of(table.values), places)
+    steps = apply("small_to_float", stored, parameter(quantization.zero_point))
+    return rounded(steps * parameter(quantization.scale), quantization.float_type)
+
+
 def _gather(site: Site) -> Tensor:
-    x, indices = site.input(0, DTYPES), site.input(1, INDICES)
+    table, indices = _quantized_table(site), site.input(1, INDICES)
+    is_one_part = indices.data is not None and indices.data.size == 1
+    if table and not is_one_part:
+        x = Tensor(table.quantization.float_type, table.values.shape)
+    else:
+        x = site.input(0, DTYPES)
     axis = checked_axis(site.attribute("axis", 0), x.rank)
     extent, shape = x.shape[axis], [*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]]
-    message = "an index is out of range"
-    if indices.data is not None and indices.data.size == 1:
+    if indices.data is not None and is_one_part:
         index = indices.data.item()
-        site.require(extent - max(index + 1, -index), message)
+        site.require(extent - max(index + 1, -index), _OUT_OF_RANGE)
         return site.reshape(
             part_of(site, x, axis, index + extent if index < 0 else index, 1), shape
         )
     require_content(site, x, shape)
-    given: Expr = Load(indices, tuple(range(axis, axis + indices.rank)))
-    given = where(given < 0, given + extent, given)
-    given = Guard(given, (given >= 0) & (given < extent), f"{site.label}: {message}")
+    given = Load(indices, tuple(range(axis, axis + indices.rank)))
     later = range(axis + indices.rank, len(shape))
-    return site.emit(Load(x, (*range(axis), clip(given, 0, extent - 1), *later)), x.dtype, shape)
+    places = (*range(axis), _checked_index(site, given, extent), *later)
+    return site.emit(_dequantized_at(table, places) if table else Load(x, places), x.dtype, shape)
+
+
+def _gather_elements(site: Site) -> Tensor:
+    x, indices = site.input(0, DTYPES), site.input(1, INDICES)
+    axis = checked_axis(site.attribute("axis", 0), x.rank)
+    site.require_equal(indices.rank, x.rank, "its inputs differ in rank")
+    require_content(site, x, list(indices.shape))
+    places: list[int | Expr] = list(range(x.rank))
+    places[axis] = _checked_index(site, as_expr(indices), x.shape[axis])
+    for other in range(x.rank):
+        if other != axis:
+            site.require(x.shape[other] - indices.shape[other], "its indices exceed its input")
+    return site.emit(Load(x, tuple(places)), x.dtype, indices.shape)
+
+
+def _gather_nd(site: Site) -> Tensor:
+    x, indices = site.input(0, DTYPES), site.input(1, INDICES)
+    shared, outer = site.attribute("batch_dims", 0), indices.rank - 1
+    site.require_that(0 <= shared <= outer, "its indices have too few axes")
+    if not isinstance(count := indices.shape[-1], int):
+        raise Refusal("the rank of its output depends on the input's shape")
+    site.require_that(shared + count <= x.rank, "it indexes more axes than there are")
+    if any(x.shape[axis] != indices.shape[axis] for axis in range(shared)):
+        raise Refusal("the batch axes of its inputs may differ")
+    shape = [*indices.shape[:-1], *x.shape[shared + count :]]
+    require_content(site, x, shape)
+    given = [
+        _checked_index(site, Load(indices, (*range(outer), as_expr(i))), x.shape[shared + i])
+        for i in range(count)
+    ]
+    return site.emit(Load(x, (*range(shared), *given, *range(outer, len(shape)))), x.dtype, shape)
+
+
+def _triangle(site: Site) -> Tensor:
+    x = site.input(0, DTYPES)
+    site.require_that(x.rank >= 2, "its input is not a matrix")
+    offset = as_expr(0)
+    if site.has_input(1):
+        given = site.input(1, INDICES)
+        site.require_equal(product(given.shape), 1, "its diagonal is not one number")
+        offset = as_expr(given)
+    diagonal = Coordinate(x.rank - 1) - Coordinate(x.rank - 2)
+    is_kept = diagonal >= offset if site.attribute("upper", 1) else diagonal <= offset
+    return site.emit(where(is_kept, x, x.dtype.type(0)), x.dtype, x.shape)
 
 
 def _tile(site: Site) -> Tensor:
@@ -147,6 +240,9 @@ def _require_whole_floats(site: Site, bounds: tuple[Dim, Dim], dtype: DType) -> 
 TRANSLATORS: dict[str, Translator] = {
     "Pad": _pad,
     "Gather": _gather,
+    "GatherElements": _gather_elements,
+    "GatherND": _gather_nd,
+    "Trilu": _triangle,
     "Tile": _tile,
     "Range": _range,
 }

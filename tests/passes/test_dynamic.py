@@ -115,11 +115,11 @@ def test_a_scale_and_a_zero_point_that_are_outputs_too():
 def test_layers_on_both_sides_of_a_stock_node():
     def make(b):
         y = layers.conv(b, b.input(F32, (1, 4, 5, 5)), (4, 4, 3, 3), **PADDED)
-        return layers.conv(b, b.Sin(y), (4, 4, 3, 3), **PADDED)
+        return layers.conv(b, b.Atan(y), (4, 4, 3, 3), **PADDED)
 
     model, feeds = build(make)
     fast = onnxopt.optimize(model, arch=())
-    assert [node.op_type for node in onnxopt.inspect(fast).stock] == ["Sin"]
+    assert [node.op_type for node in onnxopt.inspect(fast).stock] == ["Atan"]
     assert_same_bits(onnxopt.interpret(fast, feeds), run_stock(model, feeds))
 
 
