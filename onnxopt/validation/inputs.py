@@ -13,7 +13,7 @@ import onnx
 from onnxopt.errors import InvalidInputError, UnavailableError
 from onnxopt.models.graph_index import GraphIndex, is_name
 from onnxopt.models.model_files import Model
-from onnxopt.validation import tracing
+from onnxopt.validation import text_inputs, tracing
 from onnxopt.validation.declared import (
     check_shape,
     declared_shape,
@@ -21,19 +21,13 @@ from onnxopt.validation.declared import (
     inputs_by_name,
     required_inputs,
 )
+from onnxopt.validation.text_inputs import Use
 from onnxopt.validation.tracing import Array as Array
 
 Shapes = Mapping[str, Sequence[int]]
-Use = tuple[onnx.NodeProto, int]
 
 _SAME_SHAPE = frozenset({"Cast", "DequantizeLinear", "Identity", "QuantizeLinear"})
 _WEIGHTS_POSITION = {"Conv": 1, "ConvInteger": 1, "QLinearConv": 3}
-# For an operator and the position of its indices, the position of the table that they select from.
-_TABLES = {
-    ("Gather", 1): 0, ("GatherElements", 1): 0, ("GatherBlockQuantized", 1): 0,
-    ("EmbedLayerNormalization", 0): 2, ("EmbedLayerNormalization", 1): 4,
-    ("QEmbedLayerNormalization", 0): 2, ("QEmbedLayerNormalization", 1): 4,
-}  # fmt: skip
 
 
 def make_inputs(
@@ -41,7 +35,8 @@ def make_inputs(
 ) -> dict[str, Array]:
     """Return seeded data that suits each input's type, shape and quantization range.
 
-    Where `shape` leaves a dimension open, a first axis gets `batch` and another gets `extent`.
+    Where `shape` leaves a dimension open, a first axis gets `batch` and another gets `extent`,
+    or as many tokens as a text model has positions for if that is less.
     """
     if seed < 0:
         raise InvalidInputError(f"the seed is {seed}, expected zero or more")
@@ -67,9 +62,19 @@ class _Maker:
                 if isinstance(dim, str):
                     self.symbols[dim] = size
         self.shapes = {name: tuple(shape) for name, shape in given.items()}
-        for value in required_inputs(model):
+        self.inputs = required_inputs(model)
+        self.lengths: dict[tuple[int, int], Array] = {}  # of the sequences in a padded batch
+        tokens = [x.name for x in self.inputs if self._table_rows(x.name)]
+        length = extent
+        if given_tokens := [given[name] for name in tokens if len(given.get(name, ())) == 2]:
+            batch, length = given_tokens[0]  # the mask's axes may have other names, or none
+        elif tokens:
+            longest = text_inputs.longest_sequence(self.index, self._constant_shape)
+            length = min(extent, longest or extent)
+        for value in self.inputs:
             if value.name not in given:
-                self.shapes[value.name] = self._shape(value, batch, extent)
+                is_image = len(declared_shape(value) or ()) > 3 and "mask" not in value.name.lower()
+                self.shapes[value.name] = self._shape(value, batch, extent if is_image else length)
 
     def _shape(self, value: onnx.ValueInfoProto, batch: int, extent: int) -> tuple[int, ...]:
         declared = declared_shape(value)
@@ -94,9 +99,19 @@ class _Maker:
                     pending += filter(None, node.output)
 
     def _known_shape(self, name: str) -> tuple[int, ...] | None:
+        source = tracing.source(self.index, name, _SAME_SHAPE)
+        return self.shapes.get(source, self._constant_shape(name))
+
+    def _constant_shape(self, name: str) -> tuple[int, ...] | None:
         name = tracing.source(self.index, name, _SAME_SHAPE)
+        if name in self.index.initializers:
+            return tuple(self.index.initializers[name].dims)
+        node = tracing.producer(self.index, name)
+        if node and node.op_type == "Transpose" and tracing.attribute(node, "perm") != [0, 1]:
+            matrix = self._constant_shape(node.input[0])  # an embedding that is tied to a product
+            return matrix[::-1] if matrix and len(matrix) == 2 else None
         data = tracing.constant(self.index, name)
-        return self.shapes.get(name) if data is None else data.shape
+        return None if data is None else data.shape
 
     def _channels(self, name: str) -> int | None:
         for node, position in self._uses(name, _SAME_SHAPE):
@@ -112,13 +127,12 @@ class _Maker:
         if math.prod(shape) * 8 > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
             raise UnavailableError(f"input {value.name!r} of shape {list(shape)} exceeds memory")
         uses, rows = self._readers_of(value.name), self._table_rows(value.name)
-        if rows is not None and dtype.kind in "iu":
-            rows = min(rows, int(np.iinfo(dtype).max) + 1)
-            if shape and "position" in value.name.lower():
-                return np.array(np.broadcast_to(np.arange(shape[-1]) % rows, shape), dtype)
-            return np.asarray(random.integers(0, rows, shape), dtype)
+        if rows is not None and dtype.kind in "iuf":  # a Cast makes indices of floats
+            largest = 2 ** np.finfo(dtype).nmant if dtype.kind == "f" else np.iinfo(dtype).max
+            return np.array(self._indices(value.name, min(rows, largest + 1), random), dtype)
         if self._is_mask(value):
-            return _padding_mask(shape, random).astype(dtype)
+            marks_padding = "key_padding" in value.name.lower()  # as PyTorch's attention has it
+            return np.array(self._padding_mask(shape, random) ^ marks_padding, dtype)
         if dtype.kind == "b":
             return np.asarray(random.random(shape) < 0.5)
         if dtype.kind in "iu":
@@ -140,33 +154,40 @@ class _Maker:
         return np.asarray(random.normal(0, 3, shape), dtype)
 
     def _readers_of(self, name: str) -> list[Use]:
-        return list(self._uses(name, tracing.MOVEMENT | {"Cast"}))
+        return list(self._uses(name, text_inputs.KEEPS_INDICES))
 
     def _table_rows(self, name: str) -> int | None:
-        """Return the rows of the shortest table that an input selects from, if there is one."""
-        rows = []
-        for node, position in self._readers_of(name):
-            if (node.op_type, position) in _TABLES:
-                table = self._known_shape(node.input[_TABLES[node.op_type, position]])
-                axis = tracing.attribute(node, "axis", tracing.attribute(node, "gather_axis", 0))
-                rows.append(table[axis] if table and -len(table) <= axis < len(table) else 1)
-        return max(min(rows), 1) if rows else None
+        return text_inputs.table_rows(self._readers_of(name), self._known_shape)
+
+    def _indices(self, name: str, rows: int, random: np.random.Generator) -> Array:
+        shape = self.shapes[name]
+        if shape and "position" in name.lower():
+            return np.broadcast_to(np.arange(shape[-1]) % rows, shape)
+        ids = np.asarray(random.integers(0, rows, shape))
+        if shape and ("token_type" in name.lower() or "segment" in name.lower()):
+            ids.sort()
+        masks = (self.shapes[x.name] for x in self.inputs if self._is_mask(x))
+        if shape not in masks:
+            return ids
+        padding = text_inputs.padding_id(self.index, self._readers_of(name))
+        return np.where(self._padding_mask(shape, random), ids, padding % rows)
+
+    def _padding_mask(self, shape: tuple[int, ...], random: np.random.Generator) -> Array:
+        """Return ones followed by zeros. As in a padded batch, the first sequence is whole."""
+        count, length = shape[0], shape[-1]
+        if (count, length) not in self.lengths:
+            lengths = random.integers((length + 1) // 2, max(length, 2), count)
+            lengths[:1] = length
+            self.lengths[count, length] = lengths
+        ends = self.lengths[count, length].reshape(-1, *[1] * (len(shape) - 1))
+        return np.broadcast_to(np.arange(length) < ends, shape)
 
     def _is_mask(self, value: onnx.ValueInfoProto) -> bool:
         """Tell whether an input marks which tokens are padding: by its name, or by its shape."""
         shape, dtype = self.shapes[value.name], declared_type(value)
         tokens = [self.shapes[name] for name in self.shapes if self._table_rows(name)]
-        if len(shape) < 2:
+        if len(shape) < 2 or self._table_rows(value.name):
             return False
         if "mask" in value.name.lower():
             return bool(tokens) or dtype.kind != "f"
         return shape in tokens and (dtype.kind == "b" or dtype.name in ("int32", "int64"))
-
-
-def _padding_mask(shape: tuple[int, ...], random: np.random.Generator) -> Array:
-    """Return ones followed by zeros. As in a padded batch, the first sequence is whole."""
-    length = shape[-1]
-    lengths = random.integers((length + 1) // 2, length, shape[0], endpoint=True)
-    lengths[:1] = length
-    ends = lengths.reshape(-1, *[1] * (len(shape) - 1))
-    return np.broadcast_to(np.arange(length) < ends, shape)

@@ -4,6 +4,7 @@ from numpy.testing import assert_array_equal
 
 from onnxopt.errors import InvalidInputError, UnavailableError
 from onnxopt.models.model_files import Model
+from onnxopt.validation import stock
 from onnxopt.validation.inputs import make_inputs
 from tests.builders import GraphBuilder
 
@@ -68,3 +69,70 @@ def test_a_text_model_gets_token_ids_and_a_padding_mask(name, dtype):
     assert feeds[name][0].all()
     assert feeds[name][:, :32].all()
     assert (np.diff(feeds[name]) <= 0).all()
+
+
+def length_of(b, ids):
+    return b.Gather(b.Shape(ids), 1)
+
+
+def counted_as_by_roberta(b, ids):
+    is_real = b.Cast(b.Not(b.Equal(ids, 1)), to=7)
+    return b.Add(b.Mul(b.CumSum(is_real, 1), is_real), 1)
+
+
+POSITIONS = {
+    "a range": (40, lambda b, ids: b.Range(0, length_of(b, ids), 1)),
+    "a range and an offset": (38, lambda b, ids: b.Add(b.Range(0, length_of(b, ids), 1), 2)),
+    "a running sum": (38, counted_as_by_roberta),
+    "a slice": (
+        40,
+        lambda b, ids: b.Slice(np.arange(40)[None], [0], b.Unsqueeze(length_of(b, ids), [0]), [1]),
+    ),
+    "buckets": (64, lambda b, ids: b.Min(b.Range(0, length_of(b, ids), 1), 39)),
+}
+
+
+def text_model(positions, ids_type=np.int64):
+    b = GraphBuilder()
+    given, mask = (b.input(kind, (1, 1), declared=["", ""]) for kind in (ids_type, np.int32))
+    ids = b.Cast(given, to=7)
+    words = b.Gather(b.Transpose(b.random(np.float32, (4, 300))), ids)
+    places = b.Gather(b.random(np.float32, (40, 4)), positions(b, ids))
+    return Model(b.model(b.Mul(b.Add(words, places), b.Unsqueeze(b.Cast(mask, to=1), [2]))))
+
+
+@pytest.mark.parametrize("kind", POSITIONS)
+def test_a_sequence_is_no_longer_than_the_table_of_positions(kind):
+    length, positions = POSITIONS[kind]
+    feeds = make_inputs(model := text_model(positions))
+    (y,) = stock.run(model, feeds).values()
+    assert y.shape == (2, length, 4)
+
+
+@pytest.mark.parametrize("ids_type", [np.int32, np.float32])
+def test_the_ids_are_padded_where_the_mask_is(ids_type):
+    ids, mask = make_inputs(text_model(counted_as_by_roberta, ids_type), batch=8).values()
+    assert (ids.dtype, 250 < ids.max() < 300) == (ids_type, True)
+    assert mask[:, -1].tolist() == [1, *[0] * 7]
+    assert set(ids[mask == 0]) == {1}
+
+
+def test_the_mask_follows_the_shape_that_is_given_for_the_ids():
+    feeds = make_inputs(text_model(counted_as_by_roberta), shape={"x0": (3, 1)})
+    assert feeds["x1"].tolist() == [[1]] * 3
+
+
+def test_fused_embeddings_get_ids_segments_and_a_mask():
+    b = GraphBuilder()
+    ids, types, mask = (b.input(np.int32, (1, 1), declared=["n", "length"]) for _ in range(3))
+    tables = [b.random(np.float32, (rows, 8)) for rows in (300, 20, 2)]
+    norm = [b.random(np.float32, [8])] * 2
+    y, _ = b.EmbedLayerNormalization(
+        ids, types, *tables, *norm, mask, domain="com.microsoft", outputs=2
+    )
+    model = b.model(b.Cast(y, to=1))
+    model.graph.input[1].name = model.graph.node[0].input[1] = "segment_ids"
+    feeds = make_inputs(Model(model))
+    assert stock.run(Model(model), feeds).popitem()[1].shape == (2, 20, 8)
+    assert set(np.diff(feeds["segment_ids"][0])) == {0, 1}
+    assert (feeds[ids].max() > 200, feeds[mask][1, -1]) == (True, 0)
