@@ -121,10 +121,10 @@ def _prmt(builder: Any, a: Any, b: Any, selector: Any) -> Array:
     return np.ascontiguousarray(picked).view(np.int32)[..., 0]
 
 
-def _load_byte(builder: Any, address: Any) -> Array:
-    pointers = Handle(address.data.view(np.uint64), tl.pointer_type(tl.int8))
+def _load(address: Any, element: Any) -> Array:
+    pointers = Handle(address.data.view(np.uint64), tl.pointer_type(element))
     pointers = tl.tensor(pointers, tl.block_type(pointers.dtype, list(address.data.shape)))
-    return np.asarray(tl.load(pointers).handle.data, np.int32)
+    return np.asarray(tl.load(pointers).handle.data)
 
 
 def _to_byte(builder: Any, x: Any) -> Array:
@@ -163,7 +163,8 @@ class _SharedMemory:
 _ASSEMBLY: dict[str, Callable[..., Array]] = {
     assembly.DP4A.value: _dp4a,
     assembly.PRMT.value: _prmt,
-    assembly.LOAD_BYTE.value: _load_byte,
+    assembly.LOAD_BYTE.value: lambda builder, address: _load(address, tl.int8).astype(np.int32),
+    assembly.LOAD_FLOAT.value: lambda builder, address: _load(address, tl.float32),
     assembly.OWN_SHARED.value: _SharedMemory.reserve,
     assembly.LOAD_SHARED.value: _SharedMemory.load,
     assembly.STORE_SHARED.value: _SharedMemory.store,

@@ -9,7 +9,7 @@ from onnxopt.custom_ops.ir.ops import FusedOp, Producer, Softmax
 
 @dataclass(frozen=True, eq=False)
 class ActivationProduct(Producer):
-    """`left @ right` for each index of the leading axes, which are the same in both.
+    """`left @ right` for each index of the leading axes, which broadcast.
 
     Floats give float32 sums, in any order. Bytes have two more inputs, their zero points, and give
     the int32 sums of `(left - left_zero) * (right - right_zero)`.

@@ -132,6 +132,7 @@ class Softmax(Producer):
     For bytes, a term is the entry of `exponentials` at its distance below the maximum, and the
     result is `term * gain / sum`, with the terms summed in order. With `exact_quotient` it rounds
     to the same integer as it would if neither the product nor the quotient were rounded.
+    With no table, a term is the exponential of that distance times minus `scale`.
     """
 
     kind = "softmax"
@@ -139,6 +140,7 @@ class Softmax(Producer):
     exponentials: Array | None = None
     gain: float = 1.0
     exact_quotient: bool = False
+    scale: float | None = None
 
 
 @dataclass(frozen=True, eq=False)

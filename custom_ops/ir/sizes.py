@@ -6,11 +6,12 @@ quotients, minima and maxima that do not simplify.
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from onnxopt.custom_ops.ir.plan import apply_size_operator
@@ -25,6 +26,7 @@ class Atom:
     operands: tuple[Dim, ...] = field(default=(), compare=False, repr=False)
     nonnegative: bool = field(default=True, compare=False, repr=False)
     symbols: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
+    broadcasts: frozenset[Dim] = field(default=frozenset(), compare=False, repr=False)
 
 
 Monomial = tuple[Atom, ...]
@@ -143,6 +145,35 @@ def maximum(a: Dim, b: Dim) -> Dim:
         return b
     a, b = sorted((a, b), key=repr)
     return _opaque("max", a, b, is_nonnegative(a) or is_nonnegative(b))
+
+
+def broadcast(a: Dim, b: Dim) -> Dim:
+    """Return the size to which two broadcast, given that they do.
+
+    It is spelled alike in whatever order, and however often, the same sizes meet.
+    """
+    parts = {part for size in (a, b) for part in _broadcast_parts(size)} - {1}
+    if known := [size for size in parts if isinstance(size, int)]:
+        return known[0]
+    needed = [size for size in parts if not any(_gives_way(size, other) for other in parts)]
+    if len(needed) < 2:
+        return needed[0] if needed else 1
+    result = functools.reduce(lambda a, b: minimum(maximum(a, b), a * b), sorted(needed, key=repr))
+    atom = _as_atom(result)
+    return Formula((((replace(atom, broadcasts=frozenset(needed)),), 1),)) if atom else result
+
+
+def _broadcast_parts(size: Dim) -> frozenset[Dim]:
+    atom = _as_atom(size)
+    return atom.broadcasts if atom and atom.broadcasts else frozenset([size])
+
+
+def _gives_way(size: Dim, other: Dim) -> bool:
+    """Tell whether `size` is 1 wherever the dimension `other` is, as `min(other, 512)` is."""
+    name = symbol_name(other)
+    if name is None or size == other or symbols(size) != {name}:
+        return False
+    return evaluate(size, {name: 1}) == 1
 
 
 def is_positive(size: Dim) -> Dim:

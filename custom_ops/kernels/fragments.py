@@ -63,3 +63,44 @@ def reshuffled_rows(tile, WARPS: tl.constexpr):
     ROWS: tl.constexpr = tile.shape[0]
     digits = tl.reshape(tile, (ROWS // (16 * WARPS), 2, WARPS, 8, tile.shape[1]))
     return tl.reshape(tl.permute(digits, (0, 2, 1, 3, 4)), tile.shape)
+
+
+@triton.jit
+def operand_order(DEPTH: tl.constexpr, RUN: tl.constexpr):
+    """Return the rows of a right operand that match `as_operand`."""
+    place = tl.arange(0, DEPTH)[:, None]
+    register, thread = place // (4 * RUN), place // RUN % 4
+    return thread * (DEPTH // 4) + register * RUN + place % RUN
+
+
+@triton.jit
+def as_operand(tile, RUN: tl.constexpr):
+    """Make a tile that lies `by_thread` a left operand, of which a register holds RUN columns."""
+    digits = tl.reshape(tile, (tile.shape[0], 4, tile.shape[1] // (4 * RUN), RUN))
+    return tl.reshape(tl.permute(digits, (0, 2, 1, 3)), tile.shape)
+
+
+@triton.jit
+def add_in_order(total, tile):
+    """Add each row of a tile that lies `by_thread` to its total, from left to right.
+
+    The four threads of a row take turns. All of them add, and the one whose turn it is counts.
+    """
+    ROWS: tl.constexpr = tile.shape[0]
+    shares = tl.reshape(tile, (ROWS, 4, tile.shape[1] // 4))
+    for turn in range(4):
+        totals = _one_by_one(tl.broadcast_to(total, (ROWS, 4)), shares)
+        total = tl.sum(tl.where(tl.arange(0, 4)[None, :] == turn, totals, 0.0), 1, keep_dims=True)
+    return total
+
+
+@triton.jit
+def _one_by_one(totals, terms):
+    COUNT: tl.constexpr = terms.shape[2]
+    if COUNT == 1:
+        totals += tl.reshape(terms, totals.shape)
+    else:
+        halves = tl.reshape(terms, (terms.shape[0], 4, 2, COUNT // 2))
+        first, second = tl.split(tl.permute(halves, (0, 1, 3, 2)))
+        totals = _one_by_one(_one_by_one(totals, first), second)
+    return totals

@@ -71,6 +71,14 @@ def lookup(table, index):
 
 
 @triton.jit
+def lookup_float(table, index):
+    """Return `table[index]`, a float32, for an index that is a small whole float."""
+    offset = (index + ROUNDER).to(tl.int32, bitcast=True)
+    address = (table - ROUNDER_BITS + offset).to(tl.int64, bitcast=True)
+    return tl.inline_asm_elementwise(assembly.LOAD_FLOAT, "=f,l", [address], tl.float32, True, 1)
+
+
+@triton.jit
 def flag(fault, condition):
     """Set the int32 at `fault` if `condition` holds anywhere."""
     tl.atomic_or(fault + tl.zeros(condition.shape, tl.int32), 1, mask=condition, sem="relaxed")

@@ -3,14 +3,15 @@
 import triton
 import triton.language as tl
 
-from onnxopt.custom_ops.kernels.intrinsics import divide, fma
+from onnxopt.custom_ops.kernels.intrinsics import ROUNDER, divide, fma
 from onnxopt.custom_ops.kernels.tiling import await_inputs, store
 
 
 @triton.jit
-def _terms(pointers, mask, largest, exponentials):
+def _terms(pointers, mask, largest, exponentials, scale=None):
     if exponentials is None:
-        terms = tl.exp(tl.load(pointers, mask=mask, other=0).to(tl.float32) - largest)
+        below = tl.load(pointers, mask=mask, other=0).to(tl.float32) - largest
+        terms = tl.exp(below if scale is None else below * scale)
     else:
         below = largest.to(tl.int32) - tl.load(pointers, mask=mask, other=0).to(tl.int32)
         terms = tl.load(exponentials + below, mask=mask, other=0)
@@ -32,20 +33,28 @@ def _log_of_sum(x, stride, column_count, largest, BLOCK_COLUMNS: tl.constexpr):
 
 
 @triton.jit
-def _beside_the_tie(terms, gain, total):
-    """Return a float that rounds to the same integer as the exact `terms * gain / total`."""
-    product = terms * gain
-    tie = tl.floor(divide(product, total)) + 0.5
-    at_tie = tie * total
-    # Each `fma` gives what a product lost in its rounding, so the sign of this sum is exact.
-    excess = (product - at_tie) + (fma(terms, gain, -product) - fma(tie, total, -at_tie))
-    return tie + tl.where(excess > 0, 0.5, tl.where(excess < 0, -0.5, 0.0))
+def byte_quotient(terms, gain, total, EXACT: tl.constexpr):
+    """Return a float that rounds as `terms * gain / total` does, in float32 or else exactly.
+
+    A row has one reciprocal. The terms are so large that a division would take its slow path.
+    """
+    product, reciprocal = terms * gain, divide(1.0, total)
+    if EXACT:
+        tie = fma(product, reciprocal, -0.5) + ROUNDER - ROUNDER + 0.5
+        # The first is exact near the tie, and the second is what the product lost in its rounding.
+        excess = fma(-tie, total, product) + fma(terms, gain, -product)
+        quotient = tie + tl.minimum(tl.maximum(excess, -0.25), 0.25)
+    else:
+        estimate = product * reciprocal
+        quotient = fma(fma(-estimate, total, product), reciprocal, estimate)
+    return quotient
 
 
 @triton.jit
 def softmax(
     x,
-    exponentials,  # None for floats
+    exponentials,  # for bytes along a fixed axis
+    scale,  # for other bytes
     gain,
     row_count,
     column_count,
@@ -76,7 +85,7 @@ def softmax(
     elif exponentials is None:
         for start in range(0, column_count, BLOCK_COLUMNS):
             columns = (start + local_columns).to(tl.int64)
-            terms = _terms(x + columns * strides[1], columns < column_count, largest, None)
+            terms = _terms(x + columns * strides[1], columns < column_count, largest, None, scale)
             total += tl.sum(terms, axis=1, keep_dims=True)
     else:
         # The stock kernel sums in order, and any other order rounds differently.
@@ -91,9 +100,9 @@ def softmax(
             values = tl.load(pointers, mask=columns < column_count, other=0).to(tl.float32)
             result = values - largest - logarithm
         else:
-            terms = _terms(pointers, columns < column_count, largest, exponentials)
-            if EXACT_QUOTIENT:
-                result = _beside_the_tie(terms, gain, total)
-            else:
+            terms = _terms(pointers, columns < column_count, largest, exponentials, scale)
+            if exponentials is None:
                 result = divide(terms * gain, total)
+            else:
+                result = byte_quotient(terms, gain, total, EXACT_QUOTIENT)
         store(EPILOGUE(result, rows, columns, rows < row_count, arguments))

@@ -47,6 +47,7 @@ class Function:
     earlier: FusedOp | None = None  # whose stages come first, on the kernel's other result
     also_stores: bool = False  # what it gives
     only_reads: bool = False  # an epilogue that stores nothing
+    before: tuple[Function, ...] = ()  # whose stages come first, each on its own tiling
 
 
 @dataclass(frozen=True)

@@ -40,18 +40,25 @@ class Emitter:
         self._emit, self._argument = self._program.emit, self._program.argument
         self._names: dict[object, Name] = {}
         self._result: Name = "result"
-        self._output = context.view(function.op.output)
+        self._walk(function)
+
+    def _walk(self, function: Function) -> None:
+        self._output = self._context.view(function.op.output)
         self._at = Addressing(self._program, function.tiling, self._output.shape)
 
     def write(self, role: str) -> tuple[Instruction, ...]:
         """Return the instructions of an EPILOGUE, or of a function that gives its result."""
         op, earlier = self._function.op, self._function.earlier
+        for function in self._function.before:
+            self._walk(function)
+            self._compute(function.op.stages, "result")
+        self._walk(self._function)
         for number in op.preamble:
             self._fill(number.output, self._compute(number.stages, 0))
         if earlier:
             self._compute(earlier.stages, "earlier")
         value = self._compute(op.stages, "result")
-        if role != "EPILOGUE":
+        if not role.endswith("EPILOGUE"):
             if self._function.also_stores:
                 self._emit("side_store", *self._store_operands(value))
             if role == "PROLOGUE" and not op.is_exact:
@@ -163,7 +170,11 @@ class Emitter:
         if indices is None:
             view = view.expanded(self._output.shape)
             indices = tuple(range(len(view.shape)))
-        axes = list(zip(indices, view.strides, strict=True))
+        axes = [
+            (index, stride)
+            for index, stride, extent in zip(indices, view.strides, view.shape, strict=True)
+            if extent != 1 or not isinstance(index, expressions.Scalar)
+        ]
         strides = {index: stride for index, stride in axes if isinstance(index, int)}
         pointers, (by_rows, by_columns) = at.address(view, strides, whole_tile=False)
         for index, stride in axes:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from onnxopt.custom_ops.ir.expressions import Load
 from onnxopt.custom_ops.ir.ops import FusedOp, Requirement, Stage
-from onnxopt.custom_ops.ir.sizes import Dim, is_multiple, product
+from onnxopt.custom_ops.ir.sizes import Dim, Shape, is_multiple, product
 from onnxopt.custom_ops.ir.tensor import BYTES, UINT8, Tensor
 from onnxopt.custom_ops.lowering.context import Context
 from onnxopt.custom_ops.lowering.draft import Function, Member, Tiling, column_reach
@@ -42,12 +42,12 @@ class Operands:
     def loader(self, position: int) -> Function:
         """Return the function that gives a tile of the left operand, or of the right."""
         x = self.op.inputs[position]
-        tile = Tensor(x.dtype, x.shape)
+        tile = Tensor(x.dtype, self._shape(position))
         # It is never stored. As scratch, it tells the function to give uint8 as int8.
-        self.context.views[tile] = View.allocate(x.dtype, x.shape, None)
+        self.context.views[tile] = View.allocate(x.dtype, tile.shape, None)
         maker = self._maker(x)
         stages = (*(maker.stages if maker else ()), Stage(tile, Load(x), exact=True))
-        return Function(FusedOp(None, (), stages), stack_tiling(x, self._tiles[position][1]))
+        return Function(FusedOp(None, (), stages), stack_tiling(tile, self._tiles[position][1]))
 
     def arguments(self) -> dict[str, Member]:
         """Return the kernel's `product`."""
@@ -73,6 +73,14 @@ class Operands:
     def _tiles(self) -> tuple[Tile, Tile]:
         return (self.rows, self.depth), (self.depth, self.columns)
 
+    def _shape(self, position: int) -> Shape:
+        """Return the shape to which an operand is broadcast."""
+        *leading, rows, columns = self.op.output.shape
+        left, right = self.op.inputs[:2]
+        return (
+            (*leading, right.shape[-2], columns) if position else (*leading, rows, left.shape[-1])
+        )
+
     def _maker(self, x: Tensor) -> FusedOp | None:
         return next((op for op in self.makers if op.output is x), None)
 
@@ -82,14 +90,15 @@ class Operands:
             given = self.op.inputs[2 + position]
             if given.data is None or _as_int8(x, given.data.item()):
                 zero = self.context.view(given)
-        rows, columns = x.shape[-2:]
+        *_, rows, columns = shape = self._shape(position)
+        is_plain = not self._maker(x) and _loads_as_it_is(self.context.view(x).expanded(shape))
         return {
             "rows": rows,
             "columns": columns,
             "zero": Pointer.to(zero) if zero else None,  # None where it is 0 as an int8
             "ZERO_SHIFT": 128 * bool(zero and _needs_a_shift(zero)),
             "WHOLE_ROWS": int(is_multiple(rows, self._tiles[position][0])),
-            "PLAIN": int(not self._maker(x) and _loads_as_it_is(self.context.view(x))),
+            "PLAIN": int(is_plain),
         }
 
 

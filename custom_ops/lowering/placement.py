@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from onnxopt.custom_ops.ir import ops
+from onnxopt.custom_ops.ir.attention_ops import ActivationProduct
 from onnxopt.custom_ops.ir.ops import FusedOp, Region, movable_tensors
 from onnxopt.custom_ops.ir.sizes import Dim
 from onnxopt.custom_ops.ir.tensor import Tensor
@@ -32,8 +33,11 @@ def place(region: Region, outputs: Mapping[Tensor, View]) -> dict[Tensor, View]:
     natural, movable = _natural_lanes(parts), movable_tensors(parts)
     places = dict(outputs)
     wanted_lanes: dict[Tensor, int] = {}
+    merged_heads = _merged_heads(region.ops)
     for op in reversed(parts):
         y = op.output
+        if y in merged_heads:
+            wanted_lanes.setdefault(y, y.rank - 1)
         if y not in places and y in paddings:
             places[y] = padding_place(y.dtype)
         elif y not in places and not op.is_view:
@@ -73,6 +77,17 @@ def input_places(op: FusedOp, place: View) -> list[View] | None:
                 start = start + tensor.shape[axis]
             return parts
     return None
+
+
+def _merged_heads(operators: Sequence[FusedOp]) -> set[Tensor]:
+    """Return the reshapes of stacks of products, whose kernels can write them with no copy."""
+    stacks: set[Tensor] = set()
+    for op in operators:
+        is_view = isinstance(op.producer, ops.Reshape | ops.Transpose) and op.inputs[0] in stacks
+        if is_view or isinstance(op.producer, ActivationProduct):
+            stacks.add(op.output)
+    reshapes = (op.output for op in operators if isinstance(op.producer, ops.Reshape))
+    return {y for y in reshapes if y in stacks and y.rank}
 
 
 def _natural_lanes(parts: Sequence[FusedOp]) -> dict[Tensor, int | None]:

@@ -54,7 +54,9 @@ def lower(
             launched = [] if op in idle else stager.staged(op)
         parts = [lower_operator(context, each, choose) for each in launched]
         entrants += [entrant for part in parts for entrant in part.entrants]
-        given = [*op.reads, *(x for part in op.parts() for x in part.shape_sources)]
+        made = {stage.output for part in op.parts() for stage in part.stages}
+        shapes = (x for part in op.parts() for x in part.shape_sources if x not in made)
+        given = [*op.reads, *shapes]
         names = list(dict.fromkeys(name for x in given for name in sources.get(x, [x.name])))
         sources.update((y, names) for y in op.writes if not y.name)
         steps.append(_step(context, op, names, parts))

@@ -8,6 +8,7 @@ from onnxopt.custom_ops.ir.ops import FusedOp
 from onnxopt.custom_ops.ir.sizes import Dim, product
 from onnxopt.custom_ops.ir.tensor import DTYPES, FLOAT64
 from onnxopt.custom_ops.lowering.kernel_record import KernelRecord
+from onnxopt.custom_ops.lowering.per_kernel.attention import Attention
 from onnxopt.custom_ops.lowering.per_kernel.conv import Conv
 from onnxopt.custom_ops.lowering.per_kernel.conv_chain import ConvChain
 from onnxopt.custom_ops.lowering.per_kernel.conv_window import ConvWindow
@@ -30,6 +31,7 @@ KERNELS: tuple[type[KernelRecord], ...] = (
     FloatConv,
     FloatDirect,
     Product,
+    Attention,
     Norm,
     Pool,
     Reduce,

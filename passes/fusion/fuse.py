@@ -35,6 +35,16 @@ def source_nodes(parts: Iterable[FusedOp]) -> tuple[ops.SourceNode, ...]:
     return tuple(dict.fromkeys(node for op in parts for node in op.nodes))
 
 
+def without_unread(operators: list[FusedOp], outputs: tuple[Tensor, ...]) -> tuple[FusedOp, ...]:
+    """Return the operators that the outputs need."""
+    needed, kept = set(outputs), []
+    for op in reversed(operators):
+        if not needed.isdisjoint(op.writes):
+            needed.update(op.reads)
+            kept.append(op)
+    return tuple(reversed(kept))
+
+
 def _is_short_step(op: FusedOp, inputs: set[Tensor]) -> bool:
     length = sum(1 for stage in op.stages for _ in stage.expression.walk())
     is_at_hand = all(x in inputs or not x.rank for x in op.reads)

@@ -7,8 +7,10 @@ from collections.abc import Callable
 
 from onnxopt.custom_ops.ir.ops import FusedOp, Movement, Region
 from onnxopt.models.graph_index import GraphIndex
+from onnxopt.passes.fusion.attention import gather_attention
 from onnxopt.passes.fusion.fuse import fuse
 from onnxopt.passes.fusion.hoist import hoist, interleave
+from onnxopt.passes.fusion.inline_masks import inline_masks
 from onnxopt.passes.fusion.join_layers import add_prologues, compose, compose_kept, sum_early
 from onnxopt.passes.fusion.preambles import add_preambles
 from onnxopt.passes.fusion.properties import EPILOGUES_ONLY, IN_ORDER, ONE_STAGE_EACH
@@ -33,6 +35,8 @@ def fusion_passes(index: GraphIndex, has_kernel: Callable[[FusedOp], bool]) -> l
         Pass("fuse", fuse, requires=(*simple, ONE_STAGE_EACH), ensures=simple),
         Pass("tabulate", functools.partial(tabulate, index=index), simple, simple),
         Pass("hoist", hoist, simple, simple),
+        Pass("gather_attention", gather_attention, simple, simple),
+        Pass("inline_masks", inline_masks, simple, simple),
         Pass("add_preambles", add_preambles, simple, simple),
         Pass("add_side_outputs", add_side_outputs, simple, (IN_ORDER,)),
         Pass("interleave", interleave, (IN_ORDER,), (IN_ORDER,)),

@@ -15,7 +15,7 @@ from onnxopt.custom_ops.ir.expressions import Load
 from onnxopt.custom_ops.ir.ops import FusedOp, Region, SideOutput, Stage
 from onnxopt.custom_ops.ir.sizes import Shape
 from onnxopt.custom_ops.ir.tensor import FLOAT16, Tensor
-from onnxopt.passes.fusion.fuse import MOST_STAGES, is_pointwise
+from onnxopt.passes.fusion.fuse import MOST_STAGES, is_pointwise, without_unread
 
 _AT_THE_START = -1
 
@@ -58,7 +58,7 @@ class _Attacher:
                 self._add(op)
         # Views move up to their sources, since a kernel may now read one that stood after it.
         ordered = sorted(self._ops, key=lambda op: self._position(op.output))
-        return replace(self._region, ops=_without_unread(ordered, self._region.outputs))
+        return replace(self._region, ops=without_unread(ordered, self._region.outputs))
 
     def _root(self, x: Tensor) -> Tensor:
         return self._roots.get(x, x)
@@ -134,12 +134,3 @@ class _Attacher:
         self._ops[position] = replace(kernel, side_outputs=sides)
         self._note(op.output, position, starts, op)
         return True
-
-
-def _without_unread(operators: list[FusedOp], outputs: tuple[Tensor, ...]) -> tuple[FusedOp, ...]:
-    needed, kept = set(outputs), []
-    for op in reversed(operators):
-        if not needed.isdisjoint(op.writes):
-            needed.update(op.reads)
-            kept.append(op)
-    return tuple(reversed(kept))

@@ -1,6 +1,7 @@
 """Replace each chain from one byte to one byte by the table that the stock runtime gives for it.
 
-That makes any activation exact and equally cheap, whatever its spelling and its constants.
+That makes any activation exact and equally cheap, whatever its spelling and its constants. A
+chain may also start from a boolean, as a quantized mask does.
 """
 
 from __future__ import annotations
@@ -10,10 +11,19 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxopt.custom_ops.ir.expressions import Coordinate, Expr, Load, Lookup, Result, Scalar, clip
+from onnxopt.custom_ops.ir.expressions import (
+    Coordinate,
+    Expr,
+    Load,
+    Lookup,
+    Result,
+    Scalar,
+    clip,
+    where,
+)
 from onnxopt.custom_ops.ir.ops import Conversion, FusedOp, Region, Stage
 from onnxopt.custom_ops.ir.sizes import Formula
-from onnxopt.custom_ops.ir.tensor import BYTES, FLOAT32, INT32, Array, DType, Tensor
+from onnxopt.custom_ops.ir.tensor import BOOL, BYTES, FLOAT32, INT32, Array, DType, Tensor
 from onnxopt.models.graph_index import GraphIndex
 from onnxopt.passes import stock
 from onnxopt.passes.normalizing.normal_form import Quantization
@@ -46,7 +56,7 @@ def _sole_sources(stages: Sequence[Stage]) -> dict[Tensor, list[Tensor]]:
 
     def candidates(x: Tensor) -> list[Tensor]:
         earlier = sources.get(x, [])
-        return [*earlier, x] if x.dtype in BYTES and x.data is None else earlier
+        return [*earlier, x] if x.dtype in (*BYTES, BOOL) and x.data is None else earlier
 
     for stage in stages:
         choices = [candidates(load.tensor) for load in stage.loads]
@@ -65,6 +75,8 @@ def _depends_on_position(expr: Expr) -> bool:
 
 
 def _every_byte(tensor: Tensor) -> Array:
+    if tensor.dtype == BOOL:
+        return np.array([False, True])
     return (np.arange(256) + np.iinfo(tensor.dtype).min).astype(tensor.dtype)
 
 
@@ -123,6 +135,8 @@ def _ask_stock(index: GraphIndex, feeds: dict[str, Array], name: str) -> Array |
 def _lookup(table: Array, source: Tensor) -> Expr:
     every = _every_byte(source)
     low, high = int(table[0]), int(table[-1])
+    if source.dtype == BOOL:
+        return where(Load(source), high, low)
     if table.dtype == source.dtype and np.array_equal(table, every.clip(low, high)):
         return clip(source, low, high)
     return Lookup(table, Load(source) - int(every[0]))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from onnxopt.custom_ops.ir import ops
 from onnxopt.custom_ops.ir.attention_ops import ActivationProduct
 from onnxopt.custom_ops.ir.expressions import Expr, Result, apply, round_to_byte
 from onnxopt.custom_ops.ir.sizes import Shape
@@ -36,12 +35,8 @@ def multiply(
     (rows, depth), (other_depth, columns) = left.shape[-2:], right.shape[-2:]
     site.require_equal(depth, other_depth, "the inner sizes of its operands differ")
     leading = site.broadcast(left.shape[:-2], right.shape[:-2])
-    operands = [
-        x if x.shape[:-2] == leading else site.move(ops.Expand(), [x], (*leading, *x.shape[-2:]))
-        for x in (left, right)
-    ]
     shape = (*leading, rows, columns)
-    value, inputs = finish(Result(), shape), [*operands, *zero_points]
+    value, inputs = finish(Result(), shape), [left, right, *zero_points]
     y = site.emit(value, dtype or left.dtype, shape, ActivationProduct(), inputs, exact=exact)
     return y if len(kept) == 2 else site.reshape(y, (*leading, *kept))
 

@@ -218,17 +218,17 @@ def _average_pool(site: Site) -> Tensor:
 def _byte_softmax(group: Group, axis: int, length: Dim) -> tuple[ops.Softmax, Expr]:
     """Return QLinearSoftmax's table and rounding. Its table is scaled to fill float32's range."""
     assert group.output
-    if not isinstance(length, int) or not length:
-        raise Refusal("the length of its axis is not fixed")
     scale, largest = float(group.inputs[0].scale), np.finfo(FLOAT32).max
+    gain = float(np.floor(1 / group.output.scale))
+    value = round_to_byte(Result(), byte_type(group.output), group.output.zero_point)
+    if not isinstance(length, int) or not length:  # each length has a table of its own
+        return ops.Softmax(axis, gain=gain, scale=scale), value
     # ORT takes this one logarithm in float32, and the rest of the table in double.
     logarithm = np.float32(np.log(np.float64(largest / np.float32(length))))
     shift = (float(logarithm) - 5) / scale
     exponentials = np.exp((shift - np.arange(256)) * scale).astype(FLOAT32)
-    gain = float(np.floor(1 / group.output.scale))
     if float(exponentials[0]) * (gain + length) > float(largest):
         raise Refusal("its terms overflow float32 at so fine an output scale")
-    value = round_to_byte(Result(), byte_type(group.output), group.output.zero_point)
     return ops.Softmax(axis, exponentials, gain, softmax_divides_in_double()), value
 
 

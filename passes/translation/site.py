@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from onnxopt.custom_ops.ir import ops
 from onnxopt.custom_ops.ir.expressions import Expr, Result
-from onnxopt.custom_ops.ir.sizes import Dim, Shape, distance, maximum, minimum
+from onnxopt.custom_ops.ir.sizes import Dim, Shape, broadcast, distance, minimum
 from onnxopt.custom_ops.ir.tensor import FLOAT32, Array, DType, Tensor
 from onnxopt.passes.normalizing.normal_form import Group
 from onnxopt.passes.refusal import Refusal
@@ -155,8 +155,7 @@ class Site:
                     continue
                 gap = minimum(distance(a, b), minimum(distance(a, 1), distance(b, 1)))
                 self.require(-gap, "the shapes of its inputs do not broadcast")
-                known = [size for size in (a, b) if isinstance(size, int)]
-                result[axis] = known[0] if known else minimum(maximum(a, b), a * b)
+                result[axis] = broadcast(a, b)
         return tuple(result)
 
     def emit(

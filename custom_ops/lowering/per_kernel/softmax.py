@@ -48,6 +48,7 @@ class Softmax(KernelRecord):
             {
                 "x": Pointer.to(x),
                 "exponentials": None if table is None else self.context.constant(table),
+                "scale": softmax.scale,
                 "gain": softmax.gain,
                 "row_count": rows,
                 "column_count": columns,
