@@ -1,8 +1,8 @@
 """Fused operators: one producer, or none, and the elementwise stages that follow it.
 
-Four things widen that. A prologue computes an input as it is loaded. A side output stores more
+Five things widen that. A prologue computes an input as it is loaded. A side output stores more
 than the last stage. A composite producer is two producers with stages between them. A preamble
-computes single numbers for the stages.
+computes single numbers for the stages. Siblings are other products of the same input.
 """
 
 from __future__ import annotations
@@ -43,6 +43,7 @@ class Window:
 
 POINT = Window((1,), (1,), (1,), (0,), (0,))
 PROLOGUES_APART, IN_TWO, SUMS_APART = "prologues apart", "in two", "sums apart"
+SIBLINGS_APART = "siblings apart"
 
 
 @dataclass(frozen=True, eq=False)
@@ -285,6 +286,7 @@ class FusedOp:
     side_outputs: tuple[SideOutput, ...] = ()
     # Each makes one number, with no producer. Every block computes it, and the first stores it.
     preamble: tuple[FusedOp, ...] = ()
+    siblings: tuple[FusedOp, ...] = ()  # matrix products of the same input, as this one is
 
     def __repr__(self) -> str:
         return self.text(Notation())
@@ -310,7 +312,8 @@ class FusedOp:
         """What reports call this operator."""
         if isinstance(self.producer, Composite):
             return f"{self.producer.first.kind}+{self.producer.second.kind}"
-        return self.producer.kind if self.producer else "elementwise"
+        kind = self.producer.kind if self.producer else "elementwise"
+        return f"{len(self.siblings) + 1} {kind}s" if self.siblings else kind
 
     @property
     def is_view(self) -> bool:
@@ -344,7 +347,7 @@ class FusedOp:
 
     def parts(self) -> Iterator[FusedOp]:
         """Yield this operator and those within it, in the order of running."""
-        for op in self.producer.within if self.producer else ():
+        for op in (*self.siblings, *(self.producer.within if self.producer else ())):
             yield from op.parts()
         yield from self.prologues
         yield from self.preamble
@@ -371,7 +374,8 @@ class FusedOp:
         composite = self.producer if isinstance(self.producer, Composite) else None
         kept = [composite.first.output] if composite and composite.keeps_first else []
         others = (*self.preamble, *(side.op for side in self.side_outputs))
-        return [*inexact, *kept, *(op.output for op in others), self.output]
+        beside = (y for sibling in self.siblings for y in sibling.writes)
+        return [*beside, *inexact, *kept, *(op.output for op in others), self.output]
 
     @functools.cached_property
     def splits(self) -> dict[str, tuple[FusedOp, ...]]:
@@ -384,6 +388,8 @@ class FusedOp:
             splits[IN_TWO] = composite.first, replace(self, producer=composite.second)
         elif self.prologues:
             splits[PROLOGUES_APART] = (*self.prologues, replace(self, prologues=()))
+        elif self.siblings:
+            splits[SIBLINGS_APART] = (*self.siblings, replace(self, siblings=()))
         elif self.sums:
             kept = tuple(side for side in self.side_outputs if not side.op.producer)
             splits[SUMS_APART] = (replace(self, side_outputs=kept), *self.sums)

@@ -173,6 +173,7 @@ class Step:
     operations: Size
     bytes_moved: Size
     side_outputs: tuple[SideOutput, ...] = ()
+    open_softmax: bool = False  # it has, or follows unchecked on, one of bytes of an open length
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 
 from onnxopt.custom_ops.kernels import fragments
-from onnxopt.custom_ops.kernels.intrinsics import divide, int8_to_float, lookup_float
+from onnxopt.custom_ops.kernels.intrinsics import divide, int8_to_float, lookup_float, reciprocal
 from onnxopt.custom_ops.kernels.operands import (
     add_product,
     block_position,
@@ -162,5 +162,5 @@ def attention(
     result = result_of(mixing, sums)
     if WEIGHTS is None:
         is_weightless = ~(total > 0) if GUARDED else (total == 0) & (key_count == 0)
-        result *= tl.where(is_weightless, 0.0, divide(1.0, total))
+        result *= tl.where(is_weightless, 0.0, reciprocal(total))
     store(EPILOGUE(result, rows, columns, rows < row_count, arguments, image))

@@ -1,6 +1,7 @@
 """Dense and grouped convolution, and matrix products, on int8 tensor cores.
 
-With `other` it is two of them into one epilogue, as a residual block and its shortcut are.
+With `other` it is two of them into one epilogue, as a residual block and its shortcut are. With
+further epilogues it is up to three products of one input.
 """
 
 import triton
@@ -13,7 +14,7 @@ from onnxopt.custom_ops.kernels.fragments import (
     unshuffled,
 )
 from onnxopt.custom_ops.kernels.gemm import prefetch_filters, product
-from onnxopt.custom_ops.kernels.tiling import await_inputs, store, tile_position
+from onnxopt.custom_ops.kernels.tiling import await_inputs, store, store_sibling, tile_position
 
 
 @triton.jit
@@ -24,7 +25,11 @@ def conv(
     arguments,
     PROLOGUE: tl.constexpr,
     EPILOGUE: tl.constexpr,
+    SECOND_EPILOGUE: tl.constexpr,  # of a sibling, as is the next
+    THIRD_EPILOGUE: tl.constexpr,
     DEPENDENT: tl.constexpr,
+    SECOND_START: tl.constexpr,
+    THIRD_START: tl.constexpr,
     PAIRED: tl.constexpr,  # whether there is an `other`, which Triton 3.6 cannot compare with None
     PREFETCH: tl.constexpr,
     ROW_WARPS: tl.constexpr,
@@ -53,4 +58,10 @@ def conv(
         columns = first + part * WIDTH + columns_by_thread(WIDTH)
         result = parts[part] + tl.load(layer.bias + columns)
         earlier = other_parts[part] + tl.load(other.bias + columns) if PAIRED else 0
-        store(EPILOGUE(result, rows, columns, rows < row_count, arguments, earlier=earlier))
+        if SECOND_EPILOGUE is None:
+            store(EPILOGUE(result, rows, columns, rows < row_count, arguments, earlier=earlier))
+        else:
+            store_sibling(
+                result, rows, columns, rows < row_count, arguments, first,
+                EPILOGUE, SECOND_EPILOGUE, THIRD_EPILOGUE, SECOND_START, THIRD_START,
+            )  # fmt: skip

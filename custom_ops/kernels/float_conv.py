@@ -15,6 +15,7 @@ from onnxopt.custom_ops.kernels.gemm import filter_tile
 from onnxopt.custom_ops.kernels.tiling import (
     await_inputs,
     store,
+    store_sibling,
     tap_position,
     tile_position,
     window_origin,
@@ -28,7 +29,11 @@ def float_conv(
     row_count,
     arguments,
     EPILOGUE: tl.constexpr,
+    SECOND_EPILOGUE: tl.constexpr,  # of a sibling, as is the next
+    THIRD_EPILOGUE: tl.constexpr,
     DEPENDENT: tl.constexpr,
+    SECOND_START: tl.constexpr,
+    THIRD_START: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,  # no tile has columns of two groups
     BLOCK_DEPTH: tl.constexpr,
@@ -62,4 +67,10 @@ def float_conv(
             total = tl.dot(pixels, filters, total, input_precision="tf32x3")
         else:  # the product of two float16 is exact
             total = tl.dot(pixels, filters, total)
-    store(EPILOGUE(total, rows, columns, rows < row_count, arguments))
+    if SECOND_EPILOGUE is None:
+        store(EPILOGUE(total, rows, columns, rows < row_count, arguments))
+    else:
+        store_sibling(
+            total, rows, columns, rows < row_count, arguments, column_tile * BLOCK_COLUMNS,
+            EPILOGUE, SECOND_EPILOGUE, THIRD_EPILOGUE, SECOND_START, THIRD_START,
+        )  # fmt: skip

@@ -52,6 +52,12 @@ def divide(a, b):
 
 
 @triton.jit
+def reciprocal(x):
+    """Return `1 / x`, with IEEE rounding."""
+    return tl.div_rn(tl.full(x.shape, 1, tl.float32), x)
+
+
+@triton.jit
 def fma(a, b, c):
     """Return `a * b + c` with one rounding."""
     a, b = tl.broadcast(a, b)

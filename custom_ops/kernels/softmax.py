@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from onnxopt.custom_ops.kernels.intrinsics import ROUNDER, divide, fma
+from onnxopt.custom_ops.kernels.intrinsics import ROUNDER, divide, fma, reciprocal
 from onnxopt.custom_ops.kernels.tiling import await_inputs, store
 
 
@@ -38,15 +38,15 @@ def byte_quotient(terms, gain, total, EXACT: tl.constexpr):
 
     A row has one reciprocal. The terms are so large that a division would take its slow path.
     """
-    product, reciprocal = terms * gain, divide(1.0, total)
+    product, inverse = terms * gain, reciprocal(total)
     if EXACT:
-        tie = fma(product, reciprocal, -0.5) + ROUNDER - ROUNDER + 0.5
+        tie = fma(product, inverse, tl.full((1, 1), -0.5, tl.float32)) + ROUNDER - ROUNDER + 0.5
         # The first is exact near the tie, and the second is what the product lost in its rounding.
         excess = fma(-tie, total, product) + fma(terms, gain, -product)
         quotient = tie + tl.minimum(tl.maximum(excess, -0.25), 0.25)
     else:
-        estimate = product * reciprocal
-        quotient = fma(fma(-estimate, total, product), reciprocal, estimate)
+        estimate = product * inverse
+        quotient = fma(fma(-estimate, total, product), inverse, estimate)
     return quotient
 
 

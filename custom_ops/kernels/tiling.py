@@ -79,3 +79,26 @@ def store(result):
     """Store what an epilogue returned."""
     pointers, values, mask = result
     tl.store(pointers, values, mask=mask)
+
+
+@triton.jit
+def store_sibling(
+    result,
+    rows,
+    columns,
+    live,
+    arguments,
+    first_column,
+    EPILOGUE: tl.constexpr,
+    SECOND_EPILOGUE: tl.constexpr,
+    THIRD_EPILOGUE: tl.constexpr,
+    SECOND_START: tl.constexpr,
+    THIRD_START: tl.constexpr,
+):
+    """Finish a tile of two or three products that lie side by side, as the one that it is in."""
+    if first_column < SECOND_START:
+        store(EPILOGUE(result, rows, columns, live, arguments))
+    elif THIRD_EPILOGUE is None or first_column < THIRD_START:
+        store(SECOND_EPILOGUE(result, rows, columns - SECOND_START, live, arguments))
+    else:
+        store(THIRD_EPILOGUE(result, rows, columns - THIRD_START, live, arguments))

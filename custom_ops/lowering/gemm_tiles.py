@@ -30,6 +30,7 @@ class Gemm:
     staged_bytes: int = 1  # that pass through shared memory for an element of the input
     has_prologue: bool = False
     is_plain: bool = True  # one product, and an epilogue that stores bytes and nothing else
+    widest: int = 128  # of the tiles that it can take
 
     @property
     def depth(self) -> int:
@@ -109,7 +110,8 @@ class Gemm:
         return -(-self.rows // rows) * -(-self.columns // columns) * self.groups
 
     def _widths(self) -> list[int]:
-        return [n for n in (128, 64, 32, 16) if self.groups == 1 or self.columns % n == 0]
+        widths = (n for n in (128, 64, 32, 16) if n <= self.widest)
+        return [n for n in widths if self.groups == 1 or self.columns % n == 0]
 
     def _schedule(self, rows: int, columns: int, depth: int, pipelining: int) -> Schedule:
         while depth > 32 and not all(_suits(depth, *each) for each in self.reductions):

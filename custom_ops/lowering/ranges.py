@@ -18,8 +18,9 @@ from onnxopt.custom_ops.lowering.context import Context, Piece
 
 def delegate_ranges(context: Context, region: Region) -> set[FusedOp]:
     """Tell the kernels which ranges to widen, and return the operators that this leaves idle."""
-    makers = {op.output: op for op in region.ops}
-    for op in region.ops:
+    makers: dict[Tensor, FusedOp] = {}
+    for op in (each for launched in region.ops for each in (*launched.siblings, launched)):
+        makers[op.output] = op
         makers.update((side.op.output, side.op) for side in op.side_outputs)
     idle = set()
     for op in region.ops:

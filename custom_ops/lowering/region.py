@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from onnxopt.custom_ops.ir import ops, plan
 from onnxopt.custom_ops.ir.sizes import Hint, evaluate, is_nonnegative, symbol_name
@@ -46,6 +46,7 @@ def lower(
 
     steps, entrants = [], []
     sources: dict[Tensor, list[str]] = {}  # what each tensor with no name follows from
+    after_open_softmax: set[Tensor] = set()
     for number, op in enumerate(region.ops):
         context.start_step(number)
         if isinstance(op.producer, ops.Movement):
@@ -59,7 +60,9 @@ def lower(
         given = [*op.reads, *shapes]
         names = list(dict.fromkeys(name for x in given for name in sources.get(x, [x.name])))
         sources.update((y, names) for y in op.writes if not y.name)
-        steps.append(_step(context, op, names, parts))
+        is_open = _has_open_softmax(op) or not after_open_softmax.isdisjoint(op.reads)
+        after_open_softmax.update(y for y in op.writes if is_open and not y.name)
+        steps.append(replace(_step(context, op, names, parts), open_softmax=is_open))
 
     requirements = dict.fromkeys([*region.requirements, *context.requirements])
     checks = [
@@ -99,6 +102,11 @@ def tasks(region: ops.Region, hints: Sequence[Hint], *, tensor_cores: bool = Tru
 
     lower(region, hints, note, tensor_cores=tensor_cores)
     return found
+
+
+def _has_open_softmax(op: ops.FusedOp) -> bool:
+    softmaxes = (part.producer for part in op.parts() if isinstance(part.producer, ops.Softmax))
+    return any(softmax.scale is not None for softmax in softmaxes)
 
 
 def _dimensions(region: ops.Region) -> dict[str, tuple[int, int]]:

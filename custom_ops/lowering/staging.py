@@ -27,6 +27,9 @@ class Stager:
     def __init__(self, context: Context, region: Region) -> None:
         self._context = context
         self._readers = Counter(x for op in region.ops for part in op.parts() for x in part.inputs)
+        self._siblings = {
+            each.producer for op in region.ops if op.siblings for each in (*op.siblings, op)
+        }
         self._copies: dict[tuple[Tensor, object], Tensor] = {}
 
     def staged(self, op: FusedOp) -> list[FusedOp]:
@@ -35,6 +38,10 @@ class Stager:
         if isinstance(composite := op.producer, Composite):
             *before, first = self.staged(composite.first)
             op = replace(op, producer=replace(composite, first=first))
+        if op.siblings:
+            staged = [self.staged(sibling) for sibling in op.siblings]
+            before += [copy for *copies, _ in staged for copy in copies]
+            op = replace(op, siblings=tuple(each[-1] for each in staged))
         if not op.inputs:
             return [op]
         if byte := padding_of(op):
@@ -49,6 +56,7 @@ class Stager:
             return [*before, op]
         copy, key = copying(self._context, source, target), (x, target.strides)
         is_alone = self._readers[x] == 1 and not isinstance(op.producer, Composite)
+        is_alone &= op.producer not in self._siblings
         if is_alone or op.feeds_its_producer:  # such a composite is then split
             return [*before, replace(op, inputs=(copy.output, *others), prologues=(copy,))]
         if key not in self._copies:

@@ -27,7 +27,10 @@ EXACT = MOVEMENT | {
     "Round", "Sign", "Where",
 }  # fmt: skip
 
-_TRANSCENDENTAL = 2.0**-20
+CORRECTLY_ROUNDED = frozenset({"Add", "Div", "Mul", "Reciprocal", "Sqrt", "Sub"})
+
+LEAST_ERROR = 2.0**-10  # in steps: some 64 roundings of float32 at the far end of a byte's range
+TRANSCENDENTAL = 2.0**-20
 _PLAIN = frozenset({
     "Celu", "Cos", "Elu", "Erf", "Log", "Pow", "Selu", "Sigmoid", "Sin", "Softplus", "Tanh",
 })  # fmt: skip
@@ -39,11 +42,16 @@ _REDUCTIONS = frozenset({
 })  # fmt: skip
 _SOFTMAXES = frozenset({"LogSoftmax", "Softmax"})
 # A product of two float32 is three on tensor cores, which lose its last bits and truncate sums.
-_SPLIT_PRODUCT = 2.0**-19
+SPLIT_PRODUCT = 2.0**-19
 
 TRANSCENDENTALS = _PLAIN | _GATED | _SOFTMAXES | {"Exp"}
 PRODUCTS = _PRODUCTS | {"MatMulNBits"}
 SUMS = PRODUCTS | _REDUCTIONS | _SOFTMAXES | norm_bounds.NORMS | {"BatchNormalization"}
+
+
+def sum_bound(terms: float, half: bool) -> float:
+    """Return the bound of a float sum, as a share of its terms' summed magnitudes."""
+    return (4 + 4 * math.sqrt(terms)) * 2.0**-24 + half * 2.0**-10
 
 
 def slack(
@@ -55,20 +63,20 @@ def slack(
     """
     x, size = np.abs(np.asarray(operands[0], np.float64)), np.abs(y.astype(np.float64))
     if node.op_type in _PLAIN:
-        return np.asarray(_TRANSCENDENTAL * np.maximum(size, 1))
+        return np.asarray(TRANSCENDENTAL * np.maximum(size, 1))
     if node.op_type in _GATED:
-        return np.asarray(_TRANSCENDENTAL * np.maximum(np.maximum(size, x), 1))
+        return np.asarray(TRANSCENDENTAL * np.maximum(np.maximum(size, x), 1))
     if node.op_type == "Exp":  # GPUs compute 2^(x log2 e), and the product is rounded
-        return np.asarray(_TRANSCENDENTAL * np.maximum(size * np.maximum(x / 8, 1), 2.0**-100))
-    relative = (4 + 4 * math.sqrt(_terms(node, operands, y))) * 2.0**-24 + half * 2.0**-10
+        return np.asarray(TRANSCENDENTAL * np.maximum(size * np.maximum(x / 8, 1), 2.0**-100))
+    relative = sum_bound(_terms(node, operands, y), half)
     if node.op_type == "Softmax":
-        return np.asarray((relative + _TRANSCENDENTAL) * size + 2.0**-24)
+        return np.asarray((relative + TRANSCENDENTAL) * size + 2.0**-24)
     if node.op_type == "LogSoftmax":  # the sum's relative error is the logarithm's absolute one
-        return np.asarray(relative + _TRANSCENDENTAL * np.maximum(size, 1))
+        return np.asarray(relative + TRANSCENDENTAL * np.maximum(size, 1))
     if node.op_type in norm_bounds.NORMS:
         return norm_bounds.slack(node, operands, y, relative)
-    relative += _SPLIT_PRODUCT * (node.op_type in PRODUCTS)
-    return np.asarray(relative * _summed_magnitudes(node, operands, run).astype(np.float64))
+    relative += SPLIT_PRODUCT * (node.op_type in PRODUCTS)
+    return np.asarray(relative * summed_magnitudes(node, operands, run).astype(np.float64))
 
 
 def bias_rounding(replay: Replay, node: onnx.NodeProto) -> float:
@@ -118,7 +126,7 @@ def _terms(node: onnx.NodeProto, operands: Sequence[Array | None], y: Array) -> 
     return math.prod(x) / max(y.size, 1)
 
 
-def _summed_magnitudes(
+def summed_magnitudes(
     node: onnx.NodeProto, operands: Sequence[Array | None], run: RunNode
 ) -> Array:
     """Run `node` so that no term cancels another."""

@@ -26,12 +26,18 @@ class Replay:
         self.index, self.values = GraphIndex(reference.model), reference.values
         self.nodes = [self.index.nodes[position] for position in self.index.between((), [output])]
 
+    @property
+    def opset(self) -> int:
+        """The version of the default domain."""
+        imports = self.index.model.proto.opset_import
+        return next((entry.version for entry in imports if entry.domain in ("", "ai.onnx")), 13)
+
     def result(self, changes: Mapping[str, Change], wanted: str) -> Array:
         """Return a tensor once each of `changes` is applied to the tensor that it names."""
         values, changed = dict(self.values), set[str]()
         for node in self.nodes:
             if changed.intersection(node.input):
-                values.update(self._run(node, self.operands(node, values)))
+                values.update(self.run(node, self.operands(node, values)))
                 changed.update(filter(None, node.output))
             if (name := node.output[0]) in changes:
                 values[name] = changes[name](self.operands(node, values), values[name])
@@ -58,9 +64,10 @@ class Replay:
 
     def first_result(self, node: onnx.NodeProto, operands: Operands) -> Array:
         """Run one node."""
-        return self._run(node, operands)[node.output[0]]
+        return self.run(node, operands)[node.output[0]]
 
-    def _run(self, node: onnx.NodeProto, operands: Operands) -> dict[str, Array]:
+    def run(self, node: onnx.NodeProto, operands: Operands) -> dict[str, Array]:
+        """Run one node, and return its outputs by name."""
         pairs = zip(node.input, operands, strict=True)
         feeds = {name: np.asarray(array) for name, array in pairs if array is not None}
         graph = onnx.helper.make_graph(

@@ -207,8 +207,13 @@ class _StepJudge:
         if key not in self._tolerances:
             given = {**self._given, **earlier}
             reference = self._original.reference(given, [name], keep_intermediates=True)
-            self._tolerances[key] = Tolerance(reference, name)
+            is_open = self._step.open_softmax and _has_an_open_size(self._region.plan)
+            self._tolerances[key] = Tolerance(reference, name, open_softmax=is_open)
         return self._tolerances[key]
+
+
+def _has_an_open_size(plan: Plan) -> bool:
+    return any(operator == "dim" for operator, _, _ in plan.sizes)
 
 
 def merged(a: KernelResult, b: KernelResult) -> KernelResult:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -9,15 +10,15 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
-from onnxopt.validation import extremes, float_bounds, norm_bounds
+from onnxopt.validation import attention_bounds, extremes, float_bounds, norm_bounds
 from onnxopt.validation.agreement import differs, distance, largest
+from onnxopt.validation.intervals import Interval
 from onnxopt.validation.reference import Reference
 from onnxopt.validation.replay import Change, Operands, Replay, shifted
 from onnxopt.validation.report import Rule
-from onnxopt.validation.tracing import Array, attribute
+from onnxopt.validation.tracing import MOVEMENT, Array, attribute
 
 _MOST_NUDGES = 3**5
-_LEAST_ERROR = 2.0**-10  # in steps: some 64 roundings of float32 at the far end of a byte's range
 
 
 class Comparison(NamedTuple):
@@ -74,7 +75,8 @@ def _last_half_place(values: Array) -> Array:
 class Tolerance:
     """The rule for one tensor of a reference that kept its intermediates."""
 
-    def __init__(self, reference: Reference, output: str) -> None:
+    def __init__(self, reference: Reference, output: str, *, open_softmax: bool = False) -> None:
+        """`open_softmax` tells that a quantized softmax has a length that differs between runs."""
         self.expected = reference.values[output]
         self._output, self._values = output, reference.values
         self._replay = Replay(reference, output)
@@ -92,7 +94,8 @@ class Tolerance:
             rounded = set().union(*(roundings[name] for name in sources))
             if self._values[node.output[0]].dtype.kind == "f" and not _is_exact(node):
                 open_floats.add(position)
-            if open_floats and node.op_type == "QuantizeLinear":
+            is_open = open_softmax and node.op_type == "QLinearSoftmax"
+            if is_open or (open_floats and node.op_type == "QuantizeLinear"):
                 open_floats, rounded = set(), rounded | {position}
             for name in node.output:
                 floats[name], roundings[name] = open_floats, rounded
@@ -101,6 +104,9 @@ class Tolerance:
         self._roundings = [nodes[i] for i in sorted(roundings.get(output, ()))]
         self._unsettled = extremes.unsettled(self._replay)
         self._half = any(value.dtype == np.float16 for value in self._values.values())
+        self._open_softmax = any(node.op_type == "QLinearSoftmax" for node in self._roundings)
+        is_attention = self.rule != "exact" and attention_bounds.has_attention(self._replay)
+        self._takes_intervals = is_attention or self._open_softmax
 
     @property
     def rule(self) -> Rule:
@@ -108,6 +114,8 @@ class Tolerance:
         return "one step" if self._roundings else "float" if self._floats else "exact"
 
     def __str__(self) -> str:
+        if self._takes_intervals:
+            return attention_bounds.CLAUSE
         operators = {node.op_type for node in self._floats}
         clauses = []
         if self._roundings:
@@ -136,7 +144,10 @@ class Tolerance:
         if (problem := _other_kind(ours, expected)) is not None:
             return problem
         wrong = different = differs(ours, expected)
-        if different.any():
+        if different.any() and self._takes_intervals:
+            low, high = self._interval
+            wrong = different & ~((low <= ours) & (ours <= high))
+        elif different.any():
             spread = self._spread(self._output, self._float_bound)
             for candidate in self._candidates():
                 allowed = spread
@@ -153,6 +164,22 @@ class Tolerance:
             )
             return summary._replace(would_pass=summary.would_pass + remark)
         return summary
+
+    @functools.cached_property
+    def _interval(self) -> Interval:
+        def own_bound(node: onnx.NodeProto) -> Array:
+            result = self._values[node.output[0]]
+            if result.dtype.kind != "f":
+                return np.zeros(())
+            if self._half:  # the reference may round to float16 after any operator
+                is_sure = node.op_type in MOVEMENT or node.op_type == "Where"
+            else:
+                is_sure = _is_exact(node) or node.op_type in float_bounds.CORRECTLY_ROUNDED
+            return np.zeros(()) if is_sure else self._rounding_bound(node)
+
+        options = {"half": self._half, "open_softmax": self._open_softmax}
+        found = attention_bounds.Propagation(self._replay, own_bound, **options)
+        return found.interval(self._output)
 
     def _candidates(self) -> Iterator[Array]:
         """Yield the reference, then what it becomes as values near a tie round the other way."""
@@ -190,24 +217,28 @@ class Tolerance:
         return np.abs(np.asarray(self._replay.operands(rounding)[1], np.float64))
 
     def _least_error(self, rounding: onnx.NodeProto) -> Array:
-        return np.asarray(_LEAST_ERROR * np.min(self._steps(rounding), initial=np.inf))
+        return np.asarray(float_bounds.LEAST_ERROR * np.min(self._steps(rounding), initial=np.inf))
 
     def _honest_error(self, rounding: onnx.NodeProto) -> Array:
         """Return how far a right kernel's value may be from the one that `rounding` reads."""
         half_step = np.max(self._steps(rounding), initial=0) / 2
 
         def bound(node: onnx.NodeProto) -> Array:
-            result = self._values[node.output[0]]
-            own = _last_half_place(result) if self._half else _last_place(result)
-            bias = float_bounds.bias_rounding(self._replay, node)
-            if bias > half_step * (1 + _LEAST_ERROR):  # such a bias must be added as a float
-                bias = 0
-            more = self._float_bound(node)
-            return np.asarray(own + bias + (0 if more is None else more))
+            return self._rounding_bound(node, most_bias=half_step * (1 + float_bounds.LEAST_ERROR))
 
         value = rounding.input[0]
         spread = self._spread(value, bound) + _last_place(self._values[value])
         return np.asarray(spread + self._least_error(rounding))
+
+    def _rounding_bound(self, node: onnx.NodeProto, most_bias: float = np.inf) -> Array:
+        """Return all that one float operator may be off by."""
+        result = self._values[node.output[0]]
+        own = _last_half_place(result) if self._half else _last_place(result)
+        bias = float_bounds.bias_rounding(self._replay, node)
+        if bias > most_bias:  # such a bias must be added as a float
+            bias = 0
+        more = self._float_bound(node)
+        return np.asarray(own + bias + (0 if more is None else more))
 
     def _float_bound(self, node: onnx.NodeProto) -> Array | None:
         """Return the bound of a transcendental or a sum."""

@@ -8,7 +8,7 @@ and runs in kernels of its own.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from onnxopt.custom_ops.ir import ops
@@ -18,53 +18,85 @@ from onnxopt.custom_ops.ir.ops import FusedOp, Region, Stage
 from onnxopt.custom_ops.ir.sizes import Shape
 from onnxopt.custom_ops.ir.tensor import FLOAT16, FLOAT32, Tensor
 from onnxopt.passes.fusion.fuse import MOST_STAGES, is_pointwise
+from onnxopt.passes.fusion.hoist import sunk
 
 _Makers = Mapping[Tensor, FusedOp]
+_Rewrite = tuple[
+    list[FusedOp], list[FusedOp]
+]  # the new operators, and earlier ones that they replace
 
 
 def gather_attention(region: Region) -> Region:
     """Return the region with such operators."""
+    return _rewritten(region, ActivationProduct, _attention)
+
+
+def add_operands(region: Region) -> Region:
+    """Let attention compute its queries, keys and values as it loads them, as by a scale.
+
+    That is for what no earlier kernel could take, since it makes those loads wait.
+    """
+    return _rewritten(region, Attention, _with_operands)
+
+
+def _rewritten(
+    region: Region, kind: type[ops.Producer], rewrite: Callable[[FusedOp, _Makers], _Rewrite]
+) -> Region:
+    """Offer `rewrite` each operator of a kind, with the makers of the tensors that are used once."""
     uses = Counter([*region.outputs, *(x for op in region.ops for x in _uses(op))])
     operators: dict[Tensor, FusedOp] = {}  # in the order of running
     unshared: dict[Tensor, FusedOp] = {}
     for op in region.ops:
-        if type(op.producer) is ActivationProduct and (found := _attention(op, unshared)):
-            op, taken = found
-            for part in taken:
-                del operators[part.output]
-        operators[op.output] = op
+        new, taken = rewrite(op, unshared) if type(op.producer) is kind else ([op], [])
+        for part in taken:
+            del operators[part.output]
+        operators.update((each.output, each) for each in new)
         if uses[op.output] == 1:
-            unshared[op.output] = op
+            unshared[op.output] = new[-1]
     return replace(region, ops=tuple(operators.values()))
 
 
 def _uses(op: FusedOp) -> list[Tensor]:
-    """Return what `op` reads: once for each input of its producer, and once for its stages."""
-    loaded = {load.tensor for stage in op.stages for load in stage.loads}
-    return [*op.inputs, *loaded.intersection(op.reads)]
+    """Return what `op` reads: once for each input of a producer, and once for all the stages."""
+    loaded = {load.tensor for part in op.parts() for stage in part.stages for load in stage.loads}
+    return [*(x for part in op.parts() for x in part.inputs), *loaded.intersection(op.reads)]
 
 
-def _attention(last: FusedOp, makers: _Makers) -> tuple[FusedOp, list[FusedOp]] | None:
-    """Return the attention that ends with a product, and the other operators that it replaces."""
+def _attention(last: FusedOp, makers: _Makers) -> _Rewrite:
+    """Return the attention that ends with a product, if there is one."""
     weights = _chain(last.inputs[0], ops.Softmax, makers)
     scores = _chain(weights[0].inputs[0], ActivationProduct, makers) if weights else []
     if not scores:
-        return None
+        return [last], []
     softmax, before = weights[0], scores[-1].output
     assert isinstance(softmax.producer, ops.Softmax)
     key_count = last.inputs[0].shape[-1]
     if softmax.producer.axis != before.rank - 1 or before.shape[-1] != key_count:
-        return None
+        return [last], []
     shaped = _in_running_shapes([*scores, *weights], (*last.output.shape[:-1], key_count))
     if not shaped:
-        return None
-    sources = (*scores[0].inputs[:2], last.inputs[1])
-    operands = [makers[x] for x in sources if x in makers and is_pointwise(makers[x])]
+        return [last], []
     *first, final = shaped[: len(scores)]
     if before.dtype == FLOAT16:  # as elsewhere in a kernel, it is not rounded on the way
         final = _ending_in(final, Tensor(FLOAT32, final.output.shape))
-    attention = Attention((*first, final), tuple(shaped[len(scores) :]), tuple(operands))
-    return replace(last, producer=attention), [*scores, *weights, *operands]
+    attention = Attention((*first, final), tuple(shaped[len(scores) :]))
+    return [replace(last, producer=attention)], [*scores, *weights]
+
+
+def _with_operands(op: FusedOp, makers: _Makers) -> _Rewrite:
+    attention = op.producer
+    assert isinstance(attention, Attention)
+    views, operands, taken = [], [], []
+    for x in (*attention.scores[0].inputs[:2], op.inputs[1]):
+        chain = [makers[x]] if x in makers else []
+        while chain and isinstance(chain[0].producer, ops.Reshape | ops.Transpose):
+            chain = [makers[chain[0].inputs[0]], *chain] if chain[0].inputs[0] in makers else []
+        if chain and is_pointwise(chain[0]) and not chain[0].side_outputs:
+            *before, operand = sunk(chain)
+            views += before
+            operands.append(operand)
+            taken += chain
+    return [*views, replace(op, producer=replace(attention, operands=tuple(operands)))], taken
 
 
 def _chain(x: Tensor, head: type[ops.Producer], makers: _Makers) -> list[FusedOp]:

@@ -71,6 +71,22 @@ def interleave(region: Region) -> Region:
     return replace(region, ops=tuple(makers.values()))
 
 
+def sunk(chain: Sequence[FusedOp]) -> list[FusedOp]:
+    """Move a pointwise operator past the views that follow it. They then apply to what it reads."""
+    op, *views = chain
+    if not views:
+        return [op]
+    result, twins, y = [], {}, chain[-1].output
+    for x in _side_inputs(op, op.output):
+        result.append(_view(ops.Expand(), x, op.output.shape))
+        for view in views:
+            assert view.producer
+            result.append(_view(view.producer, result[-1].output, view.output.shape))
+        twins[x] = result[-1].output
+    *earlier, last = _stages_on(op, twins, y.shape)
+    return [*result, _standing_for(chain, FusedOp(None, (), (*earlier, replace(last, output=y))))]
+
+
 def _is_stacked(chain: Sequence[FusedOp], shape: Shape) -> bool:
     concat, *views = chain
     if not isinstance(concat.producer, ops.Concat):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from onnxopt.custom_ops.ir.ops import FusedOp, Movement, Region
 from onnxopt.models.graph_index import GraphIndex
-from onnxopt.passes.fusion.attention import gather_attention
+from onnxopt.passes.fusion.attention import add_operands, gather_attention
 from onnxopt.passes.fusion.fuse import fuse
 from onnxopt.passes.fusion.hoist import hoist, interleave
 from onnxopt.passes.fusion.inline_masks import inline_masks
@@ -15,6 +15,7 @@ from onnxopt.passes.fusion.join_layers import add_prologues, compose, compose_ke
 from onnxopt.passes.fusion.preambles import add_preambles
 from onnxopt.passes.fusion.properties import EPILOGUES_ONLY, IN_ORDER, ONE_STAGE_EACH
 from onnxopt.passes.fusion.regroup_norms import regroup_norms
+from onnxopt.passes.fusion.siblings import join_siblings
 from onnxopt.passes.fusion.side_outputs import add_side_outputs
 from onnxopt.passes.fusion.tabulate import tabulate
 from onnxopt.passes.manager import Pass, Property
@@ -39,9 +40,10 @@ def fusion_passes(index: GraphIndex, has_kernel: Callable[[FusedOp], bool]) -> l
         Pass("inline_masks", inline_masks, simple, simple),
         Pass("add_preambles", add_preambles, simple, simple),
         Pass("add_side_outputs", add_side_outputs, simple, (IN_ORDER,)),
+        Pass("add_operands", add_operands, (IN_ORDER,), (IN_ORDER,)),
         Pass("interleave", interleave, (IN_ORDER,), (IN_ORDER,)),
         *(
             Pass(join.__name__, functools.partial(join, has_kernel=has_kernel), runnable, runnable)
-            for join in (compose, sum_early, add_prologues, compose_kept)
+            for join in (compose, sum_early, add_prologues, compose_kept, join_siblings)
         ),
     ]

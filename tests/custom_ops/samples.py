@@ -25,6 +25,12 @@ def product(b, x, y):
     return b.QLinearMatMul(x, *QUANTIZATION, y, *QUANTIZATION, 2.0, U8(120))
 
 
+def attention(b, x):
+    scores = product(b, x, b.Transpose(x, perm=[0, 1, 3, 2]))
+    weights = b.QLinearSoftmax(scores, 0.02, U8(120), 1 / 255, U8(0), opset=13)
+    return b.QLinearMatMul(weights, 1 / 255, U8(0), x, *QUANTIZATION, *QUANTIZATION)
+
+
 def mean(b, x):
     return b.QLinearGlobalAveragePool(x, *QUANTIZATION, 0.01, U8(120))
 
@@ -73,6 +79,7 @@ SAMPLES = {
     "product": _sample(
         (2, 3, 20, 40), lambda b, x: product(b, x, b.Transpose(x, perm=[0, 1, 3, 2]))
     ),
+    "attention": _sample((2, 3, 20, 32), attention),
     "norm": _sample((2, 5, 48), lambda b, x: b.LayerNormalization(b.dq(x), filters(b, 48))),
     "extreme": _sample((2, 21, 5, 5), lambda b, x: b.ArgMax(x, axis=1)),
     "pool": _sample((2, 16, 9, 9), lambda b, x: b.MaxPool(x, kernel_shape=[3, 3])),

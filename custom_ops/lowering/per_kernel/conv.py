@@ -1,7 +1,8 @@
-"""Convolutions and matrix products on tensor cores: alone, behind a prologue, or two at once."""
+"""Convolutions and matrix products on tensor cores: alone, behind a prologue, or several at once."""
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from onnxopt.custom_ops.ir.ops import Composite, FusedOp
 from onnxopt.custom_ops.ir.sizes import Hint, ceil_div, power_of_two, round_up
 from onnxopt.custom_ops.ir.tensor import BYTES
-from onnxopt.custom_ops.lowering.draft import Draft, Function
+from onnxopt.custom_ops.lowering.draft import Draft
 from onnxopt.custom_ops.lowering.gemm_tiles import ENOUGH_BLOCKS, Gemm
 from onnxopt.custom_ops.lowering.kernel_record import taller_tiles
 from onnxopt.custom_ops.lowering.layers import (
@@ -31,6 +32,7 @@ from onnxopt.custom_ops.lowering.schedules import (
     Schedule,
     Usage,
 )
+from onnxopt.custom_ops.lowering.siblings import Siblings, can_run_siblings
 
 _WIDEST_INTERPRETED = 1024
 _DEEPEST_PAIR = 1536
@@ -50,7 +52,7 @@ class Conv(LayerRecord):
 
     @classmethod
     def takes(cls, op: FusedOp) -> bool:
-        if op.sums or not takes_prologues(op):
+        if op.sums or not takes_prologues(op) or not can_run_siblings(op):
             return False
         if not isinstance(op.producer, Composite):
             return True
@@ -66,6 +68,14 @@ class Conv(LayerRecord):
             and all(c.groups == 1 and has_one_zero(c) for c in (conv, other))
         )
 
+    @functools.cached_property
+    def _siblings(self) -> Siblings:
+        return Siblings(self.op)
+
+    @functools.cached_property
+    def layer(self) -> Layer:
+        return Layer.of(self.context, self._siblings.merged)
+
     @property
     def _other(self) -> FusedOp | None:
         return first_of(self.op)
@@ -79,8 +89,9 @@ class Conv(LayerRecord):
         tiles = len(layers) + (has_residual or bool(self.op.side_outputs))
         sizes = layer.pixels(hint), grouping.columns, reductions, grouping.groups
         op = self.op
-        is_plain = op.output.dtype in BYTES and not (op.splits or op.side_outputs)
-        return Gemm(*sizes, tiles, staged_bytes(op), bool(op.prologues), is_plain)
+        is_plain = op.output.dtype in BYTES and not (self._other or op.prologues or op.side_outputs)
+        widest = self._siblings.widest
+        return Gemm(*sizes, tiles, staged_bytes(op), bool(op.prologues), is_plain, widest)
 
     def default(self, hint: Hint) -> Schedule | None:
         # A prologue that stores keeps its loop from being pipelined.
@@ -116,6 +127,7 @@ class Conv(LayerRecord):
                 ),
                 "other": second.for_tensor_cores(reach, schedule.depth) if second else None,
                 "row_count": pixels,
+                **self._siblings.starts,
                 "PAIRED": int(other is not None),
                 "PREFETCH": int(is_small),
                 "ROW_WARPS": min(schedule.warps, schedule.rows // 16),
@@ -123,7 +135,7 @@ class Conv(LayerRecord):
             },
             {
                 **layer.prologue(schedule.depth),
-                "EPILOGUE": Function(self.op, layer.tiling(reach), other),
+                **self._siblings.epilogues(layer.tiling(reach), other),
             },
             ceil_div(pixels, schedule.rows) * (reach // schedule.columns),
             pixels,
@@ -152,7 +164,10 @@ class Conv(LayerRecord):
             depth = max(32, min(power_of_two(known["layer.WEIGHT_PITCH"]), longest))
         # Tiles merge only where they end as before, since masks and groups rely on that.
         column_tiles = blocks // -(-rows // known["BLOCK_ROWS"]) // known["layer.GROUPS"]
-        merged = math.gcd(column_tiles, _WIDEST_INTERPRETED // known["BLOCK_COLUMNS"])
+        starts = (
+            known[name] // known["BLOCK_COLUMNS"] for name in known if name.endswith("_START")
+        )
+        merged = math.gcd(column_tiles, _WIDEST_INTERPRETED // known["BLOCK_COLUMNS"], *starts)
         columns = known["BLOCK_COLUMNS"] * merged
         tile, blocks = taller_tiles(
             known["BLOCK_ROWS"], max(columns, depth), rows, blocks // merged

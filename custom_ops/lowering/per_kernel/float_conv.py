@@ -19,10 +19,11 @@ from onnxopt.custom_ops.ir.ops import FusedOp
 from onnxopt.custom_ops.ir.sizes import Dim, Hint, ceil_div, power_of_two, product, round_up
 from onnxopt.custom_ops.ir.tensor import Array
 from onnxopt.custom_ops.lowering.context import Context, at_least_one
-from onnxopt.custom_ops.lowering.draft import Draft, Function, Member, Members, Tiling
+from onnxopt.custom_ops.lowering.draft import Draft, Member, Members, Tiling
 from onnxopt.custom_ops.lowering.kernel_record import KernelRecord
 from onnxopt.custom_ops.lowering.plan_builder import Integer, Pointer
 from onnxopt.custom_ops.lowering.schedules import Schedule
+from onnxopt.custom_ops.lowering.siblings import Siblings, can_run_siblings
 from onnxopt.custom_ops.lowering.views import View
 from onnxopt.custom_ops.lowering.windows import Sliding
 
@@ -40,7 +41,8 @@ class FloatLayerRecord(KernelRecord):
 
     def __init__(self, context: Context, op: FusedOp) -> None:
         super().__init__(context, op)
-        self._conv = conv = _convolution(op)
+        self._siblings = Siblings(op)
+        self._conv = conv = _convolution(self._siblings.merged)
         self._columns, self._channels = conv.weights.shape[:2]
         self._taps = math.prod(conv.window.kernel)
         x, size = context.view(op.inputs[0]), op.output.shape[2:]
@@ -118,7 +120,7 @@ class FloatLayerRecord(KernelRecord):
         tiling = Tiling(row_axes, (lane,), round_up(self._columns, schedule.columns))
         return Draft(
             arguments,
-            {"EPILOGUE": Function(self.op, tiling)},
+            self._siblings.epilogues(tiling),
             self._blocks(schedule),
             self._sliding.pixels,
             schedule.warps,
@@ -131,12 +133,17 @@ class FloatConv(FloatLayerRecord):
     enough_blocks = 96
     needs_tensor_cores = True
 
+    @classmethod
+    def takes(cls, op: FusedOp) -> bool:
+        return super().takes(replace(op, siblings=())) and can_run_siblings(op)
+
     def _schedules(self) -> list[Schedule]:
         """Return the tiles that fit the layer, the largest first."""
         groups = self._conv.groups
         widths = [
             n
             for n in (64, 32, _NARROWEST)
+            if n <= self._siblings.widest
             if (n < 2 * self._columns if groups == 1 else self._columns // groups % n == 0)
         ]
         tiles = itertools.product(widths or [_NARROWEST], (128, 64))
@@ -167,6 +174,7 @@ class FloatConv(FloatLayerRecord):
             # The compiler would unroll the whole loop if it knew where that ends.
             "loop_end": Integer(depth) if depth > 2 * _STEP else depth,
             "row_count": self._sliding.pixels,
+            **self._siblings.starts,
             **schedule.tile,
         }
         return self._draft(schedule, arguments)

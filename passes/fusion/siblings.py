@@ -1,0 +1,55 @@
+"""Give one launch to matrix products that share their input, as query, key and value do."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import replace
+
+from onnxopt.custom_ops.ir import ops
+from onnxopt.custom_ops.ir.float_ops import FloatMatrixProduct
+from onnxopt.custom_ops.ir.ops import FusedOp, Region
+from onnxopt.custom_ops.ir.tensor import Tensor
+from onnxopt.passes.fusion.join_layers import HasKernel
+
+_AT_THE_START = -1
+
+
+def join_siblings(region: Region, has_kernel: HasKernel) -> Region:
+    """Move each such product up to an earlier one, if all that it reads is there by then."""
+    placed: dict[int, list[FusedOp]] = defaultdict(
+        list
+    )  # each kernel, and the views that follow it
+    written_by: dict[Tensor, int] = {}
+    originals: dict[Tensor, Tensor] = {}  # for a view that changes nothing, such as a twin
+    latest: dict[Hashable, int] = {}  # the last product of each input and kind
+    for position, op in enumerate(region.ops):
+        ready = max((written_by.get(x, _AT_THE_START) for x in op.reads), default=_AT_THE_START)
+        if op.is_view:
+            position = ready
+            if _changes_nothing(op):
+                originals[op.output] = originals.get(op.inputs[0], op.inputs[0])
+        elif _is_product(op):
+            key = originals.get(op.inputs[0], op.inputs[0]), type(op.producer)
+            if latest.get(key, _AT_THE_START) > ready:
+                earlier = placed[latest[key]][0]
+                both = replace(op, siblings=(*earlier.siblings, replace(earlier, siblings=())))
+                if has_kernel(both):
+                    placed[latest[key]][0] = both
+                    written_by.update(dict.fromkeys(op.writes, latest[key]))
+                    continue
+            latest[key] = position
+        placed[position].append(op)
+        written_by.update(dict.fromkeys(op.writes, position))
+    return replace(region, ops=tuple(op for position in sorted(placed) for op in placed[position]))
+
+
+def _is_product(op: FusedOp) -> bool:
+    return isinstance(op.producer, ops.MatrixProduct | FloatMatrixProduct) and not op.splits
+
+
+def _changes_nothing(view: FusedOp) -> bool:
+    keeps_order = isinstance(view.producer, ops.Reshape) or (
+        isinstance(view.producer, ops.Slice) and set(view.producer.steps) <= {1}
+    )
+    return keeps_order and view.inputs[0].shape == view.output.shape
