@@ -60,6 +60,15 @@ class SumOfSquares(Sum):
     kind = "sum of squares"
 
 
+@dataclass(frozen=True)
+class RunningSum(Producer):
+    """The sum of each element and those before it along `axis`. Floats are summed in order."""
+
+    kind = "running sum"
+    axis: int
+    exclusive: bool = False  # an element is left out of its own sum
+
+
 @dataclass(frozen=True, eq=False)
 class LogSoftmax(Softmax):
     """The logarithm of a softmax of floats."""

@@ -110,7 +110,7 @@ class Pool(Producer):
 
 @dataclass(frozen=True)
 class Sum(Producer):
-    """The sum over `axes`, which the output keeps: int32 for bytes, float32 for floats."""
+    """The sum over `axes`, which the output keeps: float32, int64, or for bytes int32."""
 
     kind = "sum"
     axes: tuple[int, ...]

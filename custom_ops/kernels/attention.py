@@ -5,7 +5,7 @@ Scores are never stored, so each pass over the keys computes them again, unless 
 | Weights | Passes |
 |---|---|
 | The softmax itself | One. The sums so far fade whenever a larger score appears |
-| A function of it, such as its quantization | Two: the largest score with the sum, and the weights |
+| A function of it, such as its bytes | Two: the largest score with the sum, and the weights |
 | From a table of exponentials | Three: the largest score, the sum in order, and the weights |
 
 Keys and values are loaded in orders that let the scores stay in their threads. See `fragments`.

@@ -7,6 +7,16 @@ from onnxopt.custom_ops.kernels.tiling import await_inputs, store, tile_position
 
 
 @triton.jit
+def _ordered(x, SIGN: tl.constexpr):
+    """Reverse the order, if SIGN is -1. The lowest integer has no negative, but a complement."""
+    if x.dtype.is_int() and SIGN < 0:
+        x = -1 - x
+    else:
+        x *= SIGN
+    return x
+
+
+@triton.jit
 def extreme(
     x,
     row_count,
@@ -25,7 +35,9 @@ def extreme(
     BLOCK_COLUMNS: tl.constexpr,
     BLOCK_DEPTH: tl.constexpr,
 ):
-    BYTES: tl.constexpr = x.dtype.element_ty.is_int()
+    BITS: tl.constexpr = x.dtype.element_ty.primitive_bitwidth
+    BYTES: tl.constexpr = BITS == 8
+    WIDE_INTEGERS: tl.constexpr = x.dtype.element_ty.is_int() and not BYTES  # no float holds them
     await_inputs(DEPENDENT)
     row_tile, column_tile = tile_position(column_count, BLOCK_COLUMNS)
     rows = row_tile * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
@@ -33,13 +45,15 @@ def extreme(
     x += rows.to(tl.int64) * strides[0] + columns.to(tl.int64) * strides[2]
     present = (rows < row_count) & (columns < column_count)
 
-    best = tl.full((BLOCK_ROWS, BLOCK_DEPTH, BLOCK_COLUMNS), float("-inf"), tl.float32)
+    KEY: tl.constexpr = x.dtype.element_ty if WIDE_INTEGERS else tl.float32
+    LOWEST: tl.constexpr = -(1 << (BITS - 1)) if WIDE_INTEGERS else float("-inf")
+    best = tl.full((BLOCK_ROWS, BLOCK_DEPTH, BLOCK_COLUMNS), LOWEST, KEY)
     places = tl.zeros(best.shape, tl.int32)
     for start in range(0, length, BLOCK_DEPTH):
         depth = start + tl.arange(0, BLOCK_DEPTH)[None, :, None]
         live = present[:, None, :] & (depth < length)
         values = tl.load(x[:, None, :] + depth.to(tl.int64) * strides[1], live, other=0)
-        values = values.to(tl.float32) * SIGN
+        values = _ordered(values.to(KEY), SIGN)
         wins = live & (values >= best if INDEX < 0 else values > best)
         best, places = tl.where(wins, values, best), tl.where(wins, depth, places)
     top = tl.max(best, axis=1)
@@ -52,8 +66,8 @@ def extreme(
         # Even a spare element must be a byte, since the epilogue may index a table with it.
         result = tl.where(top == float("-inf"), OF_NOTHING, top * SIGN + SHIFT).to(tl.int32)
     else:
-        result = top * SIGN
-    if KEEPS_FIRST_NAN and not BYTES:
+        result = _ordered(top, SIGN)
+    if KEEPS_FIRST_NAN and x.dtype.element_ty.is_floating():
         first = tl.load(x, present & (length > 0), other=0).to(tl.float32)
         result = tl.where(first == first, result, 0 if INDEX else first)
     store(EPILOGUE(result, rows, columns, rows < row_count, arguments))

@@ -22,7 +22,8 @@ def reduce(
     BLOCK_COLUMNS: tl.constexpr,
     BLOCK_DEPTH: tl.constexpr,
 ):
-    BYTES: tl.constexpr = x.dtype.element_ty.is_int()
+    BYTES: tl.constexpr = x.dtype.element_ty.primitive_bitwidth == 8
+    WIDE: tl.constexpr = tl.int64 if x.dtype.element_ty.is_int() else tl.float32
     await_inputs(DEPENDENT)
     row_tile, column_tile = tile_position(column_count, BLOCK_COLUMNS)
     rows = row_tile * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
@@ -30,7 +31,7 @@ def reduce(
     x += (rows.to(tl.int64) * strides[0] + columns.to(tl.int64) * strides[2])[:, None, :]
     present = ((rows < row_count) & (columns < column_count))[:, None, :]
 
-    partial = tl.zeros((BLOCK_ROWS, BLOCK_DEPTH, BLOCK_COLUMNS), tl.int32 if BYTES else tl.float32)
+    partial = tl.zeros((BLOCK_ROWS, BLOCK_DEPTH, BLOCK_COLUMNS), tl.int32 if BYTES else WIDE)
     for start in tl.range(0, length, BLOCK_DEPTH, loop_unroll_factor=4):
         depth = start + tl.arange(0, BLOCK_DEPTH)[None, :, None]
         terms = tl.load(x + depth.to(tl.int64) * strides[1], present & (depth < length), other=0)

@@ -20,6 +20,7 @@ from onnxopt.custom_ops.lowering.per_kernel.norm import Norm
 from onnxopt.custom_ops.lowering.per_kernel.pool import Pool
 from onnxopt.custom_ops.lowering.per_kernel.product import Product
 from onnxopt.custom_ops.lowering.per_kernel.reduce import Extreme, Reduce
+from onnxopt.custom_ops.lowering.per_kernel.scan import Scan
 from onnxopt.custom_ops.lowering.per_kernel.softmax import Softmax
 
 KERNELS: tuple[type[KernelRecord], ...] = (
@@ -36,6 +37,7 @@ KERNELS: tuple[type[KernelRecord], ...] = (
     Pool,
     Reduce,
     Extreme,
+    Scan,
     Softmax,
     Elementwise,
 )

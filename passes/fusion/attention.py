@@ -42,7 +42,7 @@ def add_operands(region: Region) -> Region:
 def _rewritten(
     region: Region, kind: type[ops.Producer], rewrite: Callable[[FusedOp, _Makers], _Rewrite]
 ) -> Region:
-    """Offer `rewrite` each operator of a kind, with the makers of the tensors that are used once."""
+    """Offer `rewrite` each operator of a kind, with the makers of what is used once."""
     uses = Counter([*region.outputs, *(x for op in region.ops for x in _uses(op))])
     operators: dict[Tensor, FusedOp] = {}  # in the order of running
     unshared: dict[Tensor, FusedOp] = {}

@@ -20,20 +20,36 @@ from onnxopt.custom_ops.ir.expressions import (
 )
 from onnxopt.custom_ops.ir.float_ops import Extreme, LogSoftmax, SumOfSquares
 from onnxopt.custom_ops.ir.sizes import Dim, distance, maximum, product
-from onnxopt.custom_ops.ir.tensor import BYTES, FLOAT32, FLOATS, INT64, DType, Tensor
+from onnxopt.custom_ops.ir.tensor import (
+    BOOL,
+    BYTES,
+    DTYPES,
+    FLOAT32,
+    FLOATS,
+    INDICES,
+    INT32,
+    INT64,
+    DType,
+    Tensor,
+)
 from onnxopt.passes.normalizing.normal_form import Group
 from onnxopt.passes.refusal import Refusal
 from onnxopt.passes.stock_roundings import softmax_divides_in_double
 from onnxopt.passes.translation.quantized import byte_type, require_int32
 from onnxopt.passes.translation.run_time import choose, is_equal
+from onnxopt.passes.translation.running_sums import running_sum
 from onnxopt.passes.translation.sampling import require_content
 from onnxopt.passes.translation.site import Site, Translator, checked_axis
 from onnxopt.passes.translation.windows import auto_pad, per_axis, read_window
 from onnxopt.passes.working_graph import OURS, is_op
 
 
+def _types(site: Site) -> tuple[DType, ...]:
+    return BYTES if site.group else FLOATS
+
+
 def _input(site: Site, rank: int | None = None) -> Tensor:
-    return site.input(0, BYTES if site.group else FLOATS, rank)
+    return site.input(0, _types(site), rank)
 
 
 def _output_type(site: Site, x: Tensor) -> DType:
@@ -66,6 +82,8 @@ def _sum_over(site: Site, x: Tensor, axes: Sequence[int], *, mean: bool = True) 
         value = _requantized(site.group, total, divisor)
     elif mean:
         value = value / apply("to_float", divisor)
+    elif x.dtype == INT32:  # ORT sums in float64, and saturates
+        value = apply("to_int", clip(value, -(2**31), 2**31 - 1))
     shape, dtype = _reduced(x, axes), _output_type(site, x)
     exact = site.node.op_type == "GlobalAveragePool" and dtype == x.dtype in BYTES
     return site.emit(
@@ -78,7 +96,8 @@ def _extreme_over(site: Site, x: Tensor, extreme: Extreme) -> Tensor:
     if extreme.index:
         require_content(site, x, shape)
         return site.emit(apply("to_long", Result()), INT64, shape, extreme, [x], exact=True)
-    return site.emit(Result(), x.dtype, shape, extreme, [x])
+    value = apply("to_bool", Result()) if x.dtype == BOOL else Result()
+    return site.emit(value, x.dtype, shape, extreme, [x])
 
 
 def _reduced(x: Tensor, axes: Sequence[int]) -> list[Dim]:
@@ -94,7 +113,8 @@ def _keeping_dims(site: Site, y: Tensor, axes: Sequence[int]) -> Tensor:
 def _reduce(site: Site) -> Tensor:
     op_type = site.node.op_type
     is_extreme = op_type in ("ReduceMax", "ReduceMin")
-    x = site.input(0, BYTES + FLOATS) if is_extreme else _input(site)
+    takes_integers = op_type == "ReduceSum" and not site.group
+    x = site.input(0, DTYPES if is_extreme else (INDICES if takes_integers else ()) + _types(site))
     axes = tuple(sorted({checked_axis(axis, x.rank) for axis in site.integers(1, "axes") or ()}))
     if not axes and not site.attribute("noop_with_empty_axes", 0):
         axes = tuple(range(x.rank))
@@ -109,8 +129,21 @@ def _reduce(site: Site) -> Tensor:
     return _keeping_dims(site, y, axes)
 
 
+def _lp_normalization(site: Site) -> Tensor:
+    x = site.input(0, FLOATS)
+    axes = (checked_axis(site.attribute("axis", -1), x.rank),)
+    site.require_that(site.attribute("p", 2) in (1, 2), "its p is not 1 or 2")
+    shape = _reduced(x, axes)
+    if site.attribute("p", 2) == 2:
+        length = site.emit(apply("sqrt", Result()), FLOAT32, shape, SumOfSquares(axes), [x])
+    else:
+        magnitudes = site.emit(apply("abs", x), x.dtype, x.shape)
+        length = site.emit(Result(), FLOAT32, shape, ops.Sum(axes), [magnitudes])
+    return site.emit(where(apply("equal", length, 0.0), 0.0, as_expr(x) / length), x.dtype, x.shape)
+
+
 def _index_of_extreme(site: Site) -> Tensor:
-    x = site.input(0, BYTES + FLOATS)
+    x = site.input(0, BYTES + INDICES + FLOATS)
     axes = (checked_axis(site.attribute("axis", 0), x.rank),)
     extreme = Extreme(axes, smallest=site.node.op_type == "ArgMin", index="first")
     if site.attribute("select_last_index", 0):
@@ -262,6 +295,8 @@ TRANSLATORS = {
     "ReduceMax": _reduce,
     "ReduceMin": _reduce,
     "ReduceL2": _reduce,
+    "LpNormalization": _lp_normalization,
+    "CumSum": running_sum,
     "ArgMax": _index_of_extreme,
     "ArgMin": _index_of_extreme,
     "LogSoftmax": _softmax,

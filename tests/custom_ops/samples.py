@@ -84,6 +84,7 @@ SAMPLES = {
     "extreme": _sample((2, 21, 5, 5), lambda b, x: b.ArgMax(x, axis=1)),
     "pool": _sample((2, 16, 9, 9), lambda b, x: b.MaxPool(x, kernel_shape=[3, 3])),
     "reduce": _sample((2, 40, 7, 7), mean),
+    "scan": _sample((3, 200), lambda b, x: b.CumSum(x, 1), np.int64),
     "softmax": _sample((3, 50), lambda b, x: b.Softmax(x), np.float32),
     "elementwise": _sample((2, 8, 9), lambda b, x: b.q(x), np.float32),
 }

@@ -1,4 +1,4 @@
-"""Convolutions and matrix products on tensor cores: alone, behind a prologue, or several at once."""
+"""Convolutions and matrix products on tensor cores: alone, after a prologue, or together."""
 
 from __future__ import annotations
 
