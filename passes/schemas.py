@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 
 import onnx
@@ -14,16 +15,21 @@ _INT, _INTS = onnx.AttributeProto.INT, onnx.AttributeProto.INTS
 _MICROSOFT_ATTRIBUTES = {
     **dict.fromkeys(["axis", "opset", "transA", "transB", "channels_last"], _INT),
     **dict.fromkeys(["ceil_mode", "count_include_pad"], _INT),
-    **dict.fromkeys(["kernel_shape", "pads", "strides"], _INTS),
-    "alpha": onnx.AttributeProto.FLOAT,
+    **dict.fromkeys(["transBatchA", "transBatchB", "num_heads", "unidirectional"], _INT),
+    **dict.fromkeys(["kernel_shape", "pads", "strides", "qkv_hidden_sizes"], _INTS),
+    **dict.fromkeys(["alpha", "epsilon", "scale", "mask_filter_value"], onnx.AttributeProto.FLOAT),
     "auto_pad": onnx.AttributeProto.STRING,
 }
-_MICROSOFT_PREFIXES = ("QLinear", "QGemm", "QuantizeLinear", "DequantizeLinear", "QuickGelu")
+_READ_BY_US = re.compile(
+    "QLinear.*|QGemm|(Deq|Q)uantizeLinear|QuickGelu|FusedMatMul|(Q|MultiHead)?Attention|"
+    "(Skip|Simplified|SkipSimplified|Q?Embed)LayerNormalization"
+)
 
 
 def schema_violation(node: onnx.NodeProto, opsets: Mapping[str, int]) -> Refusal | None:
     """Return how a node breaks its schema, or None if it does not or has none that we know."""
-    if node.domain == "com.microsoft" and node.op_type.startswith(_MICROSOFT_PREFIXES):
+    is_only_in_ort = node.domain == "com.microsoft" or not onnx.defs.has(node.op_type)
+    if is_only_in_ort and _READ_BY_US.fullmatch(node.op_type):
         for each in node.attribute:
             if each.type != _MICROSOFT_ATTRIBUTES.get(each.name, each.type):
                 return Refusal(f"its attribute {each.name!r} has the wrong type", malformed=True)
@@ -32,6 +38,8 @@ def schema_violation(node: onnx.NodeProto, opsets: Mapping[str, int]) -> Refusal
     opset = opsets[""]
     if node.op_type == "GroupNormalization" and opset >= 18:
         opset = max(opset, 21)  # ONNX has withdrawn the first version, which has the same form
+    if node.op_type == "LayerNormalization":
+        opset = max(opset, 17)  # before that ORT has its own, of the same form
     if not onnx.defs.has(node.op_type) or not (complaint := _complaint(node, opset)):
         return None
     for later in range(opsets[""] + 1, onnx.defs.onnx_opset_version() + 1):
@@ -56,5 +64,4 @@ def _needs_opset(node: onnx.NodeProto, given: int, needed: int) -> Refusal:
     if node.op_type in ("QuantizeLinear", "DequantizeLinear") and needed == 13:
         advice = "Convert the model to opset 13 before you quantize it, or quantize per tensor"
     reason = f"it is written for opset {needed}, and the model's is {given}"
-    # ORT has its own LayerNormalization in older opsets, but crashes on one inside a function.
-    return Refusal(reason, advice=f"{advice}.", malformed=node.op_type != "LayerNormalization")
+    return Refusal(reason, advice=f"{advice}.", malformed=True)

@@ -8,7 +8,9 @@ from onnx import helper, numpy_helper
 
 MICROSOFT_OPS = {
     "QGemm", "QLinearAdd", "QLinearMul", "QLinearConcat", "QLinearSigmoid", "QLinearLeakyRelu",
-    "QLinearAveragePool", "QLinearGlobalAveragePool", "QLinearSoftmax",
+    "QLinearAveragePool", "QLinearGlobalAveragePool", "QLinearSoftmax", "BiasGelu", "FastGelu",
+    "SkipLayerNormalization", "SkipSimplifiedLayerNormalization", "EmbedLayerNormalization",
+    "QEmbedLayerNormalization", "FusedMatMul", "QAttention", "MultiHeadAttention",
 }  # fmt: skip
 
 
@@ -137,6 +139,11 @@ class GraphBuilder(onnxscript.BuilderBase):
             return helper.np_dtype_to_tensor_dtype(self.feeds[name].dtype)
         node = next(node for node in self.nodes if name in node.output)
         if node.op_type == "DequantizeLinear" or (node.op_type == "QGemm" and len(node.input) < 8):
+            return onnx.TensorProto.FLOAT
+        if node.op_type.endswith("EmbedLayerNormalization"):
+            is_count = name in node.output[1:2]
+            return onnx.TensorProto.INT32 if is_count else onnx.TensorProto.FLOAT
+        if node.op_type == "QAttention":
             return onnx.TensorProto.FLOAT
         if "Linear" not in node.op_type and node.op_type != "QGemm":
             return self._type_by_zero_point(node.input[0], constants)

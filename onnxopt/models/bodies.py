@@ -3,10 +3,14 @@
 ONNX Runtime checks types more strictly within a function, and there its own inference for
 QLinearConcat fails, so that the model does not load. A body holds that node as its definition
 instead: DequantizeLinear, Concat and QuantizeLinear, from which nothing of the node is missing.
+
+Nor does it fill in an attribute's default there, and its own layer norms crash with no
+`stash_type`. A body gives them one, marked as ours.
 """
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Iterator
 
 import onnx
@@ -15,6 +19,8 @@ from onnxopt.custom_ops.ir.plan import DOMAIN
 
 _MICROSOFT = "com.microsoft"
 _PREFIX = f"{DOMAIN}/concat/"
+_LAYER_NORMS = ("LayerNormalization", "SimplifiedLayerNormalization")
+_STASH_TYPE = onnx.helper.make_attribute("stash_type", onnx.TensorProto.FLOAT, doc_string=DOMAIN)
 
 
 def to_body(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
@@ -23,9 +29,9 @@ def to_body(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
         if (node.domain, node.op_type) == (_MICROSOFT, "QLinearConcat"):
             yield from _definition(node)
         elif node.domain == "ai.onnx":  # a function's imports know only the other spelling
-            yield _changed(node, "", node.op_type, node.input, node.output)
+            yield _with_stash_type(_changed(node, "", node.op_type, node.input, node.output))
         else:
-            yield node
+            yield _with_stash_type(node)
 
 
 def from_body(body: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
@@ -38,8 +44,20 @@ def from_body(body: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
             parts = [name for part in concat.input if part in ours for name in ours[part].input]
             inputs = [*node.input[1:], *parts]
             yield _changed(concat, _MICROSOFT, "QLinearConcat", inputs, node.output)
+        elif _STASH_TYPE in node.attribute:
+            original = copy.deepcopy(node)
+            original.attribute.remove(_STASH_TYPE)
+            yield original
         else:
             yield node
+
+
+def _with_stash_type(node: onnx.NodeProto) -> onnx.NodeProto:
+    if node.op_type not in _LAYER_NORMS or any(a.name == _STASH_TYPE.name for a in node.attribute):
+        return node
+    changed = copy.deepcopy(node)
+    changed.attribute.append(_STASH_TYPE)
+    return changed
 
 
 def _definition(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:

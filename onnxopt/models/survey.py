@@ -27,6 +27,14 @@ def is_quantizing(node: onnx.NodeProto) -> bool:
     return bool(_QUANTIZED_OPERATOR.search(node.op_type))
 
 
+def depth_axis(node: onnx.NodeProto, rank: int) -> int:
+    """Return the axis of its first input along which a matrix product sums."""
+    flags = {attribute.name for attribute in node.attribute if attribute.i}
+    if "transA" not in flags or rank < 2:
+        return -1
+    return 0 if "transBatchA" in flags else -2
+
+
 def is_quantized(model: Model) -> bool:
     """Tell whether any part of a model is quantized. That of an optimized model is a function."""
     bodies = [model.proto.graph.node, *(function.node for function in model.proto.functions)]

@@ -17,6 +17,7 @@ import onnx
 from onnxopt.models.functions import Functions
 from onnxopt.models.graph_index import reads, subgraphs
 from onnxopt.models.model_files import Model
+from onnxopt.models.survey import depth_axis
 from onnxopt.pipeline.sample_shapes import Known, Scope
 
 _Shape = tuple[int, ...]
@@ -65,8 +66,8 @@ def _convolution(node: _Sizes) -> int:
 
 
 def _matrix_product(node: _Sizes) -> int:
-    depth = node.input(0)[-2 if node.attribute("transA") else -1]
-    return math.prod(node.output()) * depth
+    x = node.input(0)
+    return math.prod(node.output()) * x[depth_axis(node.node, len(x))]
 
 
 def _einsum(node: _Sizes) -> int:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import onnx
 
+from onnxopt.models.survey import depth_axis
 from onnxopt.validation import norm_bounds
 from onnxopt.validation.agreement import largest
 from onnxopt.validation.replay import Replay
@@ -65,6 +66,7 @@ def slack(
     if node.op_type in _PLAIN:
         return np.asarray(TRANSCENDENTAL * np.maximum(size, 1))
     if node.op_type in _GATED:
+        x = np.abs(sum(np.asarray(term, np.float64) for term in operands if term is not None))
         return np.asarray(TRANSCENDENTAL * np.maximum(np.maximum(size, x), 1))
     if node.op_type == "Exp":  # GPUs compute 2^(x log2 e), and the product is rounded
         return np.asarray(TRANSCENDENTAL * np.maximum(size * np.maximum(x / 8, 1), 2.0**-100))
@@ -109,14 +111,14 @@ def _terms(node: onnx.NodeProto, operands: Sequence[Array | None], y: Array) -> 
     shapes: list[tuple[int, ...]] = [np.shape(x) for x in operands if x is not None]
     x, *others = shapes
     if node.op_type in norm_bounds.NORMS:
-        return math.prod(x[norm_bounds.first_axis(node) :])
+        return math.prod(y.shape[norm_bounds.first_axis(node) :])
     match node.op_type:
         case "Conv":
             return math.prod(others[0][1:])
         case "ConvTranspose":
             return others[0][0] * math.prod(others[0][2:])
         case "Gemm" | "MatMul" | "FusedMatMul" | "MatMulNBits":
-            return x[-2 if attribute(node, "transA") else -1]
+            return x[depth_axis(node, len(x))]
         case "AveragePool":
             return float(math.prod(attribute(node, "kernel_shape")))
         case "Softmax" | "LogSoftmax":  # before opset 13 it sums over every axis from `axis` on

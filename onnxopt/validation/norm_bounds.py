@@ -7,6 +7,7 @@ distance from the true result, plus the distance at which the stock runtime's re
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -15,8 +16,21 @@ from onnxopt.validation.tracing import Array, attribute
 
 CLAUSE = "the stock runtime's own error in a norm"
 
-_CENTRED = frozenset({"InstanceNormalization", "LayerNormalization"})
-NORMS = _CENTRED | {"RMSNormalization", "SimplifiedLayerNormalization"}
+SKIP_NORMS = frozenset({"SkipLayerNormalization", "SkipSimplifiedLayerNormalization"})
+_EMBEDDINGS = frozenset({"EmbedLayerNormalization", "QEmbedLayerNormalization"})
+_UNCENTRED = frozenset({
+    "RMSNormalization", "SimplifiedLayerNormalization", "SkipSimplifiedLayerNormalization",
+})  # fmt: skip
+NORMS = SKIP_NORMS | _EMBEDDINGS | _UNCENTRED | {"InstanceNormalization", "LayerNormalization"}
+
+
+class _Parts(NamedTuple):
+    """What a node normalizes, and how."""
+
+    x: Array
+    scale: Array
+    bias: Array | None
+    epsilon: float
 
 
 def first_axis(node: onnx.NodeProto) -> int:
@@ -28,15 +42,50 @@ def slack(
     node: onnx.NodeProto, operands: Sequence[Array | None], y: Array, relative: float
 ) -> Array:
     """Return the bound on each element of `y`, for sums that may be off by `relative`."""
-    x, scale, bias = (np.asarray(0 if a is None else a, np.float64) for a in (*operands, None)[:3])
-    if node.op_type == "InstanceNormalization":
-        scale, bias = (vector.reshape(-1, *[1] * (x.ndim - 2)) for vector in (scale, bias))
+    parts = _parts(node, {i: x for i, x in enumerate(operands) if x is not None})
+    x, bias = parts.x.astype(np.float64), 0 if parts.bias is None else parts.bias
     axes = tuple(range(x.ndim))[first_axis(node) :]
-    if is_centred := node.op_type in _CENTRED:
+    if is_centred := node.op_type not in _UNCENTRED:
         x = x - x.mean(axes, keepdims=True)
     variance = np.mean(x * x, axes, keepdims=True)
-    gain = scale / np.sqrt(variance + attribute(node, "epsilon", 1e-5))
+    gain = parts.scale / np.sqrt(variance + parts.epsilon)
     # The variance moves each element in proportion, and the mean moves them all by a share of the
     # standard deviation.
     spread = np.abs(x) + is_centred * np.sqrt(variance)
     return np.asarray(relative * spread * np.abs(gain) + np.abs(x * gain + bias - y))
+
+
+def _parts(node: onnx.NodeProto, inputs: dict[int, Array]) -> _Parts:
+    if node.op_type in SKIP_NORMS:
+        return _skip_parts(node, inputs)
+    if node.op_type in _EMBEDDINGS:
+        return _embedding_parts(node, inputs)
+    x, scale, bias = inputs[0], inputs[1], inputs.get(2)
+    if node.op_type == "InstanceNormalization":
+        scale, bias = (inputs[i].reshape(-1, *[1] * (x.ndim - 2)) for i in (1, 2))
+    return _Parts(x, scale, bias, attribute(node, "epsilon", 1e-5))
+
+
+def _skip_parts(node: onnx.NodeProto, inputs: dict[int, Array]) -> _Parts:
+    """The sum is float32, for float16 too."""
+    bias, input_bias = inputs.get(3), inputs.get(4)
+    if node.op_type in _UNCENTRED:
+        bias, input_bias = None, inputs.get(3)
+    total = inputs[0].astype(np.float32) + inputs[1] + (0 if input_bias is None else input_bias)
+    return _Parts(total, inputs[2], bias, attribute(node, "epsilon", 1e-12))
+
+
+def _embedding_parts(node: onnx.NodeProto, inputs: dict[int, Array]) -> _Parts:
+    is_quantized = node.op_type == "QEmbedLayerNormalization"
+
+    def floats(position: int, rows: Array | slice | int = slice(None)) -> Array:
+        values = np.asarray(inputs[position][rows], np.float32)
+        if is_quantized:
+            values = (values - inputs[position + 11]) * inputs[position + 6]
+        return values
+
+    counting = np.arange(inputs[0].shape[1])
+    total = floats(2, inputs[0]) + floats(3, counting if is_quantized else inputs.get(8, counting))
+    if 1 in inputs or (4 in inputs and not is_quantized):
+        total = total + floats(4, inputs.get(1, 0))
+    return _Parts(total, floats(5), floats(6), attribute(node, "epsilon", 1e-12))

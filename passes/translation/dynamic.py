@@ -195,10 +195,19 @@ def _dynamic_quantize_matmul(site: Site) -> Tensor:
     return _matrix_product(site, x, zero_point, stored, rescale)
 
 
+def rescaled_product(site: Site, *, scales: int, zero_points: int, bias: int) -> Tensor:
+    """Multiply the first two inputs, into floats. The arguments say where the other inputs stand.
+
+    The weights' scale and zero point each follow the input's.
+    """
+    stored, x = _stored_weights(site, zero_points + 1), site.input(0, BYTES)
+    factors = site.input(scales, [FLOAT32]), site.input(scales + 1, [FLOAT32])
+    rescale = _rescaling(site, stored[0], factors, bias)
+    return _matrix_product(site, x, _input_zero(site, zero_points, x.dtype), stored, rescale)
+
+
 def _matmul_integer_to_float(site: Site) -> Tensor:
-    stored, x = _stored_weights(site, 5), site.input(0, BYTES)
-    rescale = _rescaling(site, stored[0], (site.input(2, [FLOAT32]), site.input(3, [FLOAT32])), 6)
-    return _matrix_product(site, x, _input_zero(site, 4, x.dtype), stored, rescale)
+    return rescaled_product(site, scales=2, zero_points=4, bias=6)
 
 
 TRANSLATORS: dict[str, Translator] = {

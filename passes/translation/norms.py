@@ -14,6 +14,20 @@ from onnxopt.passes.translation.site import Site, Translator, checked_axis
 _FLOAT32 = 1  # as a stash_type
 
 
+def emit_norm(
+    site: Site, x: Tensor, norm: Normalization, scale: Tensor | None, bias: Tensor | None
+) -> Tensor:
+    """Add a norm. Its output has the type of its scale."""
+    value: Expr = Result()
+    for parameter, what, combine in ((scale, "scale", Expr.__mul__), (bias, "bias", Expr.__add__)):
+        if parameter:
+            product_shapes.require_broadcast_to(site, parameter, x.shape, what)
+            data = parameter.data
+            is_uniform = data is not None and data.size and (data == data.flat[0]).all()
+            value = combine(value, data.flat[0] if data is not None and is_uniform else parameter)
+    return site.emit(value, (scale or x).dtype, x.shape, norm, [x])
+
+
 def _emit(
     site: Site,
     x: Tensor,
@@ -23,17 +37,8 @@ def _emit(
     """Add the norm. `shaped` makes its scale or its bias broadcast."""
     if site.attribute("stash_type", _FLOAT32) != _FLOAT32:
         raise Refusal("it asks for statistics in a type other than float32")
-    value: Expr = Result()
-    for position, what, combine in ((1, "scale", Expr.__mul__), (2, "bias", Expr.__add__)):
-        if site.has_input(position):
-            parameter = shaped(site.input(position, FLOATS))
-            product_shapes.require_broadcast_to(site, parameter, x.shape, what)
-            data = parameter.data
-            is_uniform = data is not None and data.size and (data == data.flat[0]).all()
-            value = combine(value, data.flat[0] if data is not None and is_uniform else parameter)
-    # Only RMSNormalization's scale may differ in type, and its output follows that.
-    dtype = site.input(1).dtype if site.has_input(1) else x.dtype
-    return site.emit(value, dtype, x.shape, norm, [x])
+    scale, bias = (shaped(site.input(i, FLOATS)) if site.has_input(i) else None for i in (1, 2))
+    return emit_norm(site, x, norm, scale, bias)
 
 
 def _epsilon(site: Site) -> float:
@@ -87,6 +92,7 @@ GROUP_TRANSLATORS: dict[str, Translator] = {"Normalize": _spelled_out}
 TRANSLATORS: dict[str, Translator] = {
     "LayerNormalization": _over_last_axes,
     "RMSNormalization": _over_last_axes,
+    "SimplifiedLayerNormalization": _over_last_axes,  # ORT's name for that
     "InstanceNormalization": _instance_normalization,
     "GroupNormalization": _group_normalization,
 }

@@ -20,7 +20,8 @@ from onnxopt.passes.translation.values import Values
 from onnxopt.passes.working_graph import attribute, operand, sources_of
 
 Role: TypeAlias = Literal["quantize", "dequantize", "copy", "twin", "other"]
-Translator: TypeAlias = Callable[["Site"], Tensor | Sequence[Tensor]]
+Translator: TypeAlias = Callable[["Site"], Tensor | Sequence[Tensor | None]]
+"""Returns the node's outputs, with None for one that it does not compute."""
 
 
 @dataclass
@@ -84,7 +85,23 @@ class Site:
             is_wide = tensor.dtype.kind in "iu" and tensor.dtype.itemsize == 2
             advice = "Quantize activations to 8 bits." if is_wide else ""
             raise Refusal(f"its input is {tensor.dtype}", advice=advice)
+        sizes = self.values.sizes_of(value)
+        if sizes and not sizes.is_known:  # a kernel computes it from its arguments
+            self.shape_sources += sizes.sources
+            return self.emit(sizes.expression(), tensor.dtype, tensor.shape)
         return tensor
+
+    def vector(self, position: int, dtype: DType, length: Dim) -> Tensor:
+        """Return an input that has one number for each channel."""
+        vector = self.input(position, [dtype], 1)
+        message = f"its input {position} is not a vector with a number for each channel"
+        self.require_that(vector.rank == 1, message)
+        self.require_equal(vector.shape[0], length, message)
+        return vector
+
+    def depend_on(self, *inputs: Tensor | None) -> None:
+        """Keep inputs that not every output reads. The stock runtime needs them to run the node."""
+        self.shape_sources += [x for x in inputs if x and x.name]
 
     def inputs(self, dtypes: Iterable[DType] | None = None) -> list[Tensor]:
         return [self.input(position, dtypes) for position in range(len(self.node.inputs))]

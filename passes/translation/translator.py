@@ -15,6 +15,8 @@ from onnxopt.passes.translation import (
     dynamic,
     elementwise,
     float_products,
+    fused_layers,
+    fused_norms,
     movement,
     norms,
     products,
@@ -48,6 +50,8 @@ TRANSLATORS: dict[str, dict[str, Translator]] = {
     "com.microsoft": {
         **{name: _PLAIN[name] for name in _MICROSOFT_ACTIVATIONS},
         **dynamic.MICROSOFT_TRANSLATORS,
+        **fused_layers.MICROSOFT_TRANSLATORS,
+        **fused_norms.MICROSOFT_TRANSLATORS,
     },
     OURS: {
         **quantized.GROUP_TRANSLATORS,
@@ -58,10 +62,7 @@ TRANSLATORS: dict[str, dict[str, Translator]] = {
     },
 }
 _OPTIMIZERS_DOMAINS = ("com.microsoft.nchwc", "com.ms.internal.nhwc")
-_OPTIMIZERS_OPERATORS = (
-    "NhwcMaxPool", "NhwcConv", "NhwcFusedConv", "FusedConv", "FusedGemm",
-    "SkipLayerNormalization", "EmbedLayerNormalization", "BiasGelu", "FastGelu",
-)  # fmt: skip
+_OPTIMIZERS_OPERATORS = ("NhwcMaxPool", "NhwcConv", "NhwcFusedConv", "FusedConv", "FusedGemm")
 
 
 @dataclass
@@ -97,7 +98,7 @@ def translate(graph: WorkingGraph, can_run: CanRun) -> Translation:
                 values.define(value, refusal)
                 translation.refusals[graph.name(value)] = refusal
             continue
-        for value, result in zip(node.outputs, results, strict=False):
+        for value, result in results.items():
             values.define(value, result)
         sources, requirements = tuple(dict.fromkeys(site.shape_sources)), tuple(site.requirements)
         translation.ops += [
@@ -113,7 +114,7 @@ def _define_sizes(site: Site, followed: list[Sizes]) -> None:
         values.define(value, Tensor(sizes.dtype, sizes.array.shape))
 
 
-def _translate(site: Site, can_run: CanRun) -> list[Tensor]:
+def _translate(site: Site, can_run: CanRun) -> dict[ir.Value, Tensor]:
     node = site.node
     translator = TRANSLATORS.get(node.domain, {}).get(node.op_type)
     if "refusal" in node.meta:
@@ -124,8 +125,9 @@ def _translate(site: Site, can_run: CanRun) -> list[Tensor]:
         advice = f"Convert the model to an opset from {OPSETS[0]} to {OPSETS[-1]}."
         raise Refusal(f"the model's opset is {site.opset}", advice=advice)
     result = translator(site)
-    results = [result] if isinstance(result, Tensor) else list(result)
-    if any(value.uses() or value.is_graph_output() for value in node.outputs[len(results) :]):
+    tensors = [result] if isinstance(result, Tensor) else result
+    results = {value: y for value, y in zip(node.outputs, tensors, strict=False) if y}
+    if any(y.uses() or y.is_graph_output() for y in node.outputs if y not in results):
         raise Refusal("its optional outputs are used")
     for op in site.ops:
         if reason := can_run(op):

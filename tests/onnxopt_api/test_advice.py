@@ -110,11 +110,11 @@ def test_an_opset_that_we_do_not_know_is_converted():
 
 def test_a_node_of_a_later_opset_runs_once_the_model_is_exported_again():
     def make(b):
-        return b.LayerNormalization(b.dq(conv(b, image(b))), b.random(np.float32, [8]))
+        return b.Cast(b.Mish(b.dq(conv(b, image(b)))), to=1)
 
     model, _ = build(make, opset=14)
-    assert advice_on(model) == "Export the model again with opset 17 or later."
-    assert runs_whole(build(make, opset=17)[0])
+    assert advice_on(model) == "Export the model again with opset 18 or later."
+    assert runs_whole(build(make, opset=18)[0])
 
 
 def test_a_scale_for_each_channel_needs_a_later_opset_or_one_for_the_tensor():

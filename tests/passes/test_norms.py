@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 import onnxopt
+from onnxopt.models.model_files import Model
+from onnxopt.models.regions import restore
 from onnxopt.passes.translation import norms
-from tests.passes.checks import build, like_default, on_gpu, reasons
+from tests.passes.checks import assert_same_bits, build, like_default, on_gpu, reasons, run_stock
 
 U8, F16, F32 = np.uint8, np.float16, np.float32
 SHAPE = (2, 6, 5, 8)
@@ -174,11 +176,19 @@ def test_a_refusal_gives_its_reason(reason):
     assert list(reasons(REFUSED[reason], opset=21).values()) == [reason]
 
 
-def test_the_stock_runtimes_own_layer_norm_of_an_older_opset_stays_behind():
-    def make(b):
-        return b.Cast(b.LayerNormalization(b.input(F32, SHAPE), vector(b, 8)), to=1)
+@pytest.mark.parametrize("op_type", ["LayerNormalization", "SimplifiedLayerNormalization"])
+@pytest.mark.parametrize("stash_type", [None, 1])
+def test_the_stock_runtimes_own_layer_norms_run_in_an_older_opset(op_type, stash_type):
+    """With no stash_type they crash it inside a function, such as the body of a region."""
 
-    assert "written for opset 17" in reasons(make, opset=13)["LayerNormalization"]
+    def make(b):
+        y = b.node(op_type, b.input(F32, SHAPE), vector(b, 8), stash_type=stash_type)
+        return b.Cast(y, to=1)
+
+    optimized = on_gpu(make, opset=11).optimized
+    model, feeds = build(make, opset=11)
+    assert_same_bits(run_stock(optimized, feeds), run_stock(model, feeds))
+    assert restore(Model(optimized)).proto.graph.node == model.graph.node
 
 
 def test_before_opset_21_a_group_norm_has_a_scale_for_each_group():
