@@ -43,6 +43,16 @@ class SavedByOptimizer(Refusal):
         )
 
 
+class KeyValueCache(Refusal):
+    """The refusal of every node of a decoder."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "the model has a key-value cache, which would be copied to the GPU and back for "
+            "every token"
+        )
+
+
 @contextlib.contextmanager
 def reading_a_node() -> Iterator[None]:
     """Keep a bug in the work on one node from stopping a whole model.

@@ -11,6 +11,8 @@ import onnx
 
 from onnxopt.passes import stock
 
+_LAST_ATTENTION = 25  # the opset of its newest version
+
 
 @functools.cache
 def softmax_divides_in_double() -> bool:
@@ -27,8 +29,19 @@ def quantize_divides_in_half() -> bool:
     return _result("QuantizeLinear", [np.float16(1), np.float16(0.00995)]) == 100
 
 
-def _result(op_type: str, inputs: Sequence[Any], **options: Any) -> int:
-    """Return the one byte that a node of opset 23 makes of constants."""
+@functools.cache
+def attention_blocks_at_the_lowest_float(opset: int) -> bool:
+    """ORT's kernel gives zeros for a row of such masks, and ONNX's definition only for one of -inf.
+
+    From opset 25, ORT 1.32 runs the definition.
+    """
+    one = np.ones((1, 1, 1, 1), np.float32)
+    mask = one * np.finfo(np.float32).min
+    return _result("Attention", [one, one, one, mask], min(opset, _LAST_ATTENTION)) == 0
+
+
+def _result(op_type: str, inputs: Sequence[Any], version: int = 23, **options: Any) -> int:
+    """Return the one whole number that a node of this opset makes of constants."""
     names = [f"x{position}" for position in range(len(inputs))]
     graph = onnx.helper.make_graph(
         [onnx.helper.make_node(op_type, names, ["y"], **options)],
@@ -37,7 +50,7 @@ def _result(op_type: str, inputs: Sequence[Any], **options: Any) -> int:
         outputs=[onnx.ValueInfoProto(name="y")],
         initializer=list(map(onnx.numpy_helper.from_array, map(np.asarray, inputs), names)),
     )
-    opsets = [onnx.helper.make_opsetid("", 23), onnx.helper.make_opsetid("com.microsoft", 1)]
+    opsets = [onnx.helper.make_opsetid("", version), onnx.helper.make_opsetid("com.microsoft", 1)]
     model = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=10)
     (result,) = stock.default_session(model.SerializeToString()).run(None, {})
     return int(result.item())

@@ -5,7 +5,7 @@ QLinearConcat fails, so that the model does not load. A body holds that node as 
 instead: DequantizeLinear, Concat and QuantizeLinear, from which nothing of the node is missing.
 
 Nor does it fill in an attribute's default there, and its own layer norms crash with no
-`stash_type`. A body gives them one, marked as ours.
+`stash_type`. A body gives them one, marked as ours. `embedding_bodies` mends two more operators.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from collections.abc import Iterable, Iterator
 import onnx
 
 from onnxopt.custom_ops.ir.plan import DOMAIN
+from onnxopt.models import embedding_bodies
 
 _MICROSOFT = "com.microsoft"
 _PREFIX = f"{DOMAIN}/concat/"
@@ -28,6 +29,8 @@ def to_body(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
     for node in nodes:
         if (node.domain, node.op_type) == (_MICROSOFT, "QLinearConcat"):
             yield from _definition(node)
+        elif node.domain == _MICROSOFT and node.op_type in embedding_bodies.OPERATORS:
+            yield from embedding_bodies.definition(node)
         elif node.domain == "ai.onnx":  # a function's imports know only the other spelling
             yield _with_stash_type(_changed(node, "", node.op_type, node.input, node.output))
         else:
@@ -38,8 +41,10 @@ def from_body(body: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
     """Yield the original nodes."""
     ours: dict[str, onnx.NodeProto] = {}
     for node in body:
-        if node.output and node.output[0].startswith(_PREFIX):
+        if node.output and node.output[0].startswith((_PREFIX, embedding_bodies.PREFIX)):
             ours[node.output[0]] = node
+        elif node.op_type in embedding_bodies.OPERATORS:
+            yield embedding_bodies.restored(node, ours)
         elif node.input and (concat := ours.get(node.input[0])):
             parts = [name for part in concat.input if part in ours for name in ours[part].input]
             inputs = [*node.input[1:], *parts]

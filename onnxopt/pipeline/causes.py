@@ -16,19 +16,14 @@ from onnxopt.custom_ops.ir.plan import Plan
 from onnxopt.models import survey
 from onnxopt.models.functions import Functions
 from onnxopt.models.graph_index import subgraphs
-from onnxopt.passes.refusal import InternalError, Refusal, SavedByOptimizer
+from onnxopt.passes.refusal import InternalError, KeyValueCache, Refusal, SavedByOptimizer
 from onnxopt.pipeline.analysis import Analysis
 from onnxopt.pipeline.arithmetic import sums_products
 
 _QUOTED_NAME = re.compile("'.*'")
 _CONVERSIONS = ("QuantizeLinear", "DequantizeLinear")
 _QUANTIZABLE = ("Conv", "ConvTranspose", "Gemm", "MatMul")
-_SECOND_FACTORS = {
-    **dict.fromkeys(["MatMul", "Gemm", "MatMulInteger", "FusedMatMul", "MatMulIntegerToFloat"], 1),
-    **dict.fromkeys(["QLinearMatMul", "QGemm"], 3),
-}
 _IN_FLOAT, _NO_KERNEL = "not quantized", "onnxopt has no kernel for"  # in the passes' reasons
-_TWO_ACTIVATIONS = "it multiplies two tensors that are both computed at run time"
 
 
 @dataclass
@@ -50,8 +45,6 @@ class Causes:
         self._analysis, self._index = analysis, analysis.index
         self._functions = Functions(self._index.model)
         self._order = self._index.between((), analysis.values.graph.outputs)
-        inputs = {value.name for value in self._index.model.proto.graph.input}
-        self._activations = self._following_from(inputs - self._index.stored)
         self._after_a_region = self._following_from(y.name for p in plans for y in p.outputs)
         region_inputs = (x.name for plan in plans for x in plan.inputs)
         self._before_a_region = set(self._index.between((), region_inputs))
@@ -61,9 +54,10 @@ class Causes:
             not plans
             and any(map(sums_products, nodes))
             and not survey.is_quantized(self._index.model)
+            and not any(isinstance(refusal, KeyValueCache) for refusal in stock.values())
         )
         self._is_half_quantized = not plans and all(
-            refusal.reason.endswith((_IN_FLOAT, _TWO_ACTIVATIONS))
+            refusal.reason.endswith(_IN_FLOAT)
             for position, refusal in self.reasons.items()
             if sums_products(self._index.nodes[position])
         )
@@ -76,19 +70,14 @@ class Causes:
                 found.update(self._index.nodes[position].output)
         return found
 
-    def _multiplies_activations(self, position: int) -> bool:
-        node = self._index.nodes[position]
-        second = _SECOND_FACTORS.get(node.op_type, len(node.input))
-        factors = node.input[:1] + node.input[second : second + 1]
-        return len(factors) == 2 and self._activations.issuperset(factors)
-
     def _restated(self, position: int, refusal: Refusal) -> Refusal:
         """Return the reason that still holds once the first that a pass met is mended."""
         node = self._index.nodes[position]
-        if isinstance(refusal, InternalError) or position in self._analysis.followers:
+        if (
+            isinstance(refusal, InternalError | KeyValueCache)
+            or position in self._analysis.followers
+        ):
             return refusal
-        if self._multiplies_activations(position):
-            return Refusal(_TWO_ACTIVATIONS)
         if self._functions.is_call(node):
             return Refusal("it calls a function that cannot be inlined")
         if any(subgraphs(node)):
@@ -204,20 +193,13 @@ class Causes:
         for position in self.reasons:
             has_products = any(map(sums_products, survey.nested_nodes([nodes[position]])))
             (root.nodes if has_products else root.followers).append(position)
-        products = [i for i in root.nodes if nodes[i].op_type in _QUANTIZABLE]
-        staying = sum(map(self._multiplies_activations, products))
         saved = [r.advice for r in self.reasons.values() if isinstance(r, SavedByOptimizer)]
         if saved:
             root.advice = saved[:1]
         elif survey.is_fp16(self._index.model):
             root.advice = ["Export it in float32, and run `onnxopt quantize` on that."]
-        elif len(products) > staying:
+        elif any(nodes[i].op_type in _QUANTIZABLE for i in root.nodes):
             root.advice = [f"Quantize it on real samples: {self._quantize_command()}"]
-            if staying:
-                root.advice.append(
-                    "Its products of two activations, as in attention, will stay on the stock "
-                    "runtime even so."
-                )
         return root
 
     def _quantize_command(self) -> str:

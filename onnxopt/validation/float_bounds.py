@@ -39,7 +39,8 @@ _PLAIN = frozenset({
 _GATED = frozenset({"BiasGelu", "FastGelu", "Gelu", "Mish", "QuickGelu", "Swish"})
 _PRODUCTS = frozenset({"Conv", "ConvTranspose", "FusedMatMul", "Gemm", "MatMul"})
 _REDUCTIONS = frozenset({
-    "AveragePool", "GlobalAveragePool", "ReduceL2", "ReduceMean", "ReduceSum", "Resize",
+    "AveragePool", "GlobalAveragePool", "LpNormalization", "ReduceL2", "ReduceMean", "ReduceSum",
+    "Resize",
 })  # fmt: skip
 _SOFTMAXES = frozenset({"LogSoftmax", "Softmax"})
 # A product of two float32 is three on tensor cores, which lose its last bits and truncate sums.
@@ -123,6 +124,8 @@ def _terms(node: onnx.NodeProto, operands: Sequence[Array | None], y: Array) -> 
             return float(math.prod(attribute(node, "kernel_shape")))
         case "Softmax" | "LogSoftmax":  # before opset 13 it sums over every axis from `axis` on
             return math.prod(x[attribute(node, "axis", min(1, len(x) - 1)) :])
+        case "LpNormalization":
+            return x[attribute(node, "axis", -1)]
         case "Resize" | "BatchNormalization":
             return 4
     return math.prod(x) / max(y.size, 1)

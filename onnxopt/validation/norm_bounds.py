@@ -42,12 +42,9 @@ def slack(
     node: onnx.NodeProto, operands: Sequence[Array | None], y: Array, relative: float
 ) -> Array:
     """Return the bound on each element of `y`, for sums that may be off by `relative`."""
-    parts = _parts(node, {i: x for i, x in enumerate(operands) if x is not None})
-    x, bias = parts.x.astype(np.float64), 0 if parts.bias is None else parts.bias
-    axes = tuple(range(x.ndim))[first_axis(node) :]
-    if is_centred := node.op_type not in _UNCENTRED:
-        x = x - x.mean(axes, keepdims=True)
-    variance = np.mean(x * x, axes, keepdims=True)
+    parts, is_centred = _parts(node, operands), node.op_type not in _UNCENTRED
+    x, variance = _deviations(node, parts.x)
+    bias = 0 if parts.bias is None else parts.bias
     gain = parts.scale / np.sqrt(variance + parts.epsilon)
     # The variance moves each element in proportion, and the mean moves them all by a share of the
     # standard deviation.
@@ -55,7 +52,32 @@ def slack(
     return np.asarray(relative * spread * np.abs(gain) + np.abs(x * gain + bias - y))
 
 
-def _parts(node: onnx.NodeProto, inputs: dict[int, Array]) -> _Parts:
+def skip_errors(
+    node: onnx.NodeProto, operands: Sequence[Array | None], errors: Sequence[Array | None]
+) -> tuple[Array, Array]:
+    """Return how far a skip norm and its sum move, where each operand may be off by its error."""
+    parts, moved = _parts(node, operands), _parts(node, errors)
+    of_sum = moved.x + np.spacing(np.abs(parts.x))
+    x, variance = _deviations(node, parts.x)
+    of_deviations = of_sum + (node.op_type not in _UNCENTRED) * of_sum.mean(-1, keepdims=True)
+    spread = np.sqrt(variance + parts.epsilon)
+    of_spread = np.sqrt(np.mean(of_sum.astype(np.float64) ** 2, -1, keepdims=True))
+    least_spread = np.maximum(spread - of_spread, np.sqrt(parts.epsilon))
+    of_quotient = (of_deviations + np.abs(x) / spread * of_spread) / least_spread
+    error = of_quotient * (np.abs(parts.scale) + moved.scale) + np.abs(x) / spread * moved.scale
+    return error + (0 if moved.bias is None else moved.bias), of_sum
+
+
+def _deviations(node: onnx.NodeProto, x: Array) -> tuple[Array, Array]:
+    """Return what a norm divides, and the mean of its squares."""
+    x, axes = x.astype(np.float64), tuple(range(x.ndim))[first_axis(node) :]
+    if node.op_type not in _UNCENTRED:
+        x = x - x.mean(axes, keepdims=True)
+    return x, np.mean(x * x, axes, keepdims=True)
+
+
+def _parts(node: onnx.NodeProto, operands: Sequence[Array | None]) -> _Parts:
+    inputs = {position: x for position, x in enumerate(operands) if x is not None}
     if node.op_type in SKIP_NORMS:
         return _skip_parts(node, inputs)
     if node.op_type in _EMBEDDINGS:
@@ -86,6 +108,6 @@ def _embedding_parts(node: onnx.NodeProto, inputs: dict[int, Array]) -> _Parts:
 
     counting = np.arange(inputs[0].shape[1])
     total = floats(2, inputs[0]) + floats(3, counting if is_quantized else inputs.get(8, counting))
-    if 1 in inputs or (4 in inputs and not is_quantized):
+    if 4 in inputs:
         total = total + floats(4, inputs.get(1, 0))
     return _Parts(total, floats(5), floats(6), attribute(node, "epsilon", 1e-12))

@@ -66,6 +66,8 @@ def _raise(graph: WorkingGraph) -> None:
         count, fill = _data_inputs(graph, before)
         if not count or (before.op_type in _READ_PART and _is_shared(before.inputs[0])):
             continue
+        if before.op_type in _READ_PART and _is_constant(graph, before.inputs[0]):
+            continue  # every run would quantize a whole table, for the few rows that it reads
         if before.op_type == "ReduceMax" and not _is_a_number(before.inputs[0]):
             continue  # a NaN may be its result, whereas the lowest byte never wins
         quantization = _past(before, quantization)
@@ -99,6 +101,10 @@ def _is_a_number(value: ir.Value | None) -> bool:
     """Tell whether a value is computed from bytes alone, and so is never NaN."""
     node = value.producer() if value else None
     return node is not None and node.domain == OURS
+
+
+def _is_constant(graph: WorkingGraph, value: ir.Value | None) -> bool:
+    return value is not None and graph.is_constant(value)
 
 
 def _is_shared(value: ir.Value | None) -> bool:

@@ -22,6 +22,7 @@ from onnxopt.custom_ops.ir.expressions import (
 from onnxopt.custom_ops.ir.sizes import Shape, product
 from onnxopt.custom_ops.ir.tensor import BYTES, FLOAT32, INT32, UINT8, Array, DType, Tensor
 from onnxopt.passes.refusal import Refusal
+from onnxopt.passes.translation.activation_products import multiply
 from onnxopt.passes.translation.product_shapes import (
     matrix_operand,
     spatial_operands,
@@ -152,9 +153,19 @@ def _conv_integer(site: Site) -> Tensor:
 
 
 def _matrix_product(
-    site: Site, x: Tensor, zero_point: Tensor, stored: tuple[Array, Array], rescale: _Rescale | None
+    site: Site, x: Tensor, zero_point: Tensor, zero_position: int, rescale: _Rescale | None
 ) -> Tensor:
-    values, weight_zero = stored
+    """Multiply by the second input, whose zero point is the input at `zero_position`."""
+    if not site.values.graph.has_weights(site.node):
+        right = site.input(1, BYTES)
+        zero_points = zero_point, _input_zero(site, zero_position, right.dtype)
+
+        def finish(sums: Expr, _: Shape) -> Expr:
+            return rescale(sums) if rescale else sums
+
+        dtype = FLOAT32 if rescale else INT32
+        return multiply(site, x, right, finish, dtype, zero_points, exact=True)
+    values, weight_zero = _stored_weights(site, zero_position)
 
     def emit(rows: Tensor, filters: Array, groups: int) -> Tensor:
         zeros = _for_each_channel(weight_zero, (*values.shape[:-2], 1, values.shape[-1]))
@@ -167,15 +178,13 @@ def _matrix_product(
 
 
 def _matmul_integer(site: Site) -> Tensor:
-    stored, x = _stored_weights(site, 3), site.input(0, BYTES)
-    return _matrix_product(site, x, _input_zero(site, 2, x.dtype), stored, None)
+    x = site.input(0, BYTES)
+    return _matrix_product(site, x, _input_zero(site, 2, x.dtype), 3, None)
 
 
-def _rescaling(
-    site: Site, weights: Array, scales: tuple[Tensor, Tensor], bias_position: int
-) -> _Rescale:
+def _rescaling(site: Site, scales: tuple[Tensor, Tensor], bias_position: int) -> _Rescale:
     """ORT's fusion may put either scale first. Each is one number, or one is for each column."""
-    columns = weights.shape[-1:]
+    columns = site.input(1, BYTES).shape[-1:]
     vectors = [scale.shape for scale in scales if scale.shape not in ((), (1,))]
     if vectors not in ([], [columns]):
         raise Refusal("its scales are not one number, times one number or one for each column")
@@ -189,10 +198,9 @@ def _rescaling(
 
 
 def _dynamic_quantize_matmul(site: Site) -> Tensor:
-    stored = _stored_weights(site, 3)
     x, scale, zero_point = _dynamic_quantize(site)
-    rescale = _rescaling(site, stored[0], (scale, site.input(2, [FLOAT32])), 4)
-    return _matrix_product(site, x, zero_point, stored, rescale)
+    rescale = _rescaling(site, (scale, site.input(2, [FLOAT32])), 4)
+    return _matrix_product(site, x, zero_point, 3, rescale)
 
 
 def rescaled_product(site: Site, *, scales: int, zero_points: int, bias: int) -> Tensor:
@@ -200,10 +208,10 @@ def rescaled_product(site: Site, *, scales: int, zero_points: int, bias: int) ->
 
     The weights' scale and zero point each follow the input's.
     """
-    stored, x = _stored_weights(site, zero_points + 1), site.input(0, BYTES)
+    x = site.input(0, BYTES)
     factors = site.input(scales, [FLOAT32]), site.input(scales + 1, [FLOAT32])
-    rescale = _rescaling(site, stored[0], factors, bias)
-    return _matrix_product(site, x, _input_zero(site, zero_points, x.dtype), stored, rescale)
+    zero_point, rescale = _input_zero(site, zero_points, x.dtype), _rescaling(site, factors, bias)
+    return _matrix_product(site, x, zero_point, zero_points + 1, rescale)
 
 
 def _matmul_integer_to_float(site: Site) -> Tensor:

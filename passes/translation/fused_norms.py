@@ -144,11 +144,14 @@ def _mask_index(site: Site, tokens: Shape) -> Tensor:
 def _embed_norm(site: Site) -> Sequence[Tensor]:
     tokens, words = site.input(0, [INT32], 2).shape, _table(site, _WORDS)
     width = words.shape[1]
+    segment_inputs = (1, _SEGMENTS, _SEGMENTS + _TO_SCALE, _SEGMENTS + _TO_ZERO_POINT)
+    if _is_quantized(site) and len(set(map(site.has_input, segment_inputs))) > 1:
+        raise Refusal("it has only some of the inputs for segments")
     value = _embedding(site, _WORDS, Load(_ids(site, 0, tokens), (0, 1)), width)
     value = value + _embedding(site, _POSITIONS, _positions(site, tokens), width)
     if site.has_input(1):
         value = value + _embedding(site, _SEGMENTS, Load(_ids(site, 1, tokens), (0, 1)), width)
-    elif site.has_input(_SEGMENTS) and not _is_quantized(site):
+    elif site.has_input(_SEGMENTS):
         value = value + _embedding(site, _SEGMENTS, as_expr(0), width)
     scale, bias = (_norm_parameter(site, position, words) for position in (_SCALE, _BIAS))
     y, total = _norm_and_sum(site, value, (*tokens, width), scale, bias)

@@ -10,8 +10,10 @@ import onnx_ir as ir
 from onnxopt.custom_ops.ir.ops import FusedOp
 from onnxopt.custom_ops.ir.tensor import Tensor
 from onnxopt.models.graph_index import label
-from onnxopt.passes.refusal import Refusal, SavedByOptimizer, reading_a_node
+from onnxopt.passes.decoders import has_a_cache
+from onnxopt.passes.refusal import KeyValueCache, Refusal, SavedByOptimizer, reading_a_node
 from onnxopt.passes.translation import (
+    attention,
     dynamic,
     elementwise,
     float_products,
@@ -19,6 +21,7 @@ from onnxopt.passes.translation import (
     fused_norms,
     movement,
     norms,
+    ort_attention,
     products,
     quantized,
     reductions,
@@ -36,6 +39,7 @@ CanRun = Callable[[FusedOp], str | None]
 OPSETS = range(7, 30)
 _MICROSOFT_ACTIVATIONS = ("Gelu", "QuickGelu")
 _PLAIN = {
+    **attention.TRANSLATORS,
     **dynamic.TRANSLATORS,
     **elementwise.TRANSLATORS,
     **float_products.TRANSLATORS,
@@ -52,6 +56,7 @@ TRANSLATORS: dict[str, dict[str, Translator]] = {
         **dynamic.MICROSOFT_TRANSLATORS,
         **fused_layers.MICROSOFT_TRANSLATORS,
         **fused_norms.MICROSOFT_TRANSLATORS,
+        **ort_attention.MICROSOFT_TRANSLATORS,
     },
     OURS: {
         **quantized.GROUP_TRANSLATORS,
@@ -61,6 +66,7 @@ TRANSLATORS: dict[str, dict[str, Translator]] = {
         **resize.TRANSLATORS,
     },
 }
+_FUSED_FLOAT_PRODUCTS = ("Attention", "MultiHeadAttention", "FusedMatMul")
 _OPTIMIZERS_DOMAINS = ("com.microsoft.nchwc", "com.ms.internal.nhwc")
 _OPTIMIZERS_OPERATORS = ("NhwcMaxPool", "NhwcConv", "NhwcFusedConv", "FusedConv", "FusedGemm")
 
@@ -78,6 +84,9 @@ def translate(graph: WorkingGraph, can_run: CanRun) -> Translation:
     """Translate the graph."""
     values = Values(graph)
     translation = Translation(values)
+    if has_a_cache(graph.index):
+        translation.refusals = dict.fromkeys(graph.index.producers, KeyValueCache())
+        return translation
     is_float_model = not float_products.has_quantized_product(graph)
     for node in graph.graph:
         if graph.is_constant(node.outputs[0]):
@@ -90,8 +99,8 @@ def translate(graph: WorkingGraph, can_run: CanRun) -> Translation:
                 if followed := follow_sizes(site):
                     _define_sizes(site, followed)
                     continue
-                if is_float_model and is_op(node, "", *float_products.TRANSLATORS):
-                    raise node.meta.get("refusal") or node.meta["no group"]
+                if is_float_model:
+                    _refuse_a_product(node)
                 results = _translate(site, can_run)
         except Refusal as refusal:
             for value in node.outputs:
@@ -105,6 +114,14 @@ def translate(graph: WorkingGraph, can_run: CanRun) -> Translation:
             replace(op, requirements=requirements, shape_sources=sources) for op in site.ops
         ]
     return translation
+
+
+def _refuse_a_product(node: ir.Node) -> None:
+    """The stock runtime has float kernels of its own."""
+    if is_op(node, "", *float_products.TRANSLATORS):
+        raise node.meta.get("refusal") or node.meta["no group"]
+    if node.op_type in _FUSED_FLOAT_PRODUCTS and node.op_type in TRANSLATORS.get(node.domain, ()):
+        raise Refusal("its input is not quantized")
 
 
 def _define_sizes(site: Site, followed: list[Sizes]) -> None:
@@ -138,6 +155,8 @@ def _translate(site: Site, can_run: CanRun) -> dict[ir.Value, Tensor]:
 def _unknown(node: ir.Node) -> Refusal:
     if node.domain in _OPTIMIZERS_DOMAINS or is_op(node, "com.microsoft", *_OPTIMIZERS_OPERATORS):
         return SavedByOptimizer()
+    if is_op(node, "com.microsoft", "MatMulNBits"):
+        return Refusal("its input is float, and only its weights are quantized, in blocks")
     name = f"{node.domain}.{node.op_type}".lstrip(".")
     return Refusal(f"onnxopt has no kernel for {name}")
 

@@ -113,7 +113,8 @@ def test_a_node_of_a_later_opset_runs_once_the_model_is_exported_again():
         return b.Cast(b.Mish(b.dq(conv(b, image(b)))), to=1)
 
     model, _ = build(make, opset=14)
-    assert advice_on(model) == "Export the model again with opset 18 or later."
+    with pytest.raises(onnxopt.InvalidInputError, match="Export the model again with opset 18"):
+        onnxopt.inspect(model)
     assert runs_whole(build(make, opset=18)[0])
 
 
@@ -152,7 +153,7 @@ def test_an_operator_between_regions_is_replaced():
     def model(op_type):
         return build(lambda b: conv(b, through(b, conv(b, image(b)), op_type)))[0]
 
-    assert "Sin lies between two regions" in advice_on(model("Sin"))
+    assert "Atan lies between two regions" in advice_on(model("Atan"))
     assert runs_whole(model("Tanh"))
 
 
@@ -188,19 +189,9 @@ def test_a_file_of_a_release_with_fewer_kernels_is_optimized_again(monkeypatch):
     assert runs_whole(onnxopt.optimize(optimized, arch=()))
 
 
-def attention(b):
-    x = b.dq(conv(b, image(b)))
-    return conv(b, b.q(b.MatMul(b.Softmax(b.MatMul(x, x)), x)))
-
-
 def a_layer_left_in_float(b):
     x = b.Conv(b.dq(conv(b, image(b))), b.random(np.float32, (WIDE, WIDE, 1, 1)))
-    return b.Sin(b.dq(conv(b, b.q(x))))
-
-
-def arithmetic_on_a_mask(b):
-    mask = b.Cast(b.dq(conv(b, image(b))), to=TensorProto.INT64)
-    return conv(b, b.q(b.Cast(b.Mul(mask, mask), to=TensorProto.FLOAT)))
+    return b.Atan(b.dq(conv(b, b.q(x))))
 
 
 def an_if_with_no_layer(b):
@@ -214,10 +205,7 @@ def an_if_with_no_layer(b):
     [
         lambda b: through(b, conv(b, image(b))),
         lambda b: conv(b, through(b, image(b))),
-        lambda b: b.q(b.MatMul(b.dq(image(b)), b.dq(image(b)))),
         lambda b: b.q(b.Conv(b.dq(image(b)), b.dq(conv(b, image(b))))),
-        attention,
-        arithmetic_on_a_mask,
         a_layer_left_in_float,
         an_if_with_no_layer,
     ],

@@ -29,7 +29,7 @@ def conv(b, x):
     return b.qlinear_conv(x, WIDE, WIDE, (3, 3), pads=[1] * 4)
 
 
-def through(b, x, op_type="Sin", **attributes):
+def through(b, x, op_type="Atan", **attributes):
     return b.q(b.node(op_type, b.dq(x), **attributes))
 
 
@@ -162,7 +162,7 @@ def test_a_dimension_has_the_size_given_for_its_name():
 def three_causes(b):
     x = image(b)
     for _ in range(3):
-        x = b.q(b.Relu(b.Sin(b.dq(conv(b, x)))))
+        x = b.q(b.Relu(b.Atan(b.dq(conv(b, x)))))
     x = b.dq(conv(b, through(b, conv(b, x), "LRN", size=3)))
     return b.q(b.MatMul(x, b.Transpose(x, perm=[0, 1, 3, 2])))
 
@@ -171,7 +171,7 @@ def test_each_node_is_counted_under_its_root_cause_and_the_largest_is_first():
     report = inspected(three_causes)
     assert [(cause.operators, len(cause.nodes)) for cause in report.causes] == [
         (("MatMul",), 1),
-        (("Sin",), 3),
+        (("Atan",), 3),
         (("LRN",), 1),
     ]
     names = [name for cause in report.causes for name in (*cause.nodes, *cause.followers)]
@@ -191,7 +191,7 @@ def test_an_optimized_model_has_the_report_of_its_original():
 
 
 def test_a_report_of_the_first_release_opens():
-    stock = [{"name": "a", "op_type": "Sin", "reason": "why"}]
+    stock = [{"name": "a", "op_type": "Atan", "reason": "why"}]
     data = {"optimized": False, "regions": [], "stock": stock, "gpu_share": 0.0, "launches": 0}
     assert records.from_json(InspectReport, {**data, "advice": []}, "").stock[0].reason == "why"
 

@@ -9,12 +9,17 @@ from onnxopt.custom_ops.lowering.registry import refusal
 from onnxopt.passes import constants, stock_layouts
 from onnxopt.passes.normalizing import integer_groups, normal_form, spell_as_qdq, weights
 from onnxopt.passes.translation import (
+    activation_products,
+    attention,
     cubic,
     dynamic,
     elementwise,
     float_products,
+    fused_layers,
+    fused_norms,
     movement,
     norms,
+    ort_attention,
     product_shapes,
     products,
     quantized,
@@ -50,15 +55,17 @@ SECTIONS = [
     (
         "Convolutions and matrix products",
         "The input is quantized, and the weights are quantized constants of up to 8 bits. The "
-        "bias may be int32 or float, and the output quantized or float.",
+        "bias may be int32 or float, and the output quantized or float. MatMul and Gemm may also "
+        "multiply two quantized activations, and MatMul broadcasts their leading axes.",
         products.GROUP_TRANSLATORS,
-        [integer_groups._Product, weights, products, product_shapes],
+        [integer_groups._Product, weights, products, product_shapes, activation_products],
     ),
     (
         "Dynamic quantization and integer products",
         "The range, the scale and the zero point stay on the GPU, and a layer takes two launches. "
         "The weights are uint8 or int8 constants, with a zero point for the tensor or for each "
-        "output channel. The input's zero point is a constant or a tensor. DynamicQuantizeMatMul "
+        "output channel. The input's zero point is a constant or a tensor. A matrix product may "
+        "have a second activation in place of weights, with one zero point. DynamicQuantizeMatMul "
         "and MatMulIntegerToFloat are in `com.microsoft`.",
         [*dynamic.TRANSLATORS, *dynamic.MICROSOFT_TRANSLATORS],
         [dynamic],
@@ -67,15 +74,35 @@ SECTIONS = [
         "Float convolutions and matrix products",
         "In a model that also has a quantized product, those whose input or weights are not "
         "quantized run in float32 or float16. So does a ConvTranspose with a scale for each input "
-        "channel. The weights are constants, which may stand behind a DequantizeLinear.",
+        "channel. Weights may stand behind a DequantizeLinear, and both operands of a matrix "
+        "product may be activations.",
         float_products.TRANSLATORS,
         [float_products, product_shapes],
+    ),
+    (
+        "Attention",
+        "These nodes become the products and the softmax that they stand for. Those are then one "
+        "launch, as they are where a model spells them out. ONNX's Attention may have three or "
+        "four axes, grouped heads, a softcap, a window, lengths, and a causal, boolean or float "
+        "mask. The others, and another Attention, are in `com.microsoft`. They take every mask "
+        "that the stock runtime's CPU kernel does, and an attention bias. All but QAttention are "
+        "float products, which need a quantized one elsewhere in the model.",
+        ort_attention.MICROSOFT_TRANSLATORS,
+        [attention, ort_attention],
+    ),
+    (
+        "Other fused operators",
+        "ONNX Runtime's transformer optimizer writes these, in `com.microsoft`. The norms also "
+        "give their sum, and the embeddings their mask index. FusedMatMul is a float product.",
+        [*fused_layers.MICROSOFT_TRANSLATORS, *fused_norms.MICROSOFT_TRANSLATORS],
+        [fused_layers, fused_norms],
     ),
     (
         "Norms",
         "One launch takes the norm, the dequantization or the add before it, and the activation "
         "and quantization after it. So it is with a layer or RMS norm that is spelled out with "
-        "ReduceMean and Sqrt, and a group norm that is an InstanceNormalization between reshapes.",
+        "ReduceMean and Sqrt, and a group norm that is an InstanceNormalization between reshapes. "
+        "ONNX Runtime's own LayerNormalization and SimplifiedLayerNormalization run in any opset.",
         norms.TRANSLATORS,
         [norms],
     ),
@@ -84,14 +111,16 @@ SECTIONS = [
         "These join the kernel before them, also across transposes and reshapes, so an activation "
         "needs no launch however it is spelled. A chain from one byte to one byte becomes the "
         "table of 256 entries that the stock runtime gives for it. Arithmetic is on float32 and "
-        "float16. Add, Sub and Mul also take int32. Gelu may be in `com.microsoft`, as QuickGelu "
-        "is.",
+        "float16. Add, Sub, Mul, Div, Mod, Neg, Abs, Sign and the bitwise operators take int32 and "
+        "int64, and wrap around as the stock runtime does. Gelu may be in `com.microsoft`, as "
+        "QuickGelu is.",
         elementwise.TRANSLATORS,
         [elementwise],
     ),
     (
         "Pools and reductions",
-        "On floats, or on quantized bytes.",
+        "On floats, or on quantized bytes. Sums and extremes also take int32 and int64, and "
+        "extremes booleans.",
         reductions.TRANSLATORS,
         [reductions],
     ),
@@ -105,7 +134,8 @@ SECTIONS = [
     (
         "Sampling",
         "Resize is nearest, linear or cubic. A Pad with the zero point becomes the padding of the "
-        "convolution that reads it.",
+        "convolution that reads it. A Gather from a quantized table reads its bytes, also with a "
+        "scale for each row.",
         [*resize.TRANSLATORS, *sampling.TRANSLATORS],
         [resize, cubic, sampling],
     ),
@@ -113,15 +143,19 @@ SECTIONS = [
         "Shape arithmetic",
         "Whatever follows from fixed sizes is computed while optimizing, by any operator. Sizes "
         "that vary are followed through the operators below, with no launch. Two inputs that give "
-        "one axis the same name must have the same size there.",
+        "one axis the same name must have the same size there. A size that is needed as a tensor "
+        "becomes a kernel's argument.",
         shape_arithmetic.OPERATORS,
         [],
     ),
     (
         "Any operator",
         "A region needs a quantized convolution or matrix product, unless it is the whole graph. "
-        "Use a model from before ONNX Runtime's optimizer saved it, since the operators that "
-        "this writes for the CPU have no kernel.",
+        "Use a model from before a session saved it as `optimized_model_filepath`, since the "
+        "operators that this writes for one CPU have no kernel. A decoder with a key-value cache "
+        "stays whole, since the cache would be copied to the GPU and back for every token. It is "
+        "known by a fused operator's past or present, or by attention whose values are part "
+        "input of the model and whole an output.",
         [],
         [constants, values, site, stock_layouts, translator, refusal],
     ),

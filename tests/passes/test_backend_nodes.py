@@ -26,6 +26,7 @@ CLAIMED = sorted(
 DATA_INPUTS = {
     **dict.fromkeys(["Concat", "Max", "Min", "Sum", "Where"], None),
     **dict.fromkeys(["Add", "Sub", "Mul", "Div", "PRelu", "Gather", "And", "Or", "Xor"], 2),
+    **dict.fromkeys(["Mod", "GatherElements", "GatherND"], 2),
     **dict.fromkeys(["Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal"], 2),
 }
 
@@ -36,7 +37,7 @@ LIMITS = [
     "quantized in blocks", "type or the rank of its input", "optional outputs", "training mode",
     "inference-time", "dilated pool", "crops in the mode", "exponent is not", "an empty axis",
     "'(tf_crop_and_resize|half_pixel_symmetric)' has no kernel", "antialiases",
-    "aspect ratio", "one of its operands is not a matrix",
+    "aspect ratio", "a remainder of floats", "one of its operands is not a matrix",
 ]  # fmt: skip
 # Here ONNX Runtime differs from the test, in some releases of ONNX, and we follow the runtime.
 STOCK_DIFFERS = [

@@ -104,6 +104,20 @@ def test_dynamic_quantize_matmul_with_no_optional_input():
     assert outcome.kernels == ["range", "elementwise", "matmul"]
 
 
+@pytest.mark.parametrize("op_type", ["MatMulInteger", "MatMulIntegerToFloat"])
+def test_a_product_of_two_tensors_that_are_quantized_dynamically(op_type):
+    def make(b):
+        (x, x_scale, x_zero), (y, y_scale, y_zero) = (
+            layers.quantized(b, b.input(F32, shape)) for shape in [(2, 3, 5, 9), (3, 9, 7)]
+        )
+        if op_type == "MatMulInteger":
+            return b.MatMulInteger(x, y, x_zero, y_zero)
+        operands = x, y, x_scale, y_scale, x_zero, y_zero, b.random(F32, [7])
+        return as_float(b, b.MatMulIntegerToFloat(*operands, **MICROSOFT))
+
+    assert on_gpu(make).is_identical
+
+
 def test_a_scale_and_a_zero_point_that_are_outputs_too():
     def make(b):
         x, scale, zero = layers.quantized(b, b.input(F32, (1, 4, 5, 5)))
@@ -157,7 +171,6 @@ def matmul(b, w=None, *zeros):
 
 
 REFUSALS = {
-    "both computed at run time": lambda b: matmul(b, b.input(U8, (6, 4))),
     "weight zero point is computed at run time": lambda b: matmul(b, None, None, b.input(U8, ())),
     "not a matrix": lambda b: matmul(b, b.random(U8, [6])),
     "has no weights": lambda b: matmul(b, b.random(U8, (6, 0))),

@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 
 import onnxopt
@@ -80,6 +81,24 @@ def clip_of_a_scalar(b):
     return b.Neg(b.Clip(b.input(np.float32, []), b.input(np.float32, [1])))
 
 
+def four_bit_weights(b):
+    operands = b.input(np.float32, (3, 32)), b.random(np.uint8, (4, 1, 16)), SCALES
+    return b.MatMulNBits(*operands, K=32, N=4, bits=4, block_size=32, domain="com.microsoft")
+
+
+def product_in(b, zero_point):
+    operands = b.input(np.float32, (3, 4)), b.random(np.float32, (4, 4))
+    return b.MatMul(*(b.qdq(x, 0.05, zero_point) for x in operands))
+
+
+def float8_layer(b):
+    return product_in(b, np.zeros((), ir.DataType.FLOAT8E4M3FN.numpy()))
+
+
+def sixteen_bit_layer(b):
+    return product_in(b, np.int16(0))
+
+
 CONVOLUTIONS = {
     "its input is not quantized": lambda b: conv(b, b.Sigmoid(image(b))),
     "its weights are not quantized": lambda b: conv(b, w=b.constant(np.ones((4, 4, 1, 1), "f"))),
@@ -98,20 +117,21 @@ CONVOLUTIONS = {
 }
 NEAR_MISSES = [
     *(("Conv", reason, make) for reason, make in CONVOLUTIONS.items()),
-    ("MatMul", "computed at run time", lambda b: b.MatMul(image(b), image(b))),
+    ("MatMulNBits", "only its weights are quantized, in blocks", four_bit_weights),
+    ("QuantizeLinear", "float8_e4m3fn, which is not an integer type", float8_layer),
+    ("MatMul", "its input is int16", sixteen_bit_layer),
     ("Resize", "it antialiases", lambda b: resize(b, mode="linear", antialias=1)),
     ("Resize", "rounds a size that is not fixed", lambda b: resize(b, open_image(b), 1.3)),
     ("Reshape", "shape input is computed at run time", run_time_shape),
     ("Squeeze", "rank of its output depends", lambda b: b.Squeeze(open_image(b))),
     ("MaxPool", "optional outputs are used", pool_with_indices),
-    ("Softmax", "axis is not fixed", lambda b: b.q(b.Softmax(open_image(b)), 1 / 256)),
     ("Pow", "exponent is not 2 or 3", lambda b: b.Pow(b.Abs(image(b)), 2.5)),
     ("Add", "its input is float64", lambda b: b.Add(b.input(np.float64, [3]), np.float64(1))),
     ("Dropout", "training mode", lambda b: b.Dropout(image(b), 0.0, True)),
     ("QLinearConv", "optimizer wrote it", as_the_optimizer_saves_it),
     ("NhwcMaxPool", "optimizer wrote it", as_the_optimizer_saves_it),
     ("Clip", "a bound has more axes", clip_of_a_scalar),
-    ("Sin", "no kernel for Sin", lambda b: b.Sin(image(b))),
+    ("Atan", "no kernel for Atan", lambda b: b.Atan(image(b))),
     ("DequantizeLinear", "computes a constant", lambda b: b.dq(np.uint8([1, 2]))),
 ]
 

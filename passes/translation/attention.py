@@ -1,0 +1,187 @@
+"""ONNX's Attention as two products and a softmax, and what every spelling of attention shares.
+
+Fusion finds attention by that structure, so nothing here knows its kernel.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxopt.custom_ops.ir import ops
+from onnxopt.custom_ops.ir.expressions import Coordinate, Expr, Load, Result, apply, as_expr, where
+from onnxopt.custom_ops.ir.sizes import Dim, Shape
+from onnxopt.custom_ops.ir.tensor import BOOL, FLOAT32, FLOATS, INT64, Tensor
+from onnxopt.passes.refusal import Refusal
+from onnxopt.passes.stock_roundings import attention_blocks_at_the_lowest_float
+from onnxopt.passes.translation.activation_products import multiply
+from onnxopt.passes.translation.elementwise import FLOAT_FUNCTIONS
+from onnxopt.passes.translation.product_shapes import require_broadcast_to
+from onnxopt.passes.translation.site import Site, Translator
+
+_MASK, _LENGTHS = 3, 6  # inputs of ONNX's Attention
+
+
+def split_heads(site: Site, x: Tensor, heads: int) -> Tensor:
+    """Return a view whose axes are the batch, the heads, the tokens and a head's channels."""
+    site.require_that(heads > 0, "it does not say how many heads it has")
+    if x.rank == 4:
+        return x
+    site.require_that(x.rank == 3, "its queries, keys or values do not have three or four axes")
+    batch, tokens, width = x.shape
+    site.require_equal(width % heads, 0, "its heads do not divide its channels")
+    return site.transpose(site.reshape(x, (batch, tokens, heads, width // heads)), [0, 2, 1, 3])
+
+
+def merge_heads(site: Site, x: Tensor) -> Tensor:
+    """Undo `split_heads`."""
+    batch, heads, tokens, size = x.shape
+    return site.reshape(site.transpose(x, [0, 2, 1, 3]), (batch, tokens, heads * size))
+
+
+@dataclass(frozen=True)
+class Heads:
+    """Queries, keys and values, as `split_heads` gives them.
+
+    Where several heads of queries share their keys, the scores have an axis for those.
+    """
+
+    site: Site
+    queries: Tensor
+    keys: Tensor
+    values: Tensor
+
+    def __post_init__(self) -> None:
+        queries, keys, values = (x.shape for x in (self.queries, self.keys, self.values))
+        pairs = [(queries[0], keys[0]), *zip(keys[:3], values[:3], strict=True)]
+        for a, b in pairs:
+            self.site.require_equal(a, b, "its queries, keys and values do not fit together")
+        if self._are_grouped:
+            if not (isinstance(queries[1], int) and isinstance(keys[1], int)):
+                raise Refusal("the number of its heads is not fixed")
+            is_whole = keys[1] > 0 and queries[1] % keys[1] == 0
+            self.site.require_that(is_whole, "its heads of keys do not divide those of queries")
+
+    @property
+    def shape(self) -> Shape:
+        """The batch, the heads, the queries and the keys."""
+        return (*self.queries.shape[:3], self.keys.shape[2])
+
+    @property
+    def row(self) -> Expr:
+        """The position of a score's query."""
+        return Coordinate(2 + self._are_grouped)
+
+    @property
+    def column(self) -> Expr:
+        """The position of a score's key."""
+        return Coordinate(3 + self._are_grouped)
+
+    def beside_scores(self, x: Tensor, what: str) -> Expr:
+        """Return a score's element of a tensor that broadcasts to `shape`."""
+        require_broadcast_to(self.site, x, self.shape, what)
+        return as_expr(self._grouped(x))
+
+    def attend(self, score: Callable[[Expr], Expr], is_blocked: Expr | None = None) -> Tensor:
+        """Add the attention. `score` is given the scaled product of a query and a key.
+
+        A weight is zero where `is_blocked`, also in a row that is blocked throughout.
+        """
+        site, scale = self.site, self._scale
+        queries, keys, values = map(self._grouped, (self.queries, self.keys, self.values))
+        last = keys.rank - 1
+        keys = site.transpose(keys, [*range(last - 1), last, last - 1])
+        scores = multiply(site, queries, keys, lambda sums, _: score(sums * scale))
+        weight = Result() if is_blocked is None else where(is_blocked, 0.0, Result())
+        weights = site.emit(weight, scores.dtype, scores.shape, ops.Softmax(last), [scores])
+        y = multiply(site, weights, values)
+        return site.reshape(y, (*self.shape[:3], y.shape[-1])) if self._are_grouped else y
+
+    @property
+    def _are_grouped(self) -> bool:
+        return self.queries.shape[1] != self.keys.shape[1]
+
+    @property
+    def _scale(self) -> float:
+        if scale := self.site.attribute("scale"):
+            return float(scale)
+        if not isinstance(size := self.queries.shape[3], int):
+            raise Refusal("the size of its heads is not fixed")
+        return float(1 / np.sqrt(FLOAT32.type(size)))
+
+    def _grouped(self, x: Tensor) -> Tensor:
+        if not self._are_grouped or x.rank < 3:
+            return x
+        *batch, heads, rows, columns = x.shape
+        if not isinstance(heads, int):
+            raise Refusal("the number of its heads is not fixed")
+        groups: Dim = 1 if heads == 1 else self.keys.shape[1]
+        return self.site.reshape(x, (*batch, groups, heads // groups, rows, columns))
+
+
+def _hidden(site: Site, heads: Heads) -> list[Expr]:
+    """Return the conditions on its position under which a query does not see a key."""
+    position, column, conditions = heads.row, heads.column, []
+    if site.has_input(_LENGTHS):
+        lengths = site.vector(_LENGTHS, INT64, heads.shape[0])
+        length = apply("to_int", Load(lengths, (0,)))
+        conditions.append(column >= length)
+        position = position + length - heads.shape[2]  # the queries are the last of the tokens
+    if site.attribute("is_causal") == 1:
+        conditions.append(column > position)
+    if (left := site.attribute("left_window_size", -1)) >= 0:
+        conditions.append(position - column > min(left, 2**31 - 1))
+    if (right := site.attribute("right_window_size", -1)) >= 0:
+        conditions.append(column - position > min(right, 2**31 - 1))
+    return conditions
+
+
+def _bias(site: Site, heads: Heads, blocked: float) -> Expr | None:
+    """Return what the masks add to a score."""
+    bias = None
+    if site.has_input(_MASK):
+        mask = site.input(_MASK, [BOOL, heads.queries.dtype])
+        width, keys = mask.shape[-1] if mask.rank else 1, heads.shape[3]
+        if isinstance(width, int) and isinstance(keys, int) and width < keys:
+            raise Refusal("its mask is shorter than its keys")
+        site.require_equal(width, keys, "its mask does not have a column for each key")
+        bias = heads.beside_scores(mask, "mask")
+        if mask.dtype == BOOL:
+            bias = where(bias, 0.0, blocked)
+    if conditions := _hidden(site, heads):
+        is_hidden = functools.reduce(functools.partial(apply, "or"), conditions)
+        bias = where(is_hidden, blocked, 0.0 if bias is None else bias)
+    return bias
+
+
+def _attention(site: Site) -> Tensor:
+    queries = site.input(0, FLOATS)
+    keys, values = (site.input(position, [queries.dtype], queries.rank) for position in (1, 2))
+    site.require_that(queries.rank == keys.rank == values.rank, "its inputs differ in rank")
+    site.require_that(site.attribute("scale", 1) > 0, "its scale is not positive")
+    if queries.rank == 4:
+        heads = Heads(site, queries, keys, values)
+    else:
+        counts = [site.attribute(f"{kind}_num_heads", 0) for kind in ("q", "kv", "kv")]
+        heads = Heads(site, *map(split_heads, [site] * 3, (queries, keys, values), counts))
+    is_finite = attention_blocks_at_the_lowest_float(site.opset)
+    blocked = float(np.finfo(queries.dtype).min) if is_finite else -np.inf
+    bias, cap = _bias(site, heads, blocked), site.attribute("softcap", 0.0)
+
+    def score(value: Expr) -> Expr:
+        if cap > 0:
+            value = FLOAT_FUNCTIONS["Tanh"](value / cap) * cap
+        return value if bias is None else value + bias
+
+    # With nothing but these two, every query sees the first key.
+    sees_a_key = not (site.has_input(_MASK) or site.has_input(_LENGTHS)) and (
+        site.attribute("left_window_size", -1) < 0
+    )
+    y = heads.attend(score, None if bias is None or sees_a_key else bias <= blocked)
+    return y if queries.rank == 4 else merge_heads(site, y)
+
+
+TRANSLATORS: dict[str, Translator] = {"Attention": _attention}

@@ -1,0 +1,124 @@
+"""ORT's own attention operators, with the masks of its CPU kernel.
+
+A mask adds `mask_filter_value` to a score, so a row that is masked throughout still has weights.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from onnxopt.custom_ops.ir.expressions import Coordinate, Expr, Load, apply, as_expr, where
+from onnxopt.custom_ops.ir.sizes import distance, minimum
+from onnxopt.custom_ops.ir.tensor import FLOAT32, FLOATS, INT32, Tensor
+from onnxopt.passes.refusal import Refusal
+from onnxopt.passes.translation.attention import Heads, merge_heads, split_heads
+from onnxopt.passes.translation.dynamic import rescaled_product
+from onnxopt.passes.translation.fused_layers import with_weights
+from onnxopt.passes.translation.movement import part_of
+from onnxopt.passes.translation.run_time import choose, is_equal
+from onnxopt.passes.translation.sampling import sample
+from onnxopt.passes.translation.site import Site, Translator
+
+_MASK_FILTER_VALUE = -10000.0
+_LOWEST = float(np.finfo(FLOAT32).min)
+
+
+def _is_within_length(site: Site, heads: Heads, mask: Tensor) -> Expr:
+    """A vector holds where each row's tokens end. At twice that length, their starts follow."""
+    (count,), batch = mask.shape, heads.shape[0]
+    if count == batch:
+        return heads.column < Load(mask, (0,))
+    gaps = [distance(count, length) for length in (batch, 2 * batch, 3 * batch + 2)]
+    gap = minimum(gaps[0], minimum(gaps[1], gaps[2]))
+    site.require(-gap, "the length of its mask does not fit the batch")
+    end, start = (sample(mask, {0: Coordinate(0) + offset}) for offset in (0, batch))
+    start = choose(is_equal(count, 2 * batch), start, as_expr(0))
+    return (heads.column >= start) & (heads.column < end)
+
+
+def _is_visible(site: Site, heads: Heads, mask: Tensor) -> Expr:
+    if mask.rank == 1:
+        return _is_within_length(site, heads, mask)
+    if mask.rank not in (2, 3):
+        raise Refusal("its mask does not have one, two or three axes")
+    batch, *_, columns = mask.shape
+    rows = mask.shape[1] if mask.rank == 3 else 1
+    is_set = heads.beside_scores(site.reshape(mask, (batch, 1, rows, columns)), "mask") > 0
+    if mask.rank == 3 or columns == heads.shape[3]:
+        return is_set
+    return choose(is_equal(columns, 1), as_expr(np.True_), is_set)  # ORT ignores a single column
+
+
+def _attend(site: Site, heads: Heads, mask_position: int, bias_position: int | None) -> Tensor:
+    bias = None
+    if site.has_input(mask_position):
+        mask = site.input(mask_position, [INT32])
+        site.depend_on(mask)
+        filter_value = site.attribute("mask_filter_value", _MASK_FILTER_VALUE)
+        bias = where(_is_visible(site, heads, mask), 0.0, filter_value)
+    if site.attribute("unidirectional") == 1:
+        # The last query sees every key, even where there are more keys than queries.
+        is_ahead = apply("and", heads.column > heads.row, heads.row < heads.shape[2] - 1)
+        bias = where(is_ahead, _LOWEST, 0.0 if bias is None else bias)
+    if bias_position is not None and site.has_input(bias_position):
+        given = site.input(bias_position, [heads.queries.dtype], 4)
+        term = heads.beside_scores(given, "attention bias")
+        bias = term if bias is None else term + bias
+    return merge_heads(site, heads.attend(lambda score: score if bias is None else score + bias))
+
+
+def _projected_heads(site: Site, projected: Tensor) -> Heads:
+    """Take apart the result of the one product that makes queries, keys and values."""
+    if site.attribute("do_rotary"):
+        raise Refusal("it rotates its queries and keys")
+    site.require_that(projected.rank == 3, "its input does not have three axes")
+    widths = site.attribute("qkv_hidden_sizes") or [projected.shape[2] // 3] * 3
+    fits = len(widths) == 3 and min(widths) > 0 and sum(widths) == projected.shape[2]
+    site.require_that(fits, "its weights are not those of queries, keys and values")
+    parts = (part_of(site, projected, 2, sum(widths[:i]), widths[i]) for i in range(3))
+    return Heads(site, *(split_heads(site, x, site.attribute("num_heads", 0)) for x in parts))
+
+
+def _attention(site: Site) -> Tensor:
+    x, weights = site.input(0, FLOATS, 3), site.constant(1, "weight tensor")
+    if weights is None or weights.ndim != 2:
+        raise Refusal("its weights are not a matrix", malformed=True)
+    bias = site.vector(2, x.dtype, weights.shape[1]) if site.has_input(2) else None
+    projected = with_weights(site, x, weights, lambda sums: sums + bias if bias else sums)
+    return _attend(site, _projected_heads(site, projected), mask_position=3, bias_position=5)
+
+
+def _quantized_attention(site: Site) -> Tensor:
+    projected = rescaled_product(site, scales=3, zero_points=6, bias=2)
+    return _attend(site, _projected_heads(site, projected), mask_position=5, bias_position=None)
+
+
+def _multi_head_attention(site: Site) -> Tensor:
+    if not (site.has_input(1) and site.has_input(2)):
+        raise Refusal("its keys and values are packed into one tensor")
+    dtype, count = site.input(0, FLOATS, 3).dtype, site.attribute("num_heads", 0)
+    inputs = [site.input(position, [dtype], 3) for position in range(3)]
+    site.require_that(inputs[0].rank == 3, "its queries do not have three axes")
+    if site.has_input(3):
+        inputs = _with_biases(site, inputs)
+    heads = Heads(site, *(split_heads(site, x, count) for x in inputs))
+    return _attend(site, heads, mask_position=4, bias_position=5)
+
+
+def _with_biases(site: Site, inputs: list[Tensor]) -> list[Tensor]:
+    """Keys and values that come split into heads have had their biases added already."""
+    widths = [x.shape[-1] * (x.shape[1] if x.rank == 4 else 1) for x in inputs]
+    biases, results = site.vector(3, inputs[0].dtype, sum(widths)), []
+    for position, x in enumerate(inputs):
+        if x.rank == 3:
+            bias = part_of(site, biases, 0, sum(widths[:position]), widths[position])
+            x = site.emit(as_expr(x) + bias, x.dtype, x.shape, exact=True)
+        results.append(x)
+    return results
+
+
+MICROSOFT_TRANSLATORS: dict[str, Translator] = {
+    "Attention": _attention,
+    "QAttention": _quantized_attention,
+    "MultiHeadAttention": _multi_head_attention,
+}

@@ -1,0 +1,184 @@
+"""Attention as one node, ONNX's or ONNX Runtime's, and FusedMatMul."""
+
+import functools
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+import pytest
+
+import onnxopt
+from tests.fused_attention_layers import (
+    BATCH,
+    F16,
+    F32,
+    HEADS,
+    KEYS,
+    LOWEST,
+    QUERIES,
+    U8,
+    attention,
+    beside_a_quantized_product,
+    boolean_mask,
+    float_mask,
+    floats,
+    multi_head_attention,
+    onnx_attention,
+    quantized_attention,
+)
+from tests.passes.checks import build, on_gpu, reasons, run_stock
+
+PAIRS = (QUERIES, KEYS)
+ONNX = {
+    "plain": {},
+    "three axes": {"rank": 3, "scale": 0.7},
+    "causal": {"is_causal": 1},
+    "boolean mask": {"mask": boolean_mask(*PAIRS)},
+    "causal and masked": {"mask": boolean_mask(BATCH, 1, *PAIRS), "is_causal": 1},
+    "float mask and softcap": {"mask": float_mask(HEADS, *PAIRS), "softcap": 1.5},
+    "lowest float": {"mask": float_mask(*PAIRS, blocked=LOWEST)},
+    "a finite mask": {"mask": float_mask(*PAIRS, blocked=-1e4)},
+    "grouped": {"groups": 2, "mask": float_mask(BATCH, HEADS, *PAIRS), "is_causal": 1},
+    "one group": {"groups": 1, "rank": 3, "mask": boolean_mask(BATCH, 1, *PAIRS)},
+    "lengths": {"lengths": [0, KEYS, 3]},
+    "causal lengths": {"lengths": [0, KEYS, 3], "is_causal": 1},
+    "float16": {"dtype": F16, "mask": boolean_mask(*PAIRS), "is_causal": 1},
+    "float16 with softcap": {"dtype": F16, "mask": float_mask(*PAIRS), "softcap": 2.0},
+}
+MASKS = ["lengths", "ends and starts", "packed lengths", "keys", "one column", "pairs"]
+SPELLINGS = {
+    **{f"ONNX, {name}": (onnx_attention, options) for name, options in ONNX.items()},
+    **{f"Attention, {mask}": (attention, {"mask": mask}) for mask in MASKS},
+    "Attention, bias": (attention, {"bias": (1, HEADS), "mask": "keys", "scale": 0.2}),
+    "Attention, widths": (attention, {"widths": [16, 16, 24], "unidirectional": 1}),
+    "QAttention": (quantized_attention, {"mask": "lengths", "mask_filter_value": LOWEST}),
+    "QAttention, static": (quantized_attention, {"dynamic": False, "dtype": U8, "mask": "keys"}),
+    "QAttention, each column": (quantized_attention, {"columns": [96], "unidirectional": 1}),
+    "MultiHead": (multi_head_attention, {}),
+    "MultiHead, biases": (multi_head_attention, {"biases": True, "bias": (BATCH, 1)}),
+    "MultiHead, split": (multi_head_attention, {"biases": True, "split": True, "mask": "pairs"}),
+    "MultiHead, causal": (
+        multi_head_attention,
+        {"unidirectional": 1, "mask": "keys", "mask_filter_value": LOWEST},
+    ),
+    "MultiHead, weak mask": (
+        multi_head_attention,
+        {"mask": "lengths", "mask_filter_value": -2.0},
+    ),
+}
+
+
+def spelled(name):
+    make, options = SPELLINGS[name]
+    return beside_a_quantized_product(functools.partial(make, **options))
+
+
+def assert_close_to_stock(model, feeds, optimized):
+    """A check that shares nothing with `validate`. Adding -10000 leaves a score three decimals."""
+    ours, theirs = onnxopt.interpret(optimized, feeds)[0], run_stock(model, feeds)[0]
+    assert np.isfinite(theirs).all()
+    np.testing.assert_allclose(ours, theirs, rtol=0, atol=4e-3, strict=True)
+
+
+def check(make, opset=24):
+    model, feeds = build(make, opset=opset)
+    optimized = onnxopt.optimize(model, arch=())
+    assert onnxopt.inspect(optimized).full_gpu, onnxopt.inspect(optimized).stock
+    assert_close_to_stock(model, feeds, optimized)
+    run_stock(optimized, feeds)
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_a_spelling_gives_the_stock_runtimes_result(name):
+    check(spelled(name))
+
+
+def test_from_opset_25_the_lowest_float_blocks_as_it_does_in_this_release():
+    check(spelled("ONNX, lowest float"), opset=25)
+
+
+@pytest.mark.skipif(
+    "left_window_size" not in onnx.defs.get_schema("Attention").attributes
+    or ort.__version__.startswith("1.30"),
+    reason="this release has no windows",
+)
+def test_a_window():
+    window = functools.partial(onnx_attention, left_window_size=1, right_window_size=2)
+    check(beside_a_quantized_product(window), opset=25)
+
+
+def fused_matmul(b, left, right, stored=False, dtype=F32, **attributes):
+    other = b.random(dtype, right) if stored else floats(b, *right, dtype=dtype)
+    return b.FusedMatMul(floats(b, *left, dtype=dtype), other, **attributes)
+
+
+EVERY_TRANSPOSE = dict.fromkeys(["transA", "transB", "transBatchA", "transBatchB"], 1)
+PRODUCTS = {
+    "scores": ((2, 3, 5, 8), (2, 3, 7, 8), {"transB": 1, "alpha": -0.3}),
+    "batches": ((8, 2, 5), (7, 2, 8), EVERY_TRANSPOSE),
+    "weights": ((2, 8, 5), (6, 8), {"stored": True, "transA": 1, "transB": 1, "alpha": 2.0}),
+    "a stack of weights": ((2, 5, 8), (2, 8, 6), {"stored": True}),
+    "a vector": ((2, 5, 8), (8,), {"transB": 1}),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_fused_matmul(name):
+    left, right, options = PRODUCTS[name]
+    on_gpu(beside_a_quantized_product(lambda b: fused_matmul(b, left, right, **options)))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [onnx_attention, attention, multi_head_attention, lambda b: fused_matmul(b, (2, 3), (3, 4))],
+)
+def test_a_float_model_passes_through(make):
+    model, _ = build(make, opset=23)
+    assert onnxopt.optimize(model, arch=()) == model
+    assert list(reasons(make, opset=23).values()) == ["its input is not quantized"]
+
+
+def test_a_model_whose_one_quantized_product_is_in_its_attention_is_quantized():
+    def make(b):
+        return b.MatMul(quantized_attention(b), b.random(F32, (32, 4)))
+
+    assert onnxopt.inspect(build(make)[0]).full_gpu
+
+
+def open_heads(b, *declared):
+    return b.Attention(*(floats(b, 1, 2, 3, 4, declared=dims) for dims in declared))
+
+
+def packed(b):
+    return b.MultiHeadAttention(floats(b, 1, 3, 2, 3, 4), num_heads=2)
+
+
+def megatron_mask(b):
+    y = attention(b, mask="keys")
+    b.nodes[-1].input[3] = b.input(np.int32, (BATCH, 1, 9, 9))
+    return y
+
+
+def with_scores(b):
+    y, _, _, scores = onnx_attention(b, outputs=4)
+    b.nodes[-1].output[1:3] = ["", ""]
+    return b.Add(b.ReduceMean(scores), y)
+
+
+REFUSED = {
+    "it rotates its queries and keys": lambda b: attention(b, do_rotary=1),
+    "its keys and values are packed into one tensor": packed,
+    "its mask does not have one, two or three axes": megatron_mask,
+    "its mask is shorter than its keys": lambda b: onnx_attention(b, boolean_mask(QUERIES, 2)),
+    "the size of its heads is not fixed": lambda b: open_heads(b, *[[1, 2, 3, "size"]] * 3),
+    "the number of its heads is not fixed": lambda b: open_heads(
+        b, [1, "all", 3, 4], *[[1, "groups", 3, 4]] * 2
+    ),
+    "its optional outputs are used": with_scores,
+}
+
+
+@pytest.mark.parametrize("reason", REFUSED)
+def test_a_refusal_gives_its_reason(reason):
+    found = reasons(beside_a_quantized_product(REFUSED[reason]), opset=24)
+    assert [why for op_type, why in found.items() if "Attention" in op_type] == [reason]
