@@ -1,7 +1,7 @@
-"""The interval of a whole attention in one node, from the bounds of its products and its softmax.
+"""The intervals of the fused nodes that hide a tensor which `validate` would otherwise check.
 
-Only the width counts, around the stock runtime's own result. The masks matter to that width, since
-a key that has no weight adds no error.
+Each lies around the stock runtime's own result. Attention is worked out here only for the width, to
+which the masks matter, since a key that has no weight adds no error.
 """
 
 from __future__ import annotations
@@ -12,22 +12,49 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import onnx
 
-from onnxopt.validation import intervals
-from onnxopt.validation.float_bounds import TRANSCENDENTAL
+from onnxopt.validation import float_bounds, intervals, norm_bounds
 from onnxopt.validation.intervals import Interval
+from onnxopt.validation.replay import Replay
 from onnxopt.validation.tracing import Array, attribute
 
 ATTENTIONS = frozenset({"Attention", "MultiHeadAttention", "QAttention"})
+OPERATORS = ATTENTIONS | norm_bounds.SKIP_NORMS
 
 _HALF_ROUNDING = 2.0**-10
 _ONE_PASS = 128  # terms; a longer product of the stock runtime's rounds into its mask in pieces
 
 
-def attention(
-    node: onnx.NodeProto, values: Sequence[Array | None], ranges: Sequence[Interval | None]
-) -> Interval:
-    """Return the interval of a node's result. `ranges` are those of the reference's `values`."""
-    return _Attention(node, values, ranges).result()
+def norms_an_inexact_sum(replay: Replay) -> bool:
+    """Tell whether an error reaches a skip norm, which would ignore a shift of the whole tensor."""
+    inexact: set[str] = set()
+    for node in replay.nodes:
+        is_reached = not inexact.isdisjoint(node.input)
+        if is_reached and node.op_type in norm_bounds.SKIP_NORMS:
+            return True
+        if is_reached or node.op_type in float_bounds.SUMS | float_bounds.TRANSCENDENTALS:
+            inexact.update(filter(None, node.output))
+    return False
+
+
+def results(
+    replay: Replay, node: onnx.NodeProto, ranges: Sequence[Interval | None]
+) -> dict[str, Interval]:
+    """Return the intervals of a node's outputs, given those of its inputs."""
+    values = replay.operands(node)
+    if node.op_type in ATTENTIONS:
+        errors = {0: 2 * _Attention(node, values, ranges).result().radius}
+    else:
+        reaches = [x and _reach(x, value) for x, value in zip(ranges, values, strict=True)]
+        errors = dict(zip((0, 3), norm_bounds.skip_errors(node, values, reaches), strict=True))
+    return {
+        name: Interval.of(replay.values[name], errors[position])
+        for position, name in enumerate(node.output)
+        if name and position in errors
+    }
+
+
+def _reach(x: Interval, value: Array | None) -> Array:
+    return np.asarray(np.abs(x.middle - np.asarray(value)) + x.radius)
 
 
 def _each(x: Interval, change: Callable[[Array], Array]) -> Interval:
@@ -124,9 +151,11 @@ class _Attention:
         scale = attribute(self._node, "scale") or queries.low.shape[-1] ** -0.5
         keys = _each(keys, lambda end: end.swapaxes(2, 3))
         scores = _each(intervals.product(queries, keys, half=self._half), lambda end: end * scale)
+        if not self._is_onnx and self._node.op_type != "QAttention" and 5 in self._ranges:
+            return _sum(scores, self._ranges[5])  # the attention bias, which comes before the masks
         if (cap := attribute(self._node, "softcap", 0)) <= 0:
             return scores
-        error = cap * (TRANSCENDENTAL + self._half * _HALF_ROUNDING)
+        error = cap * (float_bounds.TRANSCENDENTAL + self._half * _HALF_ROUNDING)
         return _each(scores, lambda end: np.tanh(end / cap) * cap).widened(error)
 
     def _onnx_bias(self, scores: Interval) -> Interval:
@@ -163,6 +192,4 @@ class _Attention:
         bias = np.where(is_visible, 0, attribute(self._node, "mask_filter_value", -10000.0))
         if attribute(self._node, "unidirectional") == 1:
             bias = np.where((column > row) & (row < rows - 1), np.finfo(np.float32).min, bias)
-        if position != 5 and 5 in self._ranges:
-            return _sum(self._ranges[5], Interval.of(bias))
         return Interval.of(bias)

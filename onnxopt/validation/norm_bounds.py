@@ -57,7 +57,7 @@ def skip_errors(
 ) -> tuple[Array, Array]:
     """Return how far a skip norm and its sum move, where each operand may be off by its error."""
     parts, moved = _parts(node, operands), _parts(node, errors)
-    of_sum = moved.x + np.spacing(np.abs(parts.x))
+    of_sum = moved.x + np.spacing(np.abs(parts.x)) * (moved.x > 0)
     x, variance = _deviations(node, parts.x)
     of_deviations = of_sum + (node.op_type not in _UNCENTRED) * of_sum.mean(-1, keepdims=True)
     spread = np.sqrt(variance + parts.epsilon)

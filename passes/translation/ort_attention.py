@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxopt.custom_ops.ir.expressions import Coordinate, Expr, Load, apply, as_expr, where
+from onnxopt.custom_ops.ir.expressions import Coordinate, Expr, Load, as_expr, where
 from onnxopt.custom_ops.ir.sizes import distance, minimum
 from onnxopt.custom_ops.ir.tensor import FLOAT32, FLOATS, INT32, Tensor
 from onnxopt.passes.refusal import Refusal
@@ -50,21 +50,28 @@ def _is_visible(site: Site, heads: Heads, mask: Tensor) -> Expr:
 
 
 def _attend(site: Site, heads: Heads, mask_position: int, bias_position: int | None) -> Tensor:
-    bias = None
-    if site.has_input(mask_position):
-        mask = site.input(mask_position, [INT32])
+    terms: list[Expr] = []  # in the order in which they are added to a score
+    if bias_position is not None and site.has_input(bias_position):
+        bias = site.input(bias_position, [heads.queries.dtype], 4)
+        terms.append(heads.beside_scores(bias, "attention bias"))
+    if masking := _masking(site, heads, mask_position):
+        terms.append(masking)
+    return merge_heads(site, heads.attend(lambda score: sum(terms, score)))
+
+
+def _masking(site: Site, heads: Heads, position: int) -> Expr | None:
+    """Return what the masks add to a score."""
+    term = None
+    if site.has_input(position):
+        mask = site.input(position, [INT32])
         site.depend_on(mask)
         filter_value = site.attribute("mask_filter_value", _MASK_FILTER_VALUE)
-        bias = where(_is_visible(site, heads, mask), 0.0, filter_value)
+        term = where(_is_visible(site, heads, mask), 0.0, filter_value)
     if site.attribute("unidirectional") == 1:
         # The last query sees every key, even where there are more keys than queries.
-        is_ahead = apply("and", heads.column > heads.row, heads.row < heads.shape[2] - 1)
-        bias = where(is_ahead, _LOWEST, 0.0 if bias is None else bias)
-    if bias_position is not None and site.has_input(bias_position):
-        given = site.input(bias_position, [heads.queries.dtype], 4)
-        term = heads.beside_scores(given, "attention bias")
-        bias = term if bias is None else term + bias
-    return merge_heads(site, heads.attend(lambda score: score if bias is None else score + bias))
+        is_ahead = (heads.column > heads.row) & (heads.row < heads.shape[2] - 1)
+        term = where(is_ahead, _LOWEST, 0.0 if term is None else term)
+    return term
 
 
 def _projected_heads(site: Site, projected: Tensor) -> Heads:

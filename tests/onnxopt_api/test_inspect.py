@@ -164,13 +164,13 @@ def three_causes(b):
     for _ in range(3):
         x = b.q(b.Relu(b.Atan(b.dq(conv(b, x)))))
     x = b.dq(conv(b, through(b, conv(b, x), "LRN", size=3)))
-    return b.q(b.MatMul(x, b.Transpose(x, perm=[0, 1, 3, 2])))
+    return b.q(b.Einsum(x, x, equation="nchw,ncgw->nchg"))
 
 
 def test_each_node_is_counted_under_its_root_cause_and_the_largest_is_first():
     report = inspected(three_causes)
     assert [(cause.operators, len(cause.nodes)) for cause in report.causes] == [
-        (("MatMul",), 1),
+        (("Einsum",), 1),
         (("Atan",), 3),
         (("LRN",), 1),
     ]
