@@ -1,6 +1,7 @@
 """Estimate an optimized model's time on an H100, from its plans and its code. It needs no GPU.
 
-    python benchmarks/estimate.py FAST.onnx [--dim 1 --dim 128] [--launches] [--json OUT.json]
+    python benchmarks/estimate.py FAST.onnx [--dim 1 --dim 128] [--length 128] [--launches]
+                                  [--json OUT.json]
 
 The file must hold code for sm_90. What this prints is an estimate, never a measurement. The plain
 one counts bytes to and from memory, bytes through each multiprocessor's port to the L2 cache,
@@ -26,9 +27,10 @@ from onnxopt.models.regions import read_regions
 from onnxopt.support import atomic
 
 
-def input_shapes(plan: Plan, dim: int) -> list[list[int]]:
-    """Return the shapes of a plan's inputs, with `dim` for every open axis."""
-    sizes = plan.values([[dim] * len(port.shape) for port in plan.inputs])
+def input_shapes(plan: Plan, dim: int, length: int | None = None) -> list[list[int]]:
+    """Return the shapes of a plan's inputs. Open axes are `dim`, or after the first `length`."""
+    ranks = (len(port.shape) for port in plan.inputs)
+    sizes = plan.values([[dim, *[length or dim] * rank][:rank] for rank in ranks])
     return [[sizes[size] for size in port.shape] for port in plan.inputs]
 
 
@@ -96,18 +98,20 @@ def main() -> None:
     )
     parser.add_argument("model", type=Path)
     parser.add_argument("--dim", type=int, action="append", help="the batch; 1 and 128 by default")
+    parser.add_argument("--length", type=int, help="of other open axes; by default the batch")
     parser.add_argument("--launches", action="store_true", help="print each launch")
     parser.add_argument("--json", type=Path)
     options = parser.parse_args()
-    if min(options.dim or [1]) < 1:
-        parser.error("--dim must be positive")
+    if any(size is not None and size < 1 for size in (*(options.dim or ()), options.length)):
+        parser.error("--dim and --length must be positive")
     if not (regions := read_regions(load(options.model))):
         raise InvalidInputError(f"{options.model} holds no region; optimize it first")
     report = {}
     for dim in options.dim or (1, 128):
         rows = []
         for region in regions:
-            rows += estimate_plan(region.plan, region.blobs, input_shapes(region.plan, dim))
+            shapes = input_shapes(region.plan, dim, options.length)
+            rows += estimate_plan(region.plan, region.blobs, shapes)
         if options.launches:
             for row in rows:
                 print_launch(row)

@@ -25,13 +25,14 @@ class RowReport:
     batch: int
     bench: BenchReport
     torch_compile: Latency | None = None
+    format: str = ""
 
 
 @dataclass(frozen=True)
 class Results:
     """The whole file."""
 
-    format: str
+    format: str  # of the first row
     tuned: bool
     torch: str
     rows: tuple[RowReport, ...]
@@ -70,4 +71,5 @@ def _report(row: Row, tables: Tables, outcomes: Mapping[str, Outcome]) -> RowRep
         row.batch,
         report_of(validation.shapes, validation, ours, contenders),
         from_json(Latency, compiled, "latency") if compiled else None,
+        row.network.format,
     )

@@ -15,15 +15,15 @@ from typing import Any, NoReturn
 
 import onnxruntime as ort
 
+from benchmarks.catalog import CONVOLUTIONAL, ENCODERS, TRANSFORMERS
 from benchmarks.gpu_check import bench_reports, journal, kernel_jobs, suite
 from benchmarks.gpu_check.job import ROOT, Job, Outcome
 from benchmarks.gpu_check.network_jobs import (
     DEPENDENT,
     FIRST_RIVAL,
     FUSED,
+    LAUNCHES,
     OTHER_RIVALS,
-    UNFUSED,
-    VARIANTS,
     Network,
     Row,
 )
@@ -37,14 +37,16 @@ from onnxopt.support import atomic
 
 PARTS = ("kernels", "networks", "torch-compile", "profiles", "variants", "tests", "other-rivals")
 FORMATS = ("qoperator", "qdq", "dynamic")
-_NETWORKS = ("resnet50", "mobilenetv2_100", "mobilenetv3_large_100", "rexnet_100")
 
 
 def check_everything() -> NoReturn:
     """Check and time everything that needs a GPU, the most valuable first."""
     parser = _parser("scripts/gpu-check", check_everything.__doc__)
     parser.set_defaults(
-        networks=_NETWORKS, minutes=8, timeout=240, models=ROOT / "build/gpu-check-models"
+        networks=(*CONVOLUTIONAL, *TRANSFORMERS),
+        minutes=8,
+        timeout=240,
+        models=ROOT / "build/gpu-check-models",
     )
     options = parser.parse_args()
     if options.out is None:
@@ -58,9 +60,11 @@ def time_networks(description: str | None) -> NoReturn:
     """Only the networks and their rivals, with all the time that they need."""
     parser = _parser(None, description)
     with tempfile.TemporaryDirectory() as folder:
-        parser.set_defaults(networks=_NETWORKS[:2], minutes=math.inf, timeout=1800)
+        parser.set_defaults(
+            networks=(*CONVOLUTIONAL[:2], *TRANSFORMERS), minutes=math.inf, timeout=1800
+        )
         parser.set_defaults(models=Path(folder), out=Path(folder))
-        _exit(parser.parse_args(), default_parts=("networks", "other-rivals"))
+        _exit(parser.parse_args(), default_parts=("networks", "torch-compile", "other-rivals"))
 
 
 def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
@@ -77,15 +81,19 @@ def _parser(program: str | None, description: str | None) -> argparse.ArgumentPa
         program, description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add, count, amount = parser.add_argument, _positive(int), _positive(float)
-    add("networks", nargs="*", help="timm's names")
+    add("networks", nargs="*", help=f"timm's names, or {' and '.join(TRANSFORMERS)}")
     add("--out", type=Path, metavar="FOLDER", help="write results here, and go on from any there")
     add("--only", choices=PARTS, action="append", help="run only this part; repeatable")
     add("--retry", action="store_true", help="run again what did not pass")
     add("--minutes", type=amount, help="stop after this time (default: %(default)s)")
     add("--timeout", type=amount, help="seconds for a job, half for a test (default: %(default)s)")
     add("--jobs", type=count, default=min(16, len(os.sched_getaffinity(0))), help="at one time")
-    add("--batch", type=count, action="append", help="repeatable; by default 1 and 128")
-    add("--format", choices=FORMATS, default="qoperator", help="of the int8 model")
+    add("--batch", type=count, action="append", help="repeatable; by default 1 and 128, or 32")
+    add(
+        "--format",
+        choices=FORMATS,
+        help="by default qoperator, or for transformers qdq and dynamic",
+    )
     add("--tune", action="store_true", help="measure kernels while optimizing")
     add("--torch-compile", action="store_true", help="add the part torch-compile")
     add("--seconds", type=float, default=0.5, help="time spent on each figure")
@@ -110,13 +118,20 @@ def _exit(options: argparse.Namespace, default_parts: Sequence[str]) -> NoReturn
     sys.exit(0)
 
 
-def _run(options: argparse.Namespace, parts: set[str]) -> None:
-    batches = tuple(sorted({*(options.batch or (1, 128))}))
-    settings = (options.format, batches, options.tune, options.seconds, options.timeout)
+def _networks(options: argparse.Namespace) -> Iterator[Network]:
     folder = options.models.absolute()
-    networks = [Network(name, folder, *settings) for name in dict.fromkeys(options.networks)]
-    rows = [Row(network, batch) for network in networks for batch in batches]
-    conditions = _conditions(networks[0])
+    for name in dict.fromkeys(options.networks):
+        formats, large = (("qdq", "dynamic"), 32) if name in ENCODERS else (("qoperator",), 128)
+        batches = tuple(sorted({*(options.batch or (1, large))}))
+        for int8_format in [options.format] if options.format else formats:
+            yield Network(
+                name, folder, int8_format, batches, options.tune, options.seconds, options.timeout
+            )
+
+
+def _run(options: argparse.Namespace, parts: set[str]) -> None:
+    rows = [Row(network, batch) for network in _networks(options) for batch in network.batches]
+    conditions = _conditions(options)
     heading = _heading(conditions)
 
     def publish(outcomes: Mapping[str, Outcome]) -> None:
@@ -126,7 +141,7 @@ def _run(options: argparse.Namespace, parts: set[str]) -> None:
         if options.json:
             bench_reports.write(options.json, rows, outcomes)
 
-    journal.make_folder(folder)
+    journal.make_folder(options.models.absolute())
     results = journal.Journal(options.out, conditions, publish)
     if options.json:
         atomic.check_writable(options.json)
@@ -149,25 +164,18 @@ def _rounds(
     """Yield the jobs in order of value. A round waits for the one before it, and for no later."""
     if "kernels" in parts:
         yield kernel_jobs.jobs(timeout / 2)
-    jobs = []
-    for row in rows:
-        if "networks" in parts:
-            jobs.append(row.smallest.validating(FUSED))
-            jobs += [row.timing(FUSED, DEPENDENT), row.rival(*FIRST_RIVAL)]
-        if "torch-compile" in parts:
-            jobs.append(row.torch_compile())
-    if "profiles" in parts:
-        jobs += [job for row in rows for job in (row.estimating(), row.profiling())]
-    yield jobs
+    # A transformer takes minutes to export, for which no other network's figure should wait.
+    yield _first_figures(parts, [row for row in rows if not row.network.is_transformer])
+    yield _first_figures(parts, [row for row in rows if row.network.is_transformer])
 
-    forms = [FUSED] if "networks" in parts else []
+    checked = [(row, FUSED) for row in rows if "networks" in parts]
     if "variants" in parts:
-        forms = [FUSED, UNFUSED]
-        jobs = [row.smallest.validating(form) for form in forms for row in rows]
-        yield jobs + [row.timing(*variant) for row in rows for variant in VARIANTS]
+        checked = [(row, form) for row in rows for form in row.network.forms]
+        jobs = [row.smallest.validating(form) for row, form in checked]
+        yield jobs + [row.timing(form, launch) for row, form in checked for launch in LAUNCHES]
 
     # The large batches and the tests take long and time nothing, so they share a round.
-    jobs = [row.validating(form) for form in forms for row in rows]
+    jobs = [row.validating(form) for row, form in checked]
     if "tests" in parts:
         yield [suite.collecting_job(ROOT, timeout / 2)]
         jobs += suite.listed_jobs(ROOT, outcomes, timeout / 2)
@@ -175,6 +183,19 @@ def _rounds(
 
     if "other-rivals" in parts:
         yield [row.rival(*rival) for rival in OTHER_RIVALS for row in rows]
+
+
+def _first_figures(parts: set[str], rows: Sequence[Row]) -> list[Job]:
+    jobs = []
+    for row in rows:
+        if "networks" in parts:
+            jobs += [row.smallest.validating(FUSED), row.timing(FUSED, DEPENDENT)]
+            jobs += [row.rival(*rival) for rival in (FIRST_RIVAL, *row.network.target_rivals)]
+        if "torch-compile" in parts:
+            jobs.append(row.torch_compile())
+    if "profiles" in parts:
+        jobs += [job for row in rows for job in (row.estimating(), row.profiling())]
+    return jobs
 
 
 def _judge(wanted: Sequence[Job], rows: Sequence[Row], results: journal.Journal) -> None:
@@ -196,7 +217,7 @@ def _judge(wanted: Sequence[Job], rows: Sequence[Row], results: journal.Journal)
         )
 
 
-def _conditions(network: Network) -> dict[str, Any]:
+def _conditions(options: argparse.Namespace) -> dict[str, Any]:
     """Return what a figure depends on."""
     return {
         "gpu": require_gpus()[0].name,
@@ -204,9 +225,9 @@ def _conditions(network: Network) -> dict[str, Any]:
         "onnxruntime": ort.__version__,
         "triton": bench_reports.version("triton"),
         "source": _source_digest(),
-        "format": network.format,
-        "batches": list(network.batches),
-        "tuned": network.tune,
+        "format": options.format or "qoperator, or as their names say",
+        "batches": sorted({*options.batch}) if options.batch else "the usual ones",
+        "tuned": options.tune,
     }
 
 

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from benchmarks.catalog import ENCODERS, TOKENS
 from benchmarks.estimate import input_shapes
 from benchmarks.gpu_check.job import Job, Stop, wait_for_turn
 from onnxopt.benchmark import providers, rivals
@@ -25,6 +26,7 @@ from onnxopt.models.model_files import Model, load, save
 from onnxopt.models.regions import read_regions
 from onnxopt.pipeline.optimizer import TUNE_SECONDS, optimize_model
 from onnxopt.runtime import session
+from onnxopt.validation.declared import declared_type, required_inputs
 from onnxopt.validation.inputs import make_inputs
 from onnxopt.validation.reference import Original
 from onnxopt.validation.report import ValidationReport
@@ -34,15 +36,16 @@ _LONGER = 1.5  # times the usual limit, which still fits into a run of the defau
 
 FUSED, UNFUSED = "fused", "unfused"
 DEPENDENT, ORDINARY = "dependent launch", "ordinary launch"
-VARIANTS = [(form, launch) for form in (FUSED, UNFUSED) for launch in (DEPENDENT, ORDINARY)]
+LAUNCHES = (DEPENDENT, ORDINARY)
+VARIANTS = [(form, launch) for form in (FUSED, UNFUSED) for launch in LAUNCHES]
 
 # The kind of model, and its provider. TensorRT's take minutes to build, so they come late.
 FIRST_RIVAL: tuple[str, Provider] = ("fp16", "cuda")
+SAME_FILE_RIVALS: list[tuple[str, Provider]] = [("int8", "cpu"), ("int8", "cuda")]
 OTHER_RIVALS: list[tuple[str, Provider]] = [
     ("symmetric int8", "tensorrt"),
     ("fp16", "tensorrt"),
-    ("int8", "cpu"),
-    ("int8", "cuda"),
+    *SAME_FILE_RIVALS,
     ("int8", "tensorrt"),
     ("float", "cuda"),
 ]
@@ -50,7 +53,7 @@ OTHER_RIVALS: list[tuple[str, Provider]] = [
 
 @dataclass(frozen=True)
 class Network:
-    """One of timm's networks, with the options of this run."""
+    """One of timm's networks or of `ENCODERS`, with the options of this run."""
 
     name: str
     folder: Path
@@ -60,6 +63,34 @@ class Network:
     seconds: float  # spent on each figure
     timeout: float
 
+    @property
+    def is_transformer(self) -> bool:
+        return self.name in ENCODERS
+
+    @property
+    def title(self) -> str:
+        """What jobs and tables call it. One run may have a transformer in two formats."""
+        return f"{self.name} {self.format}" if self.is_transformer else self.name
+
+    @property
+    def extent(self) -> int:
+        """The size of an open axis other than the batch."""
+        return TOKENS if self.is_transformer else 224
+
+    @property
+    def forms(self) -> tuple[str, ...]:
+        """Those that must give the same bits. Attention sums in another order once it is split."""
+        return (FUSED,) if self.is_transformer else (FUSED, UNFUSED)
+
+    @property
+    def target_rivals(self) -> list[tuple[str, Provider]]:
+        """The rivals, of which the faster is the one to beat."""
+        is_dynamic = self.is_transformer and self.format == "dynamic"
+        return SAME_FILE_RIVALS if is_dynamic else [FIRST_RIVAL]
+
+    def feeds(self, model: Model, batch: int) -> dict[str, Array]:
+        return make_inputs(model, batch=batch, extent=self.extent)
+
     def file(self, kind: str) -> Path:
         """Return the path of the "float", "fp16", "int8", "fused" or "unfused" model."""
         int8 = self.format
@@ -67,24 +98,24 @@ class Network:
         return self.folder / f"{self.name.replace('/', '_')}.{endings.get(kind, kind)}.onnx"
 
     def exporting(self) -> Job:
-        return Job(f"{self.name}/export", self._export, self.timeout)
+        return Job(f"{self.title}/export", self._export, self.timeout)
 
     def optimizing(self, form: str) -> Job:
         work = functools.partial(self._optimize, form)
         timeout = self.timeout + TUNE_SECONDS * self.tune
-        return Job(f"{self.name}/optimize {form}", work, timeout, (self.exporting(),))
+        return Job(f"{self.title}/optimize {form}", work, timeout, (self.exporting(),))
 
     def _export(self) -> None:
         """Files that an earlier run left, or that were brought along, are kept."""
         if not (self.file("int8").exists() and self.file("fp16").exists()):
-            from benchmarks import timm_models
+            from benchmarks import exporting
 
-            for kind, model in timm_models.build(self.name, self.format).items():
+            for kind, model in exporting.build(self.name, self.format).items():
                 save(model, self.file(kind))
 
     def _optimize(self, form: str) -> None:
         model = load(self.file("int8"))
-        shapes = [_shapes(_feeds(model, batch)) for batch in self.batches]
+        shapes = [_shapes(self.feeds(model, batch)) for batch in self.batches]
         if self.tune:
             wait_for_turn()
         fast = optimize_model(model, shape=shapes, tune=self.tune, fuse_layers=form == FUSED)
@@ -132,20 +163,27 @@ class Row:
     def rival(self, kind: str, provider: Provider) -> Job:
         work = functools.partial(self._time_rival, kind, provider)
         timeout = self.network.timeout * (_LONGER if provider == "tensorrt" else 1)
-        name = self._name(f"{kind} on {provider}")
+        name = self._name(f"{kind} on {provider}", of_any_format=kind != "int8")
         return Job(name, work, timeout, (self.network.exporting(),))
 
     def torch_compile(self) -> Job:
-        return Job(self._name("torch.compile fp16"), self._time_torch, self.network.timeout)
+        name = self._name("torch.compile fp16", of_any_format=True)
+        return Job(name, self._time_torch, self.network.timeout)
 
-    def _name(self, title: str) -> str:
-        return f"{self.network.name}/batch {self.batch}/{title}"
+    def _name(self, title: str, *, of_any_format: bool = False) -> str:
+        """Jobs of one name run once."""
+        network = self.network.name if of_any_format else self.network.title
+        return f"{network}/batch {self.batch}/{title}"
 
     def _job(self, title: str, work: Callable[[], object], need: Job) -> Job:
         return Job(self._name(title), work, self.network.timeout, (need,))
 
     def _load(self, kind: str) -> tuple[Model, dict[str, Array]]:
-        return load(self.network.file(kind)), _feeds(load(self.network.file("int8")), self.batch)
+        model = load(self.network.file(kind))
+        feeds = self.network.feeds(load(self.network.file("int8")), self.batch)
+        # The transformer optimizer turns int64 inputs into int32.
+        types = {value.name: declared_type(value) for value in required_inputs(model)}
+        return model, {name: array.astype(types[name]) for name, array in feeds.items()}
 
     def _validate(self, form: str) -> ValidationReport:
         fast, feeds = self._load(form)
@@ -179,7 +217,9 @@ class Row:
             {"estimate": launch.plain.microseconds, "cautious": launch.cautious.microseconds}
             for region in read_regions(load(self.network.file(FUSED)))
             for launch in estimate_plan(
-                region.plan, region.blobs, input_shapes(region.plan, self.batch)
+                region.plan,
+                region.blobs,
+                input_shapes(region.plan, self.batch, self.network.extent),
             )
         ]
 
@@ -190,7 +230,10 @@ class Row:
                 importlib.import_module("torch")
         try:
             providers.require(provider)
-            model, feeds = self._rival_model(kind)
+            # TensorRT cannot read ONNX Runtime's fused operators, and picks fp16 by itself.
+            is_fused = kind == "fp16" and self.network.is_transformer
+            is_unreadable = is_fused and provider == "tensorrt"
+            model, feeds = self._rival_model("float" if is_unreadable else kind)
             wait_for_turn()
             return time_model(model, provider, feeds, seconds=self.network.seconds)
         except UnavailableError as error:
@@ -202,7 +245,7 @@ class Row:
         if kind != "symmetric int8":
             return self._load(kind)
         model, feeds = self._load("float")
-        return rivals.tensorrt_copy(model, _feeds(model, 1)), feeds
+        return rivals.tensorrt_copy(model, self.network.feeds(model, 1)), feeds
 
     def _time_torch(self) -> Latency:
         from benchmarks.gpu_check import torch_rival
@@ -212,10 +255,6 @@ class Row:
 
 def _hash(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:16]
-
-
-def _feeds(model: Model, batch: int) -> dict[str, Array]:
-    return make_inputs(model, batch=batch, extent=224)
 
 
 def _shapes(feeds: dict[str, Array]) -> dict[str, tuple[int, ...]]:

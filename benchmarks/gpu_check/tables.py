@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from benchmarks.catalog import DYNAMIC_TARGET, STATIC_TARGET
 from benchmarks.gpu_check import kernel_jobs, suite
 from benchmarks.gpu_check.job import Job, Outcome
 from benchmarks.gpu_check.network_jobs import (
@@ -56,8 +57,8 @@ class Tables:
 
     def summary(self) -> str:
         """Return every section but the launches, which are many."""
-        sections = self.kernels, self.networks, self.variants, self.profiles, self.tests
-        return "".join(section() for section in (*sections, self.problems))
+        sections = self.kernels, self.networks, self.targets, self.variants, self.profiles
+        return "".join(section() for section in (*sections, self.tests, self.problems))
 
     def kernels(self) -> str:
         lines = []
@@ -96,6 +97,36 @@ class Tables:
         caption = "Median milliseconds with data in place, and how many times as fast onnxopt is."
         return _section("Networks", caption, lines)
 
+    def targets(self) -> str:
+        lines = []
+        for row in self._rows:
+            if row.network.is_transformer and (ours := self.ours(row)):
+                lines += _for_row(row, self._against_target(row, ours["resident"]["median_ms"]))
+        caption = (
+            "How many times as fast onnxopt is: if quantized statically, as the fused fp16 model "
+            "on stock CUDA, and if dynamically, as the same file on the faster stock provider."
+        )
+        return _section("Transformers and their targets", caption, lines)
+
+    def _against_target(self, row: Row, ours: float) -> dict[str, str]:
+        target = DYNAMIC_TARGET if row.network.format == "dynamic" else STATIC_TARGET
+        timings = {
+            f"{kind} on {provider}": self.value(row.rival(kind, provider))
+            for kind, provider in row.network.target_rivals
+        }
+        times = {
+            name: timing["resident"]["median_ms"] for name, timing in timings.items() if timing
+        }
+        line = {"Rival": _NOTHING, "Ratio": _NOTHING, "Target": f"{target:g}x"}
+        line["Met"] = f"unknown: no time for {' or '.join(n for n in timings if n not in times)}"
+        if times:
+            fastest = min(times, key=times.__getitem__)
+            ratio = times[fastest] / ours
+            line |= {"Rival": fastest, "Ratio": f"{ratio:.2f}x"}
+            if ratio < target or len(times) == len(timings):
+                line["Met"] = "no" if ratio < target else "yes"
+        return line
+
     def variants(self) -> str:
         lines = []
         for row in self._rows:
@@ -133,7 +164,7 @@ class Tables:
                 }
                 for launch in self._launches(row)
             ]
-            title = f"Launches of {row.network.name} at batch {row.batch}"
+            title = f"Launches of {row.network.title} at batch {row.batch}"
             text += _section(title, "In microseconds, the most time lost first.", lines)
         return text
 
@@ -159,7 +190,7 @@ class Tables:
         for row in self.disagreements():
             reason = "the variants give different outputs"
             groups.setdefault(("failed", reason), []).append(
-                f"{row.network.name}/batch {row.batch}"
+                f"{row.network.title}/batch {row.batch}"
             )
         lines = []
         for (status, detail), names in sorted(groups.items(), key=lambda g: g[0][0] != "failed"):
@@ -186,7 +217,7 @@ def _milliseconds(latency: Mapping[str, float] | None) -> str:
 
 def _for_row(row: Row, cells: dict[str, str]) -> list[dict[str, str]]:
     is_empty = all(cell == _NOTHING for cell in cells.values())
-    return [] if is_empty else [{"Network": row.network.name, "Batch": str(row.batch), **cells}]
+    return [] if is_empty else [{"Network": row.network.title, "Batch": str(row.batch), **cells}]
 
 
 def _section(title: str, caption: str, lines: Sequence[Mapping[str, str]]) -> str:

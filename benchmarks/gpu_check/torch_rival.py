@@ -8,14 +8,14 @@ from typing import Any
 import torch
 import torch._inductor.config
 
-from benchmarks import timm_models
+from benchmarks import exporting
 from benchmarks.gpu_check.job import wait_for_turn
 from onnxopt.benchmark.report import Latency
 from onnxopt.benchmark.timing import measure
 
 
 def compiled(model: Any, before_first_run: Callable[[], None]) -> Any:
-    """Return `model` from float32 to float32. Call it under `torch.no_grad`.
+    """Return `model` from float32 or token ids to float32. Call it under `torch.no_grad`.
 
     Compiling takes a minute and hardly uses the GPU. Only the first run has cuDNN pick its
     algorithms and Inductor its tiles, and `before_first_run` is called between the two.
@@ -24,8 +24,12 @@ def compiled(model: Any, before_first_run: Callable[[], None]) -> Any:
     torch._inductor.config.freezing = True  # the tracer reads it too, so it is no mere option
     model = model.half().to(memory_format=torch.channels_last)
 
-    def forward(x: Any) -> Any:
-        return model(x.half().contiguous(memory_format=torch.channels_last)).float()
+    def narrowed(x: Any) -> Any:
+        is_image = x.is_floating_point()
+        return x.half().contiguous(memory_format=torch.channels_last) if is_image else x
+
+    def forward(*inputs: Any) -> Any:
+        return model(*map(narrowed, inputs)).float()
 
     def backend(graph: Any, examples: list[Any]) -> Any:
         function = torch._inductor.compile(graph, examples)
@@ -37,16 +41,16 @@ def compiled(model: Any, before_first_run: Callable[[], None]) -> Any:
 
 def time_network(name: str, batch: int, seconds: float) -> Latency:
     """Compile beside other jobs, and do the rest alone."""
-    run = compiled(timm_models.network(name).cuda(), wait_for_turn)
-    x = timm_models.images(batch).cuda()
+    run = compiled(exporting.network(name).cuda(), wait_for_turn)
+    inputs = [x.cuda() for x in exporting.samples(name, batch).values()]
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.no_grad():
         with torch.cuda.stream(stream):
             for _ in range(3):
-                run(x)
+                run(*inputs)
         with torch.cuda.graph(graph, stream=stream):
-            run(x)
+            run(*inputs)
 
     def replay() -> None:
         graph.replay()

@@ -114,6 +114,36 @@ def test_a_failed_network_leaves_the_others_measured(tmp_path):
     assert on_tiny_networks(tmp_path, *arguments)[2] == jobs
 
 
+def write_text_models(folder):
+    """Stand in for the export, which needs torch: embeddings, and one product."""
+    for kind in ("qdq", "dynamic", "fp16"):
+        b = GraphBuilder()
+        ids = b.input(np.int64, (1, 1), declared=["batch", "sequence"])
+        x = b.q(b.Gather(b.random(np.float32, (50, 16)), ids))
+        onnx.save(
+            b.model(b.MatMul(b.dq(x), b.weights((16, 16)))), folder / f"bert-test.{kind}.onnx"
+        )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_exported", [False, True])
+def test_a_transformer_is_timed_in_both_formats_beside_its_targets(is_exported, tmp_path):
+    if is_exported:
+        pytest.importorskip("torch")
+    else:
+        write_text_models(tmp_path)
+    options = ["--models", tmp_path, "--out", tmp_path, "--batch", 1, "--seconds", 0]
+    arguments = ["bert-test", "--only", "networks", *options]
+    status, output = standin.run(check, *arguments, memory=64 << 20, timeout=900)
+    assert status == 0, output
+    jobs = json.loads((tmp_path / "results.json").read_text())["jobs"]
+    shapes = jobs["bert-test qdq/batch 1/validate fused"]["value"]["shapes"]
+    assert set(map(tuple, shapes.values())) == {(1, 128)}
+    assert [name for name in jobs if "fp16" in name] == ["bert-test/batch 1/fp16 on cuda"]
+    assert "| bert-test qdq | 1 | - | - | 1.5x | unknown: no time for fp16 on cuda |" in output
+    assert "| bert-test dynamic | 1 | int8 on cpu |" in output
+
+
 @pytest.mark.slow
 def test_every_variant_and_rival_and_the_estimate(tmp_path):
     parts = [f"--only={part}" for part in ("networks", "profiles", "variants", "other-rivals")]

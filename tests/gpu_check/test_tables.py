@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import pytest
+
 from benchmarks.gpu_check.job import Outcome
 from benchmarks.gpu_check.network_jobs import DEPENDENT, FUSED, ORDINARY, UNFUSED, Network, Row
 from benchmarks.gpu_check.tables import Tables
@@ -75,6 +77,32 @@ def test_variants_that_give_different_outputs_fail():
     assert "the variants give different outputs" in found.summary()
     other.value["original"] = "exported again"
     assert found.disagreements() == []
+
+
+def against_target(int8_format, rivals):
+    row = Row(Network("bert-base", Path(), int8_format, (1,), False, 0, 1), 1)
+    values = {
+        row.validating(FUSED): {"passed": True},
+        row.timing(FUSED, DEPENDENT): {"timing": timing(2), "original": "o", "outputs": "a"},
+        **{row.rival(*name.split(" on ")): timing(time) for name, time in rivals.items()},
+    }
+    outcomes = {job.name: Outcome("passed", value=value) for job, value in values.items()}
+    return Tables([row], outcomes).targets().splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("int8_format", "rivals", "cells"),
+    [
+        ("qdq", {"fp16 on cuda": 3, "int8 on cpu": 1}, "fp16 on cuda | 1.50x | 1.5x | yes"),
+        ("qdq", {"fp16 on cuda": 2.9}, "fp16 on cuda | 1.45x | 1.5x | no"),
+        ("qdq", {}, "1.5x | unknown: no time for fp16 on cuda"),
+        ("dynamic", {"int8 on cpu": 90, "int8 on cuda": 18}, "int8 on cuda | 9.00x | 10x | no"),
+        ("dynamic", {"int8 on cpu": 30, "int8 on cuda": 40}, "int8 on cpu | 15.00x | 10x | yes"),
+        ("dynamic", {"int8 on cpu": 30}, "15.00x | 10x | unknown: no time for int8 on cuda"),
+    ],
+)
+def test_a_transformer_meets_its_target_only_against_its_fastest_rival(int8_format, rivals, cells):
+    assert against_target(int8_format, rivals).endswith(f"| {cells} |")
 
 
 def test_each_launch_gets_its_own_estimate():

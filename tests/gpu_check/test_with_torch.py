@@ -5,8 +5,12 @@ import onnx
 import pytest
 
 import onnxopt
+from benchmarks.catalog import ENCODERS
 from benchmarks.gpu_check.network_jobs import Network, Row
+from onnxopt.models.graph_index import GraphIndex
 from onnxopt.validation import stock
+from onnxopt.validation.reference import Original
+from tests.passes.checks import build
 
 pytestmark = pytest.mark.slow
 
@@ -31,6 +35,35 @@ def test_a_network_is_also_exported_with_dynamic_quantization(tmp_path):
     network.exporting().work()
     assert "ConvInteger" in {node.op_type for node in onnx.load(network.file("int8")).graph.node}
     assert onnxopt.inspect(network.file("int8")).full_gpu
+
+
+@pytest.mark.parametrize("int8_format", ["qdq", "dynamic"])
+@pytest.mark.parametrize("name", ["bert-test", "vit-test"])
+def test_a_transformer_and_its_rivals_give_about_the_same_logits(name, int8_format, tmp_path):
+    torch = pytest.importorskip("torch")
+    from benchmarks import exporting
+
+    network = Network(name, tmp_path, int8_format, (1,), False, 0, 60)
+    network.exporting().work()
+    assert onnxopt.inspect(network.file("int8")).full_gpu
+    fused = [node.op_type for node in onnx.load(network.file("fp16")).graph.node]
+    assert (fused.count("Attention"), fused.count("Softmax")) == (2, 0)
+
+    row = Row(network, 2)
+    expected = exporting.network(name)(*map(torch.from_numpy, row._load("float")[1].values()))
+    for kind, error in (("float", 1e-5), ("fp16", 0.01), ("int8", 0.3)):
+        model, feeds = row._rival_model(kind)
+        found = Original(GraphIndex(model), feeds).outputs["logits"]  # which never saturates
+        assert np.linalg.norm(found - expected.numpy()) < error * np.linalg.norm(expected)
+
+
+def test_a_rival_whose_attention_does_not_fuse_is_an_error(tmp_path):
+    pytest.importorskip("torch")
+    from benchmarks import exporting
+
+    onnx.save(build(lambda b: b.Softmax(b.input(np.float32, [2, 4])))[0], tmp_path / "m.onnx")
+    with pytest.raises(onnxopt.OnnxOptError, match="fused 0 of 2 attentions"):
+        exporting.fused_fp16(tmp_path / "m.onnx", ENCODERS["vit-test"])
 
 
 def test_torch_compiles_before_its_turn_and_runs_only_after(monkeypatch):

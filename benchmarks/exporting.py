@@ -1,0 +1,126 @@
+"""Build classifiers with seeded weights, as int8 and fp16 ONNX files, with no download."""
+
+from __future__ import annotations
+
+import logging
+import tempfile
+import warnings
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import onnx
+import torch
+from onnxruntime import quantization
+from onnxruntime.transformers.optimizer import optimize_model
+
+from benchmarks import encoders
+from benchmarks.catalog import ENCODERS, Encoder
+from onnxopt.benchmark.rivals import fp16_copy
+from onnxopt.errors import OnnxOptError
+from onnxopt.models.model_files import Model
+
+OUTPUT = "logits"
+_IMAGE = (224, 224)
+# Left to itself, the quantizer would also quantize the mask, and with it every score, to nothing.
+_PRODUCTS = ["Conv", "Gemm", "MatMul"]
+
+
+def _images(count: int) -> Any:
+    """Return noise with structure at every scale, which is what photographs have."""
+    levels = (torch.randn(count, 3, side, side) for side in (2, 7, 28, 224))
+    return sum(torch.nn.functional.interpolate(x, _IMAGE, mode="bilinear") for x in levels) / 1.5
+
+
+def _reads_text(name: str) -> bool:
+    return name in ENCODERS and ENCODERS[name].kind == "bert"
+
+
+def samples(name: str, count: int) -> dict[str, Any]:
+    """Return a batch for each input of a network."""
+    return encoders.tokens(count) if _reads_text(name) else {"input": _images(count)}
+
+
+def network(name: str) -> Any:
+    """Return a network whose activations keep a useful range from the first layer to the last."""
+    if name in ENCODERS:
+        return encoders.network(name)
+    import timm
+
+    torch.manual_seed(0)
+    model = timm.create_model(name).eval().requires_grad_(False)
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            # timm starts residual branches at zero, where no fault in them would show.
+            gain = 1.0 if layer.weight.any() else 0.3
+            layer.weight.uniform_(0.7 * gain, 1.1 * gain)
+            layer.bias.normal_(0.3, 0.2)
+            layer.momentum = 1.0
+            layer.train()
+    model(_images(8))  # sets the statistics of every batch norm
+    return model.eval()
+
+
+def build(name: str, int8_format: str) -> dict[str, Model]:
+    """Return the network as "float", "fp16" and, by ONNX Runtime's own tools, "int8"."""
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    with tempfile.TemporaryDirectory() as folder:
+        exported, prepared, int8_path = (
+            Path(folder, f"{step}.onnx") for step in ("exported", "prepared", "int8")
+        )
+        _export(name, exported)
+        # Symbolic inference gives up at the slice of positions.
+        quantization.quant_pre_process(exported, prepared, skip_symbolic_shape=_reads_text(name))
+        _quantize(name, prepared, int8_path, int8_format)
+        plain = Model(onnx.load(prepared))
+        fp16 = fused_fp16(exported, ENCODERS[name]) if name in ENCODERS else fp16_copy(plain)
+        return {"float": plain, "fp16": fp16, "int8": Model(onnx.load(int8_path))}
+
+
+def _export(name: str, path: Path) -> None:
+    model, example = network(name), samples(name, 1)
+    axes = {0: "batch", 1: "sequence"} if _reads_text(name) else {0: "batch"}
+    torch.onnx.export(
+        model,
+        tuple(example.values()),
+        path,
+        input_names=list(example),
+        output_names=[OUTPUT],
+        dynamic_axes={**dict.fromkeys(example, axes), OUTPUT: {0: "batch"}},
+        opset_version=17 if name in ENCODERS else 18,
+        dynamo=False,  # many times faster, and it gives the same layers
+    )
+
+
+def fused_fp16(source: Path, size: Encoder) -> Model:
+    """Return a transformer at the stock runtime's best. A weaker rival is an error."""
+    fused = optimize_model(str(source), size.kind, size.heads, size.width, opt_level=0)
+    count = fused.get_fused_operator_statistics()["Attention"]
+    if count != size.layers:
+        raise OnnxOptError(
+            f"ONNX Runtime's optimizer fused {count} of {size.layers} attentions, "
+            "so its fp16 model would be no fair rival"
+        )
+    fused.convert_float_to_float16(keep_io_types=True)
+    fused.topological_sort()
+    return Model(fused.model)
+
+
+def _quantize(name: str, source: Path, target: Path, int8_format: str) -> None:
+    weights = {"per_channel": True, "weight_type": quantization.QuantType.QInt8}
+    if int8_format == "dynamic":
+        quantization.quantize_dynamic(source, target, **weights)
+        return
+    data = samples(name, 8)
+    batches = ({key: x[i : i + 2].numpy() for key, x in data.items()} for i in range(0, 8, 2))
+    formats = {"qoperator": quantization.QuantFormat.QOperator, "qdq": quantization.QuantFormat.QDQ}
+    quantization.quantize_static(
+        source,
+        target,
+        SimpleNamespace(get_next=lambda: next(batches, None)),
+        quant_format=formats[int8_format],
+        activation_type=quantization.QuantType.QUInt8,
+        op_types_to_quantize=_PRODUCTS if name in ENCODERS else None,
+        **weights,
+    )
