@@ -93,16 +93,19 @@ def _attention(node: _Sizes) -> int:
     query, op_type = node.input(0), node.node.op_type
     past = {"Attention": 4, "QAttention": 8, "MultiHeadAttention": 6, "GroupQueryAttention": 3}
     keys = node.input(past[op_type])[-2] if node.has_input(past[op_type]) else 0
-    projections = 0
+    projections, queries = 0, math.prod(query)
     if node.node.domain == "com.microsoft" and op_type in ("Attention", "QAttention"):
         projections = math.prod(query) * node.input(1)[1]
+        widths = node.attribute("qkv_hidden_sizes") or [node.input(1)[1] // 3]
+        queries = math.prod(query[:2]) * widths[0]
         keys += query[1]
     elif node.has_input(1):
         key = node.input(1)
         keys += key[2 if len(key) == 4 else 1]
     else:  # packed with the query
+        queries = math.prod(node.output())
         keys += query[1]
-    return projections + 2 * math.prod(node.output()) * keys
+    return projections + (queries + math.prod(node.output())) * keys
 
 
 _PRODUCTS: dict[str, Callable[[_Sizes], int]] = {

@@ -102,9 +102,11 @@ class Scope:
 
     def _infer(self, node: onnx.NodeProto) -> dict[str, Known]:
         inputs = {name: self[name] for name in node.input if name}
-        if node.domain == "com.microsoft":
-            return self._ask_the_runtime(node, inputs)
         domain = "" if node.domain == "ai.onnx" else node.domain
+        # The runtime has layer norms of its own in opsets that lack them.
+        is_added = not domain and not onnx.defs.has(node.op_type, self._opsets[domain])
+        if domain == "com.microsoft" or is_added:
+            return self._ask_the_runtime(node, inputs)
         schema = onnx.defs.get_schema(node.op_type, self._opsets[domain], domain)
         types = {name: known.to_type() for name, known in inputs.items()}
         data = {

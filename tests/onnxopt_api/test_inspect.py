@@ -15,7 +15,9 @@ from onnxopt.models.model_files import Model
 from onnxopt.pipeline.arithmetic import Arithmetic
 from onnxopt.pipeline.report import InspectReport
 from onnxopt.support import records
+from tests import fused_attention_layers as layers
 from tests.passes.checks import build
+from tests.passes.test_fused_norms import quantized_embedding
 
 FAULTS = Path(__file__).parents[3] / "shared/faults"
 WIDE = 64
@@ -103,6 +105,15 @@ def fused_attention(b):
     return b.Attention(*operands, num_heads=2, domain="com.microsoft")
 
 
+def after_the_runtimes_own_norms(b):
+    y = b.SimplifiedLayerNormalization(quantized_embedding(b)[0], floats(b, 12))
+    return b.MatMul(b.SkipLayerNormalization(y, y, floats(b, 12)), floats(b, 12, 2))
+
+
+def transposed_batch(b):
+    return b.FusedMatMul(floats(b, 8, 2, 5), floats(b, 2, 8, 7), transA=1, transBatchA=1)
+
+
 def reshaped_by_its_own_shape(b):
     x = floats(b, 6, 4)
     return b.MatMul(b.Reshape(x, b.Div(b.Mul(b.Shape(x), [1, 4]), [2, 2])), floats(b, 8, 5))
@@ -122,6 +133,11 @@ def lstm(b):
 PRODUCTS = [
     (four_bits, 5 * 64 * 8),
     (fused_attention, 10 * 8 * 24 + 2 * 10 * 5 * 8),
+    (layers.quantized_attention, 15 * 20 * 96 + 15 * 5 * (32 + 32)),
+    (lambda b: layers.attention(b, widths=[16, 16, 24]), 15 * 20 * 56 + 15 * 5 * (16 + 24)),
+    (layers.multi_head_attention, 15 * 7 * (32 + 48)),
+    (transposed_batch, 2 * 5 * 7 * 8),
+    (after_the_runtimes_own_norms, 15 * 12 * 2),
     (reshaped_by_its_own_shape, 3 * 8 * 5),
     (scan, 7 * 2 * 3 * 3),
     (lstm, 7 * 2 * 20 * 8),

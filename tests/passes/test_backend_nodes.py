@@ -10,6 +10,7 @@ import pytest
 from numpy.testing import assert_allclose
 from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
+from onnx.reference import ReferenceEvaluator
 
 import onnxopt
 from onnxopt.passes.normalizing.spell_as_qdq import SPELLINGS
@@ -27,6 +28,7 @@ DATA_INPUTS = {
     **dict.fromkeys(["Concat", "Max", "Min", "Sum", "Where"], None),
     **dict.fromkeys(["Add", "Sub", "Mul", "Div", "PRelu", "Gather", "And", "Or", "Xor"], 2),
     **dict.fromkeys(["Mod", "GatherElements", "GatherND"], 2),
+    "Attention": 3,
     **dict.fromkeys(["Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal"], 2),
 }
 
@@ -38,6 +40,7 @@ LIMITS = [
     "inference-time", "dilated pool", "crops in the mode", "exponent is not", "an empty axis",
     "'(tf_crop_and_resize|half_pixel_symmetric)' has no kernel", "antialiases",
     "aspect ratio", "a remainder of floats", "one of its operands is not a matrix",
+    "a key-value cache", "mask is shorter than its keys",
 ]  # fmt: skip
 # Here ONNX Runtime differs from the test, in some releases of ONNX, and we follow the runtime.
 STOCK_DIFFERS = [
@@ -75,11 +78,22 @@ def load(test):
     for name in list(feeds)[count:]:
         model.graph.initializer.append(numpy_helper.from_array(np.asarray(feeds.pop(name)), name))
     del model.graph.input[count:]
-    if model.graph.node[0].op_type in float_products.TRANSLATORS:
+    if model.graph.node[0].op_type in (*float_products.TRANSLATORS, "Attention"):
         add_a_quantized_product(model, feeds)
     if model.graph.node[0].op_type == "LayerNormalization":  # the statistics are for training
         del model.graph.output[1:], outputs[1:]
     return model, feeds, outputs
+
+
+def rounded_once(model, feeds):
+    """The test's own float16 result is rounded after each step of attention."""
+    stored = {tensor.name: as_array(tensor) for tensor in model.graph.initializer}
+    wide = {
+        name: x.astype(np.float32) if x.dtype == np.float16 else x
+        for name, x in {**stored, **feeds}.items()
+    }
+    opsets = {"": model.opset_import[0].version}
+    return [ReferenceEvaluator(model.graph.node[0], opsets).run(None, wide)[0].astype(np.float16)]
 
 
 @pytest.mark.parametrize("op_type", CLAIMED)
@@ -97,6 +111,8 @@ def test_operator(op_type):
             continue
         if test.name in STOCK_DIFFERS:
             expected = run_stock(model, feeds)
+        if op_type == "Attention" and expected[0].dtype == np.float16:
+            expected = rounded_once(model, feeds)
         found = onnxopt.interpret(fast, {name: np.asarray(x) for name, x in feeds.items()})
         for ours, theirs in zip(found[: len(expected)], expected, strict=True):
             assert_allclose(ours, theirs, test.rtol, test.atol, strict=True, err_msg=test.name)
