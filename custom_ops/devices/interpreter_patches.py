@@ -127,6 +127,10 @@ def _load(address: Any, element: Any) -> Array:
     return np.asarray(tl.load(pointers).handle.data)
 
 
+def _power_of_two(builder: Any, x: Any) -> Array:
+    return np.where(x.data < -126, np.float32(0), np.exp2(x.data))
+
+
 def _to_byte(builder: Any, x: Any) -> Array:
     return np.asarray(np.rint(np.minimum(np.fmax(x.data, 0), 255)), np.int32)
 
@@ -165,6 +169,7 @@ _ASSEMBLY: dict[str, Callable[..., Array]] = {
     assembly.PRMT.value: _prmt,
     assembly.LOAD_BYTE.value: lambda builder, address: _load(address, tl.int8).astype(np.int32),
     assembly.LOAD_FLOAT.value: lambda builder, address: _load(address, tl.float32),
+    assembly.POWER_OF_TWO.value: _power_of_two,
     assembly.OWN_SHARED.value: _SharedMemory.reserve,
     assembly.LOAD_SHARED.value: _SharedMemory.load,
     assembly.STORE_SHARED.value: _SharedMemory.store,

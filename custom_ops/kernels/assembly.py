@@ -6,6 +6,7 @@ DP4A = tl.constexpr("dp4a.s32.s32 $0, $1, $2, $3;")
 PRMT = tl.constexpr("prmt.b32 $0, $1, $2, $3;")
 LOAD_BYTE = tl.constexpr("ld.global.nc.s8 $0, [$1];")
 LOAD_FLOAT = tl.constexpr("ld.global.nc.f32 $0, [$1];")
+POWER_OF_TWO = tl.constexpr("ex2.approx.ftz.f32 $0, $1;")
 TO_BYTE = tl.constexpr("cvt.rni.sat.u8.f32 $0, $1;")
 # A dp4a extracts a signed byte and adds it to the bits of 1.5 * 2**23, on a pipe that is idle.
 UNPACK_ONTO_ROUNDER = tl.constexpr("""{

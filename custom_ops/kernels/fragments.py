@@ -22,7 +22,12 @@ def shuffled_rows(ROWS: tl.constexpr, WARPS: tl.constexpr):
 @triton.jit
 def shuffled_columns(COLUMNS: tl.constexpr, WIDTH: tl.constexpr):
     """Return the column of the tile that each column of the product computes."""
-    column = tl.arange(0, COLUMNS)[None, :]
+    return shuffled(tl.arange(0, COLUMNS)[None, :], WIDTH)
+
+
+@triton.jit
+def shuffled(column, WIDTH: tl.constexpr):
+    """Like `shuffled_columns`, for these columns of the product."""
     part, pair, thread = column // WIDTH, column % WIDTH // 8, column // 2 % 4
     return part * WIDTH + thread * (WIDTH // 4) + pair * 2 + column % 2
 
@@ -66,18 +71,23 @@ def reshuffled_rows(tile, WARPS: tl.constexpr):
 
 
 @triton.jit
-def operand_order(DEPTH: tl.constexpr, RUN: tl.constexpr):
-    """Return the rows of a right operand that match `as_operand`."""
-    place = tl.arange(0, DEPTH)[:, None]
-    register, thread = place // (4 * RUN), place // RUN % 4
-    return thread * (DEPTH // 4) + register * RUN + place % RUN
+def as_operand(product, RUN: tl.constexpr):
+    """Reorder a product's columns to be a left operand, of which a register holds RUN."""
+    ROWS: tl.constexpr = product.shape[0]
+    if RUN == 4:
+        product = tl.reshape(product, (ROWS, product.shape[1] // 16, 2, 4, 2))
+        product = tl.permute(product, (0, 1, 3, 2, 4))
+    elif RUN == 1:
+        product = tl.permute(tl.reshape(product, (ROWS, product.shape[1] // 8, 4, 2)), (0, 1, 3, 2))
+    return tl.reshape(product, (ROWS, product.numel // ROWS))
 
 
 @triton.jit
-def as_operand(tile, RUN: tl.constexpr):
-    """Make a tile that lies `by_thread` a left operand, of which a register holds RUN columns."""
-    digits = tl.reshape(tile, (tile.shape[0], 4, tile.shape[1] // (4 * RUN), RUN))
-    return tl.reshape(tl.permute(digits, (0, 2, 1, 3)), tile.shape)
+def operand_order(DEPTH: tl.constexpr, RUN: tl.constexpr):
+    """Return the column of the product that `as_operand` puts beside each row of a right one."""
+    row = tl.arange(0, DEPTH)[:, None]
+    thread, held = row // RUN % 4, row // (4 * RUN) * RUN + row % RUN
+    return held // 2 * 8 + thread * 2 + held % 2
 
 
 @triton.jit

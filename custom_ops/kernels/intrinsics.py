@@ -78,10 +78,15 @@ def lookup(table, index):
 
 @triton.jit
 def lookup_float(table, index):
-    """Return `table[index]`, a float32, for an index that is a small whole float."""
-    offset = (index + ROUNDER).to(tl.int32, bitcast=True)
-    address = (table - ROUNDER_BITS + offset).to(tl.int64, bitcast=True)
+    """Like `lookup`, for a table of float32."""
+    address = (table + index).to(tl.int64, bitcast=True)
     return tl.inline_asm_elementwise(assembly.LOAD_FLOAT, "=f,l", [address], tl.float32, True, 1)
+
+
+@triton.jit
+def power_of_two(x):
+    """Return `2 ** x`, or zero where that is subnormal, in one instruction."""
+    return tl.inline_asm_elementwise(assembly.POWER_OF_TWO, "=f,f", [x], tl.float32, True, 1)
 
 
 @triton.jit

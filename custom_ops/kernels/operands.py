@@ -51,8 +51,8 @@ def _zero_point(operand):
 
 
 @triton.jit
-def add_product(product, left, right, sums):
-    """Add the product of two tiles to the sums."""
+def add_product(product, left, right, depth, sums):
+    """Add the product of two tiles to the sums. `depth` numbers the rows of the right one."""
     total, left_total = sums
     total = _dot(left, right, total, product.TENSOR_CORES)
     if product.left.zero is not None:
@@ -63,6 +63,8 @@ def add_product(product, left, right, sums):
             total = _dot(tl.full(left.shape, share, tl.int8), right, total, product.TENSOR_CORES)
     if product.right.zero is not None:
         ones = tl.full((left.shape[1], 16), 1, tl.int8)
+        if not product.right.WHOLE_ROWS:
+            ones = tl.where(depth < product.right.rows, ones, tl.zeros_like(ones))
         left_total = _dot(left, ones, left_total, product.TENSOR_CORES)
     return total, left_total
 
@@ -95,7 +97,7 @@ def tile_product(
         depth = start + tl.arange(0, STEP)
         left = load(LEFT, product.left, image, rows, depth[None, :], arguments)
         right = load(RIGHT, product.right, image, depth[:, None], columns, arguments)
-        sums = add_product(product, left, right, sums)
+        sums = add_product(product, left, right, depth[:, None], sums)
     return result_of(product, sums)
 
 

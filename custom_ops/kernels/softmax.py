@@ -3,8 +3,10 @@
 import triton
 import triton.language as tl
 
-from onnxopt.custom_ops.kernels.intrinsics import ROUNDER, divide, fma, reciprocal
+from onnxopt.custom_ops.kernels.intrinsics import divide, fma, reciprocal
 from onnxopt.custom_ops.kernels.tiling import await_inputs, store
+
+_HALVER = tl.constexpr(1.5 * 2**22)  # adding it rounds to a multiple of one half
 
 
 @triton.jit
@@ -40,10 +42,10 @@ def byte_quotient(terms, gain, total, EXACT: tl.constexpr):
     """
     product, inverse = terms * gain, reciprocal(total)
     if EXACT:
-        tie = fma(product, inverse, tl.full((1, 1), -0.5, tl.float32)) + ROUNDER - ROUNDER + 0.5
-        # The first is exact near the tie, and the second is what the product lost in its rounding.
-        excess = fma(-tie, total, product) + fma(terms, gain, -product)
-        quotient = tie + tl.minimum(tl.maximum(excess, -0.25), 0.25)
+        near = fma(terms, gain * inverse, tl.full((1, 1), _HALVER, tl.float32)) - _HALVER
+        # The first is exact near a tie, and the second is what the product lost in its rounding.
+        excess = fma(-near, total, product) + fma(terms, gain, -product)
+        quotient = near + tl.minimum(tl.maximum(excess, -0.25), 0.25)
     else:
         estimate = product * inverse
         quotient = fma(fma(-estimate, total, product), inverse, estimate)

@@ -2,8 +2,9 @@
 
 An operator joins its readers' kernel when they are all in one kernel, its tensor is not needed in
 memory, and that kernel's output has its shape. A dequantization is cheaper than its float tensor,
-so it joins every kernel that reads it. A short step on an input or on one number, such as a Cast or
-the product of two scales, costs less than a launch, so it joins even a kernel that broadcasts it.
+so it joins every kernel that reads it, and before a norm it is left to be a prologue. A short
+step on an input or on one number, such as a Cast or the product of two scales, costs less than a
+launch, so it joins even a kernel that broadcasts it.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from dataclasses import dataclass, field, replace
 
 from onnxopt.custom_ops.ir import ops
 from onnxopt.custom_ops.ir.expressions import Coordinate, Load, Result
+from onnxopt.custom_ops.ir.float_ops import Normalization
 from onnxopt.custom_ops.ir.ops import FusedOp, Region, Stage
 from onnxopt.custom_ops.ir.tensor import Tensor
 
@@ -83,6 +85,7 @@ class _Kernel:
 def fuse(region: Region) -> Region:
     """Return the region with its operators merged. Those that nothing needs are dropped."""
     inputs, in_memory = set(region.inputs), set(region.outputs)
+    normalized = {op.inputs[0] for op in region.ops if isinstance(op.producer, Normalization)}
     readers: dict[Tensor, dict[_Kernel, None]] = defaultdict(dict)
     kernels: list[_Kernel] = []
     for op in reversed(region.ops):
@@ -91,6 +94,8 @@ def fuse(region: Region) -> Region:
         can_join = not is_stored and len(homes) == 1 and homes[0].takes(op, inputs)
         if homes and not can_join and op.role != "dequantize":
             homes, is_stored = [], True
+        if op.role == "dequantize" and op.output in normalized:
+            in_memory.update(op.reads)
         if is_stored:
             kernels.append(_Kernel())
             homes.append(kernels[-1])

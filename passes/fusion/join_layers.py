@@ -13,6 +13,7 @@ from dataclasses import replace
 
 from onnxopt.custom_ops.ir import ops
 from onnxopt.custom_ops.ir.expressions import Load, Result, substituted
+from onnxopt.custom_ops.ir.float_ops import Normalization
 from onnxopt.custom_ops.ir.ops import Composite, FusedOp, Region, SideOutput, Stage
 from onnxopt.custom_ops.ir.tensor import BYTES, FLOATS, INT32, DType, Tensor
 from onnxopt.passes.fusion.fuse import MOST_STAGES, is_pointwise
@@ -63,6 +64,17 @@ def add_prologues(region: Region, has_kernel: HasKernel) -> Region:
             yield replace(op, prologues=(prologue,))
 
     return _join_with_sole_readers(region, with_prologue, has_kernel, (*BYTES, *FLOATS))
+
+
+def dequantize_in_norms(region: Region, has_kernel: HasKernel) -> Region:
+    """Let a norm read bytes, before the kernel that writes them is given the floats to store."""
+
+    def with_prologue(prologue: FusedOp, op: FusedOp) -> Iterator[FusedOp]:
+        converts = len(prologue.stages) == 1 and prologue.stages[0].conversion
+        if converts and isinstance(op.producer, Normalization) and op.inputs == (prologue.output,):
+            yield replace(op, prologues=(prologue,))
+
+    return _join_with_sole_readers(region, with_prologue, has_kernel, FLOATS)
 
 
 def sum_early(region: Region, has_kernel: HasKernel) -> Region:

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from onnxopt.custom_ops.ir.attention_ops import Attention as AttentionProducer
 from onnxopt.custom_ops.ir.expressions import Apply, Expr, Load, Result, Scalar, substituted
 from onnxopt.custom_ops.ir.ops import FusedOp
-from onnxopt.custom_ops.ir.sizes import Dim, Hint, is_multiple, power_of_two
-from onnxopt.custom_ops.ir.tensor import BYTES, FLOAT16, FLOAT32, FLOATS, Tensor
+from onnxopt.custom_ops.ir.sizes import Dim, Hint, ceil_div, is_multiple, power_of_two, round_up
+from onnxopt.custom_ops.ir.tensor import FLOAT16, FLOAT32, FLOATS, Tensor
 from onnxopt.custom_ops.lowering.context import Context, at_least_one
 from onnxopt.custom_ops.lowering.draft import Draft, Function, Member
 from onnxopt.custom_ops.lowering.operands import Operands, stack_operations, stack_tiling
 from onnxopt.custom_ops.lowering.per_kernel.product import StackRecord
 from onnxopt.custom_ops.lowering.schedules import Schedule
 
-_MOST_KEPT = 256  # keys whose scores stay in registers, 128 for each thread
+_MOST_SUMS = 320  # of one row, in registers: its kept scores and its results
 
 
 def _fitted(size: Dim, least: int, most: int) -> int:
@@ -48,6 +49,7 @@ def _zeroes_nan(weights: Expr) -> bool:
 
 class Attention(StackRecord):
     name = "attention"
+    enough_blocks = 256
 
     def __init__(self, context: Context, op: FusedOp) -> None:
         super().__init__(context, op)
@@ -58,7 +60,10 @@ class Attention(StackRecord):
         self._is_guarded = _zeroes_nan(weights)
         is_plain = self._is_guarded or isinstance(weights, Result)
         self._streams = is_plain and op.inputs[1].dtype in FLOATS
-        self._key_count = self._scoring.output.shape[-1]
+        self._key_count = count = self._scoring.output.shape[-1]
+        room = _MOST_SUMS - _fitted(op.output.shape[-1], 64, 128)
+        is_short = isinstance(count, int) and 0 < count <= room
+        self._keeps_scores = is_short and not self._streams and context.tensor_cores
 
     @classmethod
     def takes(cls, op: FusedOp) -> bool:
@@ -76,34 +81,46 @@ class Attention(StackRecord):
             return 32, 16, _fitted(values.shape[-1], 16, 64)
         step = _fitted(queries.shape[-1], 32, 64 if queries.dtype == FLOAT32 else 128)
         width = _fitted(values.shape[-1], 32, 128)
-        operands = (*self._scoring.inputs[:2], values)
-        loaded = {x.dtype for op in self._attention.operands for x in op.reads}
-        if FLOAT32 in {x.dtype for x in operands} | loaded:
-            return _fitted(self._key_count, 32, 64 if max(step, width) <= 64 else 32), step, width
-        is_short = isinstance(self._key_count, int) and self._key_count <= _MOST_KEPT
-        keeps = is_short and not self._streams and all(x.dtype in BYTES for x in operands)
-        return _fitted(self._key_count, 32, _MOST_KEPT if keeps else 64), step, width
+        # Each float32 takes the room of two. With one long tile, short sequences need one pass.
+        is_long = not (self._streams or self._keeps_scores or width > 64)
+        most = 32 if FLOAT32 in (queries.dtype, values.dtype) else 128 if is_long else 64
+        return _fitted(self.context.typical(self._key_count), 32, most), step, width
 
-    def _schedules(self, hint: Hint) -> list[Schedule]:
+    def schedules(self, hint: Hint) -> list[Schedule]:
+        """A tall tile prepares each key less often."""
         keys, step, width = self._tile()
-        rows = at_least_one(self.op.output.shape[-2], hint)
         if not self.context.tensor_cores:
             return [Schedule(self.name, 32, width, step, 4, 1, (keys,))]
-        heights = [64, 128] if rows > 64 else [64]
-        return [Schedule(self.name, n, width, step, n // 16, 2, (keys,)) for n in heights]
+        rows = at_least_one(self.op.output.shape[-2], hint)
+        is_narrow = self._takes_one_step(step) and max(step, width) <= 64
+        is_narrow &= not self._stages_more_tiles
+        is_tall = is_narrow and round_up(rows, 128) <= 1.1 * round_up(rows, 64)
+        pipelining = 2 if self._streams and is_narrow else 1
+        heights = (128, 64) if is_tall else (64,)
+        return [Schedule(self.name, n, width, step, n // 16, pipelining, (keys,)) for n in heights]
 
-    def default(self, hint: Hint) -> Schedule:
-        return self._schedules(hint)[0]
+    @property
+    def _stages_more_tiles(self) -> bool:
+        """Whether a bias, or a second source of an operand, may pass through shared memory too."""
+        attention = self._attention
+        parts = (*attention.scores, *attention.weights)
+        loaded = {load.tensor for op in parts for stage in op.stages for load in stage.loads}
+        made = {stage.output for op in parts for stage in op.stages}
+        has_bias = any(x.rank >= 2 and 1 not in x.shape[-2:] for x in loaded - made)
+        return has_bias or any(len(op.reads) > 1 for op in attention.operands)
 
-    def candidates(self, hint: Hint) -> Iterable[Schedule]:
-        return self._schedules(hint)
+    def _takes_one_step(self, step: int) -> bool:
+        depth = self._scoring.inputs[0].shape[-1]
+        return isinstance(depth, int) and depth <= step
 
     def _softmax(self) -> dict[str, Member]:
         softmax = self._attention.softmax
         table = softmax.exponentials
         return {
-            "exponentials": None if table is None else self.context.constant(np.pad(table, (0, 1))),
-            "scale": softmax.scale,
+            "exponentials": None
+            if table is None
+            else self.context.constant(np.pad(table, (0, 256))),
+            "rate": min((softmax.scale or 1.0) * math.log2(math.e), float(np.finfo(FLOAT32).max)),
             "gain": softmax.gain,
             "EXACT_QUOTIENT": int(softmax.exact_quotient),
         }
@@ -118,7 +135,13 @@ class Attention(StackRecord):
             *before, last = (Function(each, stack_tiling(each.output, keys)) for each in ops)
             return Function(last.op, last.tiling, before=tuple(before))
 
-        tiles = {"KEYS": keys, "STEP": schedule.depth, "WHOLE_KEYS": int(is_multiple(count, keys))}
+        tiles = {
+            "KEYS": keys,
+            "STEP": schedule.depth,
+            "ONE_STEP": int(self._takes_one_step(schedule.depth)),
+            "WHOLE_KEYS": int(is_multiple(count, keys)),
+            "BY_TABLE": int(attention.softmax.exponentials is not None),
+        }
         return Draft(
             {
                 "scoring": {**scoring.arguments(), **tiles},
@@ -126,7 +149,7 @@ class Attention(StackRecord):
                 "softmax": self._softmax(),
                 "GUARDED": int(self._is_guarded),
                 "HALF_VALUES": int(op.inputs[1].dtype == FLOAT16),
-                "ONE_TILE": int(isinstance(count, int) and count <= keys),
+                "KEPT_TILES": ceil_div(count, keys) if self._keeps_scores else 0,
                 "BLOCK_ROWS": schedule.rows,
                 "BLOCK_COLUMNS": schedule.columns,
             },

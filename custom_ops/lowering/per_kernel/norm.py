@@ -58,7 +58,7 @@ class Norm(KernelRecord):
         else:
             columns = min(length, _LARGE_TILE)
             rows = max(1, _SMALL_TILE // columns)
-        return Schedule(self.name, rows, columns, 1, max(4, min(16, rows * columns // 512)))
+        return Schedule(self.name, rows, columns, 1, max(2, min(16, rows * columns // 512)))
 
     def draft(self, schedule: Schedule) -> Draft:
         op, norm, (x,) = self.op, self._norm, self.op.inputs

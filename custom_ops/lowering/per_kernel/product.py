@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -22,6 +23,19 @@ class StackRecord(KernelRecord):
     """What the kernels have in common whose blocks each take a tile of one matrix of a stack."""
 
     enough_blocks = 96
+
+    @abc.abstractmethod
+    def schedules(self, hint: Hint) -> list[Schedule]:
+        """Return the tiles that suit the matrices, the largest first."""
+
+    def default(self, hint: Hint) -> Schedule:
+        """The largest tile that fills the GPU, or else the smallest."""
+        tiles = self.schedules(hint)
+        filling = (s for s in tiles if at_least_one(self.blocks(s), hint) >= self.enough_blocks)
+        return next(filling, tiles[-1])
+
+    def candidates(self, hint: Hint) -> Iterable[Schedule]:
+        return self.schedules(hint)
 
     def blocks(self, schedule: Schedule) -> Dim:
         """Return the size of a launch."""
@@ -52,8 +66,7 @@ class Product(StackRecord):
     def operations(cls, op: FusedOp) -> Dim:
         return stack_operations(op)
 
-    def _schedules(self, hint: Hint) -> list[Schedule]:
-        """Return the tiles that suit the matrices, the largest first."""
+    def schedules(self, hint: Hint) -> list[Schedule]:
         rows, columns = (at_least_one(size, hint) for size in self.op.output.shape[-2:])
         width = min(max(power_of_two(columns), 16), 64)
         if not self.context.tensor_cores:
@@ -61,15 +74,6 @@ class Product(StackRecord):
         step = 64 if self.op.inputs[0].dtype in BYTES else 32
         heights = [128, 64] if rows > 64 else [64 if rows > 16 else 16]
         return [Schedule(self.name, n, width, step, max(4, n // 16), 2) for n in heights]
-
-    def default(self, hint: Hint) -> Schedule:
-        """The largest tile that fills the GPU, or else the smallest."""
-        tiles = self._schedules(hint)
-        filling = (s for s in tiles if at_least_one(self.blocks(s), hint) >= self.enough_blocks)
-        return next(filling, tiles[-1])
-
-    def candidates(self, hint: Hint) -> Iterable[Schedule]:
-        return self._schedules(hint)
 
     def draft(self, schedule: Schedule) -> Draft:
         op = self.op

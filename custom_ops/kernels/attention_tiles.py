@@ -1,0 +1,105 @@
+"""What attention does with one tile of keys.
+
+A `block` is a block's image, rows, columns and queries, and the generated functions' arguments.
+"""
+
+import triton
+import triton.language as tl
+
+from onnxopt.custom_ops.kernels import fragments
+from onnxopt.custom_ops.kernels.intrinsics import (
+    ROUNDER_BITS,
+    divide,
+    lookup_float,
+    power_of_two,
+)
+from onnxopt.custom_ops.kernels.operands import add_product, load, no_sums, result_of, tile_product
+from onnxopt.custom_ops.kernels.softmax import byte_quotient
+
+LOWEST = tl.constexpr(float("-inf"))
+_BELOW_THE_TABLE = tl.constexpr(-384)  # 256 to 511 below any int8, where the table holds zeros
+
+
+@triton.jit
+def _keys(scoring, start, columns):
+    """Return the key of each column of a tile. To be summed in order, they lie by thread."""
+    return start + (fragments.shuffled(columns, scoring.KEYS) if scoring.BY_TABLE else columns)
+
+
+@triton.jit
+def scores_at(scoring, block, start, QUERY: tl.constexpr, KEY: tl.constexpr, SCORES: tl.constexpr):
+    """Return a tile of scores. Those beyond the last key are so low that their terms are zero."""
+    image, rows, _, queries, arguments = block
+    keys = _keys(scoring, start, tl.arange(0, scoring.KEYS)[None, :])
+    if scoring.ONE_STEP:
+        depth = tl.arange(0, scoring.STEP)[:, None]
+        tile = load(KEY, scoring.right, image, depth, keys, arguments)
+        sums = no_sums(scoring, rows.shape[0], scoring.KEYS)
+        product = result_of(scoring, add_product(scoring, queries, tile, depth, sums))
+    else:
+        product = tile_product(scoring, image, rows, keys, arguments, QUERY, KEY, scoring.STEP)
+    scores = SCORES(product, rows, keys, rows < scoring.left.rows, arguments, image)
+    scores = tl.broadcast_to(scores, product.shape)
+    if scoring.BY_TABLE:
+        scores = scores.to(tl.int32)
+    elif scores.dtype == tl.int8:  # only their differences count
+        scores = (scores.to(tl.int32) + ROUNDER_BITS).to(tl.float32, bitcast=True)
+    if not scoring.WHOLE_KEYS:
+        lowest = _BELOW_THE_TABLE if scoring.BY_TABLE else LOWEST
+        scores = tl.where(keys < scoring.right.columns, scores, lowest)
+    return scores
+
+
+@triton.jit
+def terms_of(softmax, scores, largest):
+    """Return the exponential of each score's distance below the largest."""
+    if softmax.exponentials is None:
+        terms = power_of_two((scores - tl.where(largest == LOWEST, 0.0, largest)) * softmax.rate)
+    else:
+        terms = lookup_float(softmax.exponentials, largest - scores)
+    return terms
+
+
+@triton.jit
+def add_terms(softmax, total, terms):
+    """Add a tile to the sums of its rows. The stock kernel for bytes sums in order."""
+    if softmax.exponentials is None:
+        total += tl.sum(terms, axis=1, keep_dims=True)
+    else:
+        total = fragments.add_in_order(total, fragments.by_thread(terms))
+    return total
+
+
+@triton.jit
+def advance(softmax, scores, largest, total):
+    """Take in a tile. Return its terms, what earlier ones fade by, the largest and the sum."""
+    new_largest = tl.maximum(largest, tl.max(scores, axis=1, keep_dims=True))
+    terms, fade = terms_of(softmax, scores, new_largest), terms_of(softmax, largest, new_largest)
+    return terms, fade, new_largest, add_terms(softmax, total * fade, terms)
+
+
+@triton.jit
+def weights_at(scoring, softmax, block, start, terms, total, WEIGHTS: tl.constexpr):
+    """Return a tile of weights, given the whole sum of each row."""
+    image, rows, _, _, arguments = block
+    if softmax.exponentials is None:
+        shares = terms * divide(softmax.gain, total)
+    else:
+        shares = byte_quotient(terms, softmax.gain, total, softmax.EXACT_QUOTIENT)
+    keys = _keys(scoring, start, tl.arange(0, scoring.KEYS)[None, :])
+    weights = WEIGHTS(shares, rows, keys, rows < scoring.left.rows, arguments, image)
+    weights = tl.broadcast_to(weights, shares.shape)
+    # The values beyond the last key are zeros, which only a NaN could spoil.
+    if weights.dtype != tl.int8 and not scoring.WHOLE_KEYS:
+        weights = tl.where(keys < scoring.right.columns, weights, tl.zeros_like(weights))
+    return weights
+
+
+@triton.jit
+def add_values(scoring, mixing, block, start, weights, sums, VALUE: tl.constexpr):
+    """Add a tile of values to the sums, by their weights."""
+    image, _, columns, _, arguments = block
+    RUN: tl.constexpr = 32 // weights.dtype.primitive_bitwidth
+    keys = _keys(scoring, start, fragments.operand_order(scoring.KEYS, RUN))
+    values = load(VALUE, mixing.right, image, keys, columns, arguments)
+    return add_product(mixing, fragments.as_operand(weights, RUN), values, keys, sums)
