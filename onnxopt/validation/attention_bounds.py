@@ -14,18 +14,15 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import onnx
 
-from onnxopt.validation import float_bounds, intervals
+from onnxopt.validation import float_bounds, fused_bounds, intervals
 from onnxopt.validation.intervals import Interval
 from onnxopt.validation.replay import Replay
 from onnxopt.validation.tracing import MOVEMENT, Array, attribute, producer, source
 
-CLAUSE = "what the bounds of attention's products, softmax and quantizations add up to"
+CLAUSE = "what the bounds of its products, softmax or norm, and quantizations add up to"
 
 OwnBound = Callable[[onnx.NodeProto], Array]
 Operands = Sequence[Interval | None]
-
-FUSED: dict[str, Callable[[onnx.NodeProto, Operands], Interval]] = {}
-"""For a whole attention in one node, an interval of its result. Only its width is used."""
 
 _SOFTMAXES = ("Softmax", "QLinearSoftmax")
 _FLOAT_PRODUCTS = ("FusedMatMul", "Gemm", "MatMul")
@@ -43,7 +40,7 @@ def has_attention(replay: Replay) -> bool:
     weights: set[str] = set()
     for node in replay.nodes:
         is_weighted = not weights.isdisjoint(node.input)
-        if node.op_type in FUSED or (
+        if node.op_type in fused_bounds.ATTENTIONS or (
             is_weighted and node.op_type in (*_FLOAT_PRODUCTS, *_BYTE_PRODUCTS)
         ):
             return True
@@ -74,9 +71,9 @@ class Propagation:
         is_uncertain = any(x in self._intervals for x in node.input)
         if kind in ("Shape", "Size"):
             return
-        if kind in FUSED:
-            width = 2 * FUSED[kind](node, self._operands(node)).radius
-            found = {name: Interval.of(self._replay.values[name], width + self._own_bound(node))}
+        if kind in fused_bounds.OPERATORS:
+            found = fused_bounds.results(self._replay, node, self._operands(node))
+            found[name] = found[name].widened(self._own_bound(node))
         elif kind == "Softmax":
             found = {name: self._softmax(node, self.interval(node.input[0]))}
         elif kind == "QLinearSoftmax" and (is_uncertain or self._open_softmax):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
-from onnxopt.validation import attention_bounds, extremes, float_bounds, norm_bounds
+from onnxopt.validation import attention_bounds, extremes, float_bounds, fused_bounds, norm_bounds
 from onnxopt.validation.agreement import differs, distance, largest
 from onnxopt.validation.intervals import Interval
 from onnxopt.validation.reference import Reference
@@ -107,6 +107,7 @@ class Tolerance:
         self._open_softmax = any(node.op_type == "QLinearSoftmax" for node in self._roundings)
         is_attention = self.rule != "exact" and attention_bounds.has_attention(self._replay)
         self._takes_intervals = is_attention or self._open_softmax
+        self._takes_intervals |= fused_bounds.norms_an_inexact_sum(self._replay)
 
     @property
     def rule(self) -> Rule:
