@@ -125,7 +125,7 @@ def _terms(node: onnx.NodeProto, operands: Sequence[Array | None], y: Array) -> 
         case "Softmax" | "LogSoftmax":  # before opset 13 it sums over every axis from `axis` on
             return math.prod(x[attribute(node, "axis", min(1, len(x) - 1)) :])
         case "LpNormalization":
-            return x[attribute(node, "axis", -1)]
+            return x[int(attribute(node, "axis", -1))]
         case "Resize" | "BatchNormalization":
             return 4
     return math.prod(x) / max(y.size, 1)

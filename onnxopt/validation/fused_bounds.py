@@ -42,7 +42,9 @@ def results(
     """Return the intervals of a node's outputs, given those of its inputs."""
     values = replay.operands(node)
     if node.op_type in ATTENTIONS:
-        errors = {0: 2 * _Attention(node, values, ranges).result().radius}
+        y = _Attention(node, values, ranges).result()
+        # At most its width, so that an interval in the wrong place cannot excuse a kernel.
+        errors = {0: np.minimum(_reach(y, replay.values[node.output[0]]), 2 * y.radius)}
     else:
         reaches = [x and _reach(x, value) for x, value in zip(ranges, values, strict=True)]
         errors = dict(zip((0, 3), norm_bounds.skip_errors(node, values, reaches), strict=True))

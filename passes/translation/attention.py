@@ -27,9 +27,9 @@ _MASK, _LENGTHS = 3, 6  # inputs of ONNX's Attention
 
 def split_heads(site: Site, x: Tensor, heads: int) -> Tensor:
     """Return a view whose axes are the batch, the heads, the tokens and a head's channels."""
-    site.require_that(heads > 0, "it does not say how many heads it has")
     if x.rank == 4:
         return x
+    site.require_that(heads > 0, "it does not say how many heads it has")
     site.require_that(x.rank == 3, "its queries, keys or values do not have three or four axes")
     batch, tokens, width = x.shape
     site.require_equal(width % heads, 0, "its heads do not divide its channels")
@@ -162,11 +162,11 @@ def _attention(site: Site) -> Tensor:
     keys, values = (site.input(position, [queries.dtype], queries.rank) for position in (1, 2))
     site.require_that(queries.rank == keys.rank == values.rank, "its inputs differ in rank")
     site.require_that(site.attribute("scale", 1) > 0, "its scale is not positive")
-    if queries.rank == 4:
-        heads = Heads(site, queries, keys, values)
-    else:
-        counts = [site.attribute(f"{kind}_num_heads", 0) for kind in ("q", "kv", "kv")]
-        heads = Heads(site, *map(split_heads, [site] * 3, (queries, keys, values), counts))
+    heads = Heads(
+        site,
+        split_heads(site, queries, site.attribute("q_num_heads", 0)),
+        *(split_heads(site, x, site.attribute("kv_num_heads", 0)) for x in (keys, values)),
+    )
     is_finite = attention_blocks_at_the_lowest_float(site.opset)
     blocked = float(np.finfo(queries.dtype).min) if is_finite else -np.inf
     bias, cap = _bias(site, heads, blocked), site.attribute("softcap", 0.0)
@@ -176,11 +176,10 @@ def _attention(site: Site) -> Tensor:
             value = FLOAT_FUNCTIONS["Tanh"](value / cap) * cap
         return value if bias is None else value + bias
 
-    # With nothing but these two, every query sees the first key.
-    sees_a_key = not (site.has_input(_MASK) or site.has_input(_LENGTHS)) and (
-        site.attribute("left_window_size", -1) < 0
-    )
-    y = heads.attend(score, None if bias is None or sees_a_key else bias <= blocked)
+    # A causal mask alone leaves every query the first key.
+    has_window = site.attribute("left_window_size", -1) >= 0
+    may_block_a_row = has_window or site.has_input(_MASK) or site.has_input(_LENGTHS)
+    y = heads.attend(score, bias <= blocked if bias and may_block_a_row else None)
     return y if queries.rank == 4 else merge_heads(site, y)
 
 

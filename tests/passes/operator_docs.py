@@ -154,8 +154,8 @@ SECTIONS = [
         "Use a model from before a session saved it as `optimized_model_filepath`, since the "
         "operators that this writes for one CPU have no kernel. A decoder with a key-value cache "
         "stays whole, since the cache would be copied to the GPU and back for every token. It is "
-        "known by a fused operator's past or present, or by attention whose values are part "
-        "input of the model and whole an output.",
+        "known by a fused operator's past or present, or by attention over values that extend an "
+        "input of the model and are returned as an output.",
         [],
         [constants, values, site, stock_layouts, translator, refusal],
     ),
