@@ -8,6 +8,9 @@ import onnxruntime as ort
 import pytest
 
 import onnxopt
+from onnxopt.custom_ops.ir.expressions import Load, Scalar
+from onnxopt.passes.translation import attention as translation
+from onnxopt.passes.translation import ort_attention
 from tests.fused_attention_layers import (
     BATCH,
     F16,
@@ -26,7 +29,7 @@ from tests.fused_attention_layers import (
     onnx_attention,
     quantized_attention,
 )
-from tests.passes.checks import build, on_gpu, reasons, run_stock
+from tests.passes.checks import build, on_gpu, reasons, run_stock, validated
 
 PAIRS = (QUERIES, KEYS)
 ONNX = {
@@ -81,11 +84,10 @@ def assert_close_to_stock(model, feeds, optimized):
 
 
 def check(make, opset=24):
-    model, feeds = build(make, opset=opset)
-    optimized = onnxopt.optimize(model, arch=())
-    assert onnxopt.inspect(optimized).full_gpu, onnxopt.inspect(optimized).stock
-    assert_close_to_stock(model, feeds, optimized)
-    run_stock(optimized, feeds)
+    outcome = on_gpu(make, opset=opset)
+    assert outcome.kernels.count("attention") == 1
+    assert not {"softmax", "product"} & set(outcome.kernels)
+    assert_close_to_stock(*build(make, opset=opset), outcome.optimized)
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
@@ -105,6 +107,92 @@ def test_from_opset_25_the_lowest_float_blocks_as_it_does_in_this_release():
 def test_a_window():
     window = functools.partial(onnx_attention, left_window_size=1, right_window_size=2)
     check(beside_a_quantized_product(window), opset=25)
+
+
+def with_open_sizes(b):
+    """Nothing says how the sizes of the mask follow from those of the input."""
+    x = floats(b, BATCH, QUERIES, 20, declared=["batch", "tokens", 20])
+    results = [quantized_attention(b, mask, x=x) for mask in ("lengths", "keys")]
+    for mask in b.inputs[1:]:
+        for axis, dim in enumerate(mask.type.tensor_type.shape.dim):
+            dim.dim_param = f"{mask.name}_{axis}"
+    return b.Concat(*results, axis=2)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "bounds", "mask"),
+    [
+        (1, [1], [[1]]),
+        (70, [70, 9, 3, 0], [[0], [0]]),
+        (6, [2, *range(4)], [[1, 0, 1, 1, 0, 0]]),
+    ],
+)
+def test_the_form_of_a_mask_may_show_only_in_a_run(tokens, bounds, mask):
+    model, _ = build(with_open_sizes)
+    x = np.random.default_rng(0).normal(0, 1, (len(mask), tokens, 20)).astype(F32)
+    feeds = {"x0": x, "x1": np.int32(bounds), "x2": np.int32(mask)}
+    optimized = validated(model, feeds).optimized
+    assert_close_to_stock(model, feeds, optimized)
+    with pytest.raises(onnxopt.OnnxOptError, match="the length of its mask does not fit"):
+        onnxopt.interpret(optimized, {**feeds, "x1": np.zeros(7, np.int32)})
+
+
+@pytest.mark.parametrize("name", ["QAttention", "ONNX, grouped"])
+def test_the_compiled_code_passes(name):
+    outcome = validated(*build(spelled(name), opset=24), arch="sm_80")
+    assert outcome.validation.executor != "interpreter"
+
+
+def wrong_scale(factor):
+    def plant(monkeypatch):
+        right = translation.Heads._scale.fget
+        monkeypatch.setattr(translation.Heads, "_scale", property(lambda x: right(x) * factor))
+
+    return plant
+
+
+def mask_off_by_one(monkeypatch):
+    right = translation.Heads.column
+    monkeypatch.setattr(translation.Heads, "column", property(lambda x: right.fget(x) - 1))
+
+
+def mask_of_another_row(monkeypatch):
+    def first_row(heads, x, what):
+        return Load(x, (*[Scalar(0)] * (x.rank - 1), 3))
+
+    monkeypatch.setattr(translation.Heads, "beside_scores", first_row)
+
+
+def weak_mask(monkeypatch):
+    monkeypatch.setattr(ort_attention, "_MASK_FILTER_VALUE", -8.0)
+
+
+def no_guard(monkeypatch):
+    right = translation.Heads.attend
+    monkeypatch.setattr(translation.Heads, "attend", lambda x, score, _: right(x, score))
+
+
+@pytest.mark.parametrize(
+    ("plant", "name"),
+    [
+        (wrong_scale(1.0002), "ONNX, plain"),
+        (wrong_scale(1.1), "ONNX, float16"),
+        (wrong_scale(1.001), "Attention, bias"),
+        (wrong_scale(1.0002), "QAttention"),
+        (wrong_scale(1.0002), "MultiHead, biases"),
+        (mask_off_by_one, "ONNX, causal"),
+        (mask_off_by_one, "QAttention"),
+        (mask_of_another_row, "MultiHead, split"),
+        (weak_mask, "QAttention, static"),
+        (no_guard, "ONNX, boolean mask"),
+    ],
+)
+def test_validate_catches(plant, name, monkeypatch):
+    plant(monkeypatch)
+    model, feeds = build(spelled(name), opset=24)
+    faulty = onnxopt.optimize(model, arch=())
+    report = onnxopt.validate(model, faulty, inputs=feeds, executor="interpreter")
+    assert any(kernel.mismatches for kernel in report.kernels)
 
 
 def fused_matmul(b, left, right, stored=False, dtype=F32, **attributes):

@@ -5,8 +5,18 @@ import pytest
 
 import onnxopt
 from onnxopt.custom_ops.ir.expressions import Coordinate, where
+from onnxopt.models.model_files import Model
+from onnxopt.models.regions import restore
 from onnxopt.passes.translation import fused_layers, fused_norms
-from tests.passes.checks import build, like_default, on_gpu, reasons, run_stock, validated
+from tests.passes.checks import (
+    assert_same_bits,
+    build,
+    like_default,
+    on_gpu,
+    reasons,
+    run_stock,
+    validated,
+)
 
 U8, I8, I32, F16, F32 = np.uint8, np.int8, np.int32, np.float16, np.float32
 BATCH, TOKENS, WIDTH = SHAPE = (3, 5, 12)
@@ -45,6 +55,18 @@ def test_the_sum_of_a_skip_norm_has_the_stock_runtimes_bits(name):
     results = {kernel.output: kernel for kernel in on_gpu(make).validation.kernels}
     (total,) = (results[name] for name in results if name.endswith("_3"))
     assert total.elements and not total.different
+
+
+def after_a_float_product(b):
+    """The product's kernel adds the skip, so its own result is never seen."""
+    x = b.MatMul(b.input(F32, (BATCH, TOKENS, 300)), b.random(F32, (300, WIDTH)) / 30)
+    y = b.SkipLayerNormalization(x, b.input(F32, SHAPE), vector(b), vector(b))
+    return y, b.MatMulInteger(b.input(U8, (2, 4)), b.random(U8, (4, 4)))
+
+
+def test_a_skip_norm_allows_for_the_error_of_a_product_before_it():
+    (norm,) = (k for k in on_gpu(after_a_float_product).validation.kernels if k.kind == "norm")
+    assert norm.different
 
 
 def test_the_statistics_of_a_skip_norm_are_not_computed():
@@ -114,7 +136,7 @@ def test_a_mask_whose_count_nothing_reads_costs_no_launch():
 
 def test_the_outputs_of_embeddings_stay_in_one_region_behind_a_stock_node():
     def make(b):
-        tokens = b.BitwiseAnd(ids(b, 20), np.int32(7))
+        tokens = b.Cast(b.Atan(b.Cast(ids(b, 20), to=1)), to=6)
         y, count, _ = embedding(b)
         b.nodes[-1].input[0] = tokens
         quantized = b.DynamicQuantizeLinear(y, outputs=3)[0]
@@ -122,7 +144,26 @@ def test_the_outputs_of_embeddings_stay_in_one_region_behind_a_stock_node():
 
     outcome = validated(*build(make))
     assert len(outcome.report.regions) == 1
+    assert "Atan" in outcome.stock
     assert "EmbedLayerNormalization" not in outcome.stock
+
+
+@pytest.mark.parametrize("name", ["whole", "uint8", "int8 with no segments"])
+def test_with_no_provider_embeddings_give_the_same_bits_and_can_be_restored(name):
+    """A region's body spells them otherwise."""
+    model, feeds = build(EMBEDDINGS[name])
+    optimized = onnxopt.optimize(model, arch=())
+    assert_same_bits(run_stock(optimized, feeds), run_stock(model, feeds))
+    assert restore(Model(optimized)).proto.graph.node == model.graph.node
+
+
+def test_quantized_embeddings_need_all_that_segments_take():
+    def make(b):
+        outputs = quantized_embedding(b)
+        b.nodes[-1].input[1] = ""
+        return outputs
+
+    assert list(reasons(make).values()) == ["it has only some of the inputs for segments"]
 
 
 GELUS = {
@@ -146,9 +187,10 @@ def kernels_that_fail(make):
     return [kernel.kind for kernel in report.kernels if kernel.mismatches]
 
 
-@pytest.mark.parametrize("make", [skip_norm, embedding, quantized_embedding])
+@pytest.mark.parametrize("make", [skip_norm, after_a_float_product, embedding, quantized_embedding])
 def test_validate_catches_a_wrong_epsilon(make, monkeypatch):
-    monkeypatch.setattr(fused_norms, "_EPSILON", 1e-3 if make is skip_norm else 1e-5)
+    epsilon = {skip_norm: 1e-3, after_a_float_product: 1e-1}.get(make, 1e-5)  # for their variance
+    monkeypatch.setattr(fused_norms, "_EPSILON", epsilon)
     assert kernels_that_fail(make) == ["norm"]
 
 
