@@ -54,18 +54,18 @@ def _zero_point(operand):
 def add_product(product, left, right, depth, sums):
     """Add the product of two tiles to the sums. `depth` numbers the rows of the right one."""
     total, left_total = sums
-    total = _dot(left, right, total, product.TENSOR_CORES)
+    total = _dot(left, right, total, product.tensor_cores)
     if product.left.zero is not None:
         # Tensor cores subtract it too. Minus -128 is no int8, so that takes two halves.
         minus = -_zero_point(product.left)
         for part in tl.static_range(product.ZERO_PARTS):
             share = ((minus + part) >> (product.ZERO_PARTS - 1)).to(tl.int8)
-            total = _dot(tl.full(left.shape, share, tl.int8), right, total, product.TENSOR_CORES)
+            total = _dot(tl.full(left.shape, share, tl.int8), right, total, product.tensor_cores)
     if product.right.zero is not None:
         ones = tl.full((left.shape[1], 16), 1, tl.int8)
         if not product.right.WHOLE_ROWS:
             ones = tl.where(depth < product.right.rows, ones, tl.zeros_like(ones))
-        left_total = _dot(left, ones, left_total, product.TENSOR_CORES)
+        left_total = _dot(left, ones, left_total, product.tensor_cores)
     return total, left_total
 
 

@@ -66,7 +66,8 @@ class Operands:
             "loop_end": depth if is_short else Integer(depth),
             "INTEGERS": int(left.dtype in BYTES),
             "ZERO_PARTS": 1 if is_above_lowest else 2,
-            "TENSOR_CORES": int(self.context.tensor_cores),
+            # Triton 3.6 forgets what inner tuples hold, unless a constant comes after them by name.
+            "tensor_cores": int(self.context.tensor_cores),
         }
 
     @property
