@@ -8,7 +8,8 @@ LOWEST = np.finfo(F32).min
 
 def anchor(b):
     """A quantized product, without which a model of floats would stay on the stock runtime."""
-    return b.qlinear_conv(b.input(U8, (1, 4, 2, 2)), 4, 4)
+    x, weights = b.input(U8, (1, 4, 2, 2)), b.random(U8, (4, 4, 1, 1))  # which saturate on no CPU
+    return b.QLinearConv(x, 0.05, U8(120), weights, 0.005, U8(128), 0.05, U8(120))
 
 
 def heads(b, length, size, count=2, batch=2, dtype=F32, name=None, order=(0, 2, 1, 3)):

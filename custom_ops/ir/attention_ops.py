@@ -5,11 +5,21 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from onnxopt.custom_ops.ir.ops import FusedOp, Producer, Softmax
+from onnxopt.custom_ops.ir.sizes import product
+from onnxopt.custom_ops.ir.tensor import Tensor
+
+
+def is_whole_stack(operand: Tensor, output: Tensor) -> bool:
+    """Tell whether an operand has a matrix for each of its product's."""
+    return product(operand.shape[:-2]) == product(output.shape[:-2])
 
 
 @dataclass(frozen=True, eq=False)
 class ActivationProduct(Producer):
-    """`left @ right` for each index of the leading axes, which broadcast.
+    """`left @ right` for each index of the leading axes.
+
+    An operand with as many matrices as the output gives them in order, however its leading axes
+    group them. Any other is broadcast.
 
     Floats give float32 sums, in any order. Bytes have two more inputs, their zero points, and give
     the int32 sums of `(left - left_zero) * (right - right_zero)`.

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from onnxopt.custom_ops.ir.attention_ops import is_whole_stack
 from onnxopt.custom_ops.ir.expressions import Load
 from onnxopt.custom_ops.ir.ops import FusedOp, Requirement, Stage
 from onnxopt.custom_ops.ir.sizes import Dim, Shape, is_multiple, product
@@ -77,10 +78,9 @@ class Operands:
     def _shape(self, position: int) -> Shape:
         """Return the shape to which an operand is broadcast."""
         *leading, rows, columns = self.op.output.shape
-        left, right = self.op.inputs[:2]
-        return (
-            (*leading, right.shape[-2], columns) if position else (*leading, rows, left.shape[-1])
-        )
+        x = self.op.inputs[position]
+        stack = x.shape[:-2] if is_whole_stack(x, self.op.output) else leading
+        return (*stack, x.shape[-2], columns) if position else (*stack, rows, x.shape[-1])
 
     def _maker(self, x: Tensor) -> FusedOp | None:
         return next((op for op in self.makers if op.output is x), None)

@@ -19,6 +19,7 @@ from onnxopt.custom_ops.ir.sizes import Shape
 from onnxopt.custom_ops.ir.tensor import FLOAT16, FLOAT32, Tensor
 from onnxopt.passes.fusion.fuse import MOST_STAGES, is_pointwise
 from onnxopt.passes.fusion.hoist import sunk
+from onnxopt.passes.fusion.stacks import regroups
 
 _Makers = Mapping[Tensor, FusedOp]
 _Rewrite = tuple[
@@ -113,8 +114,8 @@ def _chain(x: Tensor, head: type[ops.Producer], makers: _Makers) -> list[FusedOp
 
 def _read_in_place(op: FusedOp) -> list[Tensor]:
     """Return the tensors of which `op` takes, for each element, the one in that row and column."""
-    if isinstance(op.producer, ops.Reshape):
-        return [x for x in op.inputs if x.rank >= 2 and x.shape[-2:] == op.output.shape[-2:]]
+    if regroups(op):
+        return list(op.inputs)
     loads = [load for stage in op.stages for load in stage.loads]
     gathered = {load.tensor for load in loads if load.indices is not None}
     return [] if op.producer else [x for x in op.reads if x not in gathered]

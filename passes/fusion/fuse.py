@@ -10,7 +10,7 @@ launch, so it joins even a kernel that broadcasts it.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from onnxopt.custom_ops.ir import ops
@@ -35,6 +35,12 @@ def is_pointwise(op: FusedOp) -> bool:
 def source_nodes(parts: Iterable[FusedOp]) -> tuple[ops.SourceNode, ...]:
     """Return the nodes whose work these operators do."""
     return tuple(dict.fromkeys(node for op in parts for node in op.nodes))
+
+
+def standing_for(parts: Sequence[FusedOp], op: FusedOp) -> FusedOp:
+    """Return `op`, as doing the work of all these operators."""
+    sources = tuple(dict.fromkeys(x for part in parts for x in part.shape_sources))
+    return replace(op, shape_sources=sources, nodes=source_nodes(parts))
 
 
 def without_unread(operators: list[FusedOp], outputs: tuple[Tensor, ...]) -> tuple[FusedOp, ...]:

@@ -17,7 +17,7 @@ from onnxopt.custom_ops.ir.expressions import Expr, Load, Result, substituted
 from onnxopt.custom_ops.ir.ops import FusedOp, Region, Stage
 from onnxopt.custom_ops.ir.sizes import Dim, Shape
 from onnxopt.custom_ops.ir.tensor import FLOAT16, Tensor
-from onnxopt.passes.fusion.fuse import MOST_STAGES, is_pointwise, source_nodes
+from onnxopt.passes.fusion.fuse import MOST_STAGES, is_pointwise, standing_for
 
 _MOST_PARTS = 16  # of a Concat; each takes its own copy of the work
 
@@ -66,7 +66,7 @@ def interleave(region: Region) -> Region:
                 del makers[old.output]
             makers.update((part.output, part) for part in parts)
             inputs = tuple(part.output for part in parts)
-            op = _standing_for([*chain, op], replace(concat, inputs=inputs, stages=op.stages))
+            op = standing_for([*chain, op], replace(concat, inputs=inputs, stages=op.stages))
         makers[op.output] = op
     return replace(region, ops=tuple(makers.values()))
 
@@ -84,7 +84,7 @@ def sunk(chain: Sequence[FusedOp]) -> list[FusedOp]:
             result.append(_view(view.producer, result[-1].output, view.output.shape))
         twins[x] = result[-1].output
     *earlier, last = _stages_on(op, twins, y.shape)
-    return [*result, _standing_for(chain, FusedOp(None, (), (*earlier, replace(last, output=y))))]
+    return [*result, standing_for(chain, FusedOp(None, (), (*earlier, replace(last, output=y))))]
 
 
 def _is_stacked(chain: Sequence[FusedOp], shape: Shape) -> bool:
@@ -131,6 +131,11 @@ def _can_merge(chain: Sequence[FusedOp], op: FusedOp) -> bool:
         isinstance(view.producer, ops.Transpose) or _axes(view.inputs[0]) == _axes(view.output)
         for view in chain[1:]
     )
+    # The rows of a matrix product and of its residual are one run, which any reshape can merge.
+    keeps_axes |= isinstance(head.producer, ops.MatrixProduct) and all(
+        isinstance(view.producer, ops.Reshape) and view.output.shape[-1:] == head.output.shape[-1:]
+        for view in chain[1:]
+    )
     fits = len(head.stages) + len(op.stages) <= MOST_STAGES and len(head.inputs) <= _MOST_PARTS
     return fits and (keeps_axes or not _side_inputs(op, chain[-1].output))
 
@@ -154,7 +159,7 @@ def _merged(chain: Sequence[FusedOp], op: FusedOp) -> list[FusedOp]:
     else:
         stages = _stages_on(op, {main: head.output, **sides}, head.output.shape)
         result.append(replace(head, stages=(*head.stages, *stages)))
-    result[-1] = _standing_for([*chain, op], result[-1])
+    result[-1] = standing_for([*chain, op], result[-1])
     for view in views:
         assert view.producer
         result.append(_view(view.producer, result[-1].output, view.output.shape))
@@ -195,11 +200,6 @@ def _stages_on(op: FusedOp, twins: dict[Tensor, Tensor], shape: Shape) -> tuple[
         expression = substituted(stage.expression, with_twin)
         stages.append(Stage(twins[stage.output], expression, exact=stage.exact))
     return tuple(stages)
-
-
-def _standing_for(parts: Sequence[FusedOp], op: FusedOp) -> FusedOp:
-    sources = tuple(dict.fromkeys(x for part in parts for x in part.shape_sources))
-    return replace(op, shape_sources=sources, nodes=source_nodes(parts))
 
 
 def _view(movement: ops.Producer, x: Tensor, shape: Shape) -> FusedOp:

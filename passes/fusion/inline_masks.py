@@ -30,7 +30,7 @@ from onnxopt.custom_ops.ir.expressions import (
 from onnxopt.custom_ops.ir.ops import FusedOp, Region
 from onnxopt.custom_ops.ir.sizes import Shape
 from onnxopt.custom_ops.ir.tensor import BOOL, INDICES, Tensor
-from onnxopt.passes.fusion.fuse import source_nodes, without_unread
+from onnxopt.passes.fusion.fuse import standing_for, without_unread
 
 _Indices: TypeAlias = tuple[int | Expr, ...]  # as a `Load` has them
 
@@ -83,8 +83,7 @@ def _inlined(
     stages = tuple(
         replace(s, expression=substituted(s.expression, without_load)) for s in op.stages
     )
-    sources = tuple(dict.fromkeys(x for each in taken for x in each.shape_sources))
-    return replace(op, stages=stages, shape_sources=sources, nodes=source_nodes(taken[::-1]))
+    return standing_for(taken[::-1], replace(op, stages=stages))
 
 
 class _Tracer:

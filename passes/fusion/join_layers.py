@@ -46,7 +46,8 @@ def compose_kept(region: Region, has_kernel: HasKernel) -> Region:
             if _is_short(both) and has_kernel(both):
                 operators[positions.pop(x)] = both
                 continue
-        positions[op.output] = len(operators)
+        if not op.siblings:
+            positions[op.output] = len(operators)
         operators.append(op)
     return replace(region, ops=tuple(operators))
 
@@ -107,7 +108,8 @@ def _is_short(op: FusedOp) -> bool:
 
 
 def _has_one_producer(op: FusedOp) -> bool:
-    return op.producer is not None and not isinstance(op.producer, Composite | ops.Movement)
+    is_simple = not (op.siblings or isinstance(op.producer, Composite | ops.Movement))
+    return op.producer is not None and is_simple
 
 
 def _join_with_sole_readers(

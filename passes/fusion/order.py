@@ -24,6 +24,7 @@ from onnxopt.passes.fusion.properties import EPILOGUES_ONLY, IN_ORDER, ONE_STAGE
 from onnxopt.passes.fusion.regroup_norms import regroup_norms
 from onnxopt.passes.fusion.siblings import join_siblings
 from onnxopt.passes.fusion.side_outputs import add_side_outputs
+from onnxopt.passes.fusion.stacks import regroup_stacks
 from onnxopt.passes.fusion.tabulate import tabulate
 from onnxopt.passes.manager import Pass, Property
 
@@ -44,10 +45,10 @@ def fusion_passes(index: GraphIndex, has_kernel: HasKernel) -> list[Pass[Region]
         return Pass(join.__name__, lambda region: join(region, has_kernel), holding, holding)
 
     in_order = (
-        hoist, gather_attention, inline_masks, add_preambles, add_side_outputs, add_operands,
-        interleave,
+        hoist, gather_attention, regroup_stacks, inline_masks, add_preambles, add_side_outputs,
+        add_operands, interleave,
     )  # fmt: skip
-    joins = compose, sum_early, add_prologues, compose_kept, join_siblings
+    joins = compose, sum_early, add_prologues, join_siblings, compose_kept
     return [
         Pass("regroup_norms", regroup_norms, (*simple, ONE_STAGE_EACH), (*simple, ONE_STAGE_EACH)),
         Pass("fuse", fuse, requires=(*simple, ONE_STAGE_EACH), ensures=simple),

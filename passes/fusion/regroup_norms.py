@@ -16,7 +16,7 @@ from onnxopt.custom_ops.ir.expressions import Expr, Load, substituted
 from onnxopt.custom_ops.ir.float_ops import Normalization
 from onnxopt.custom_ops.ir.ops import FusedOp, Region
 from onnxopt.custom_ops.ir.tensor import Tensor
-from onnxopt.passes.fusion.fuse import is_pointwise, source_nodes
+from onnxopt.passes.fusion.fuse import is_pointwise, standing_for
 
 
 def regroup_norms(region: Region) -> Region:
@@ -78,5 +78,4 @@ def _regrouped(chain: Sequence[FusedOp]) -> list[FusedOp]:
         stage = ops.Stage(y, substituted(stage.expression, with_twin), exact=stage.exact)
         inputs = tuple(twins[each] for each in op.inputs)
         result.append(FusedOp(op.producer and norm, inputs, (stage,), role=op.role))
-    sources = tuple(dict.fromkeys(each for op in chain for each in op.shape_sources))
-    return [*result[:-1], replace(result[-1], nodes=source_nodes(chain), shape_sources=sources)]
+    return [*result[:-1], standing_for(chain, result[-1])]

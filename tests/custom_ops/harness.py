@@ -22,7 +22,7 @@ def most_fused(task):
     return (next(whole, task.default),)
 
 
-def lowered(model, shape=None, schedule=None, form=unfused):
+def lowered(model, shape=None, schedule=None, form=unfused, tensor_cores=True):
     """With `schedule`, every operator takes it that can. `form` chooses for the others."""
 
     def choose(task):
@@ -32,7 +32,8 @@ def lowered(model, shape=None, schedule=None, form=unfused):
 
     analysis = analyze(load(model))
     assert len(analysis.regions) == 1 and not analysis.stock, analysis.stock
-    return lower(analysis.regions[0], symbol_values(analysis, shape), choose)
+    hints = symbol_values(analysis, shape)
+    return lower(analysis.regions[0], hints, choose, tensor_cores=tensor_cores)
 
 
 def launched(plan, shapes):
@@ -62,7 +63,7 @@ class Executor:
 
     def run(self, model, feeds, *, shape=None, schedule=None, form=unfused):
         shape = shape or {name: [max(n, 1) for n in x.shape] for name, x in feeds.items()}
-        part = lowered(model, shape, schedule, form)
+        part = lowered(model, shape, schedule, form, tensor_cores=self.arch != "compute_75")
         jobs = [self.compiler.submit(k, self.arch) for k in part.plan.kernels if self.arch]
         plan, blobs = assemble(part, {self.arch: [job.result() for job in jobs]} if jobs else {})
         inputs = [feeds[port.name] for port in plan.inputs]

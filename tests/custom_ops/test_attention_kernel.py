@@ -1,14 +1,17 @@
 """The attention kernel, on each of its paths."""
 
+import contextlib
+
 import numpy as np
 import pytest
 
 from onnxopt.custom_ops.codegen.compiler import compile_kernels
+from onnxopt.custom_ops.devices.simulator import Simulator
 from onnxopt.custom_ops.lowering.schedules import SHARED_BYTES, by_rule
 from tests import attention_layers as layers
 from tests.attention_layers import F32, I8, U8
 from tests.builders import GraphBuilder
-from tests.custom_ops.harness import assert_identical, lowered, stock
+from tests.custom_ops.harness import Executor, assert_identical, lowered, stock
 
 
 def run(executor, b, *outputs, **options):
@@ -65,6 +68,16 @@ def test_float16_is_rounded_once(executor):
     y = layers.of_floats(b, *layers.operands(b, 9, 70, dtype=np.float16))
     found, expected = run(executor, b, y, layers.anchor(b))
     np.testing.assert_allclose(found, expected, rtol=2.0**-9, atol=2.0**-10)
+
+
+@pytest.mark.parametrize("dtype", [U8, pytest.param(F32, marks=pytest.mark.slow)])
+def test_turing_needs_no_tensor_cores(compiler, dtype):
+    b = GraphBuilder()
+    layer = layers.of_bytes if dtype is U8 else layers.of_floats
+    y = layer(b, *layers.operands(b, 9, 40, 24, dtype=dtype, batch=1))
+    with contextlib.closing(Simulator("compute_75")) as device:
+        found, expected = run(Executor(device, "compute_75", compiler), b, y, layers.anchor(b))
+    np.testing.assert_allclose(found, expected, rtol=0, atol=3e-6)
 
 
 @pytest.mark.slow

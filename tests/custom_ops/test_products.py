@@ -1,8 +1,9 @@
-"""The kernel for products of two activations."""
+"""Products of two activations, and products that share their input."""
 
 import numpy as np
 import pytest
 
+from onnxopt.custom_ops.lowering.schedules import by_rule
 from tests.builders import GraphBuilder
 from tests.custom_ops.harness import assert_identical, stock
 
@@ -40,3 +41,28 @@ def test_floats_keep_their_digits(executor, dtype):
     bound = 2.0**-20 * abs(left) @ abs(right) + np.spacing(abs(found))
     assert (abs(found - left @ right) <= bound).all()
     assert "product" in executor.producers
+
+
+def test_siblings_keep_their_own_weights_and_epilogues(executor):
+    b = GraphBuilder()
+    x = b.input(U8, (2, 37, 72))
+
+    def layer(width, zero, scale):
+        return b.QLinearMatMul(
+            x, 0.05, U8(120), b.random(U8, (72, width)), 0.001, zero, scale, U8(99)
+        )
+
+    gated = b.q(b.Sigmoid(b.dq(layer(60, U8(128), 0.05))), 1 / 255, U8(0))
+    model = b.model(layer(64, U8(110), 0.07), gated, b.dq(layer(125, U8(128), 0.04)))
+    assert_identical(executor.run(model, b.feeds, form=by_rule), stock(model, b.feeds))
+    assert executor.producers == ("elementwise", "conv")
+
+
+def test_float_siblings_give_the_bits_of_separate_launches(executor):
+    b = GraphBuilder()
+    x = b.input(np.float32, (19, 40))
+    products = [b.MatMul(x, b.random(np.float32, (40, width))) for width in (30, 16)]
+    model = b.model(*products, b.qlinear_conv(b.input(U8, (1, 4, 2, 2)), 4, 4))
+    together = executor.run(model, b.feeds, form=by_rule)
+    assert executor.producers.count("float_conv") == 1
+    assert_identical(together, executor.run(model, b.feeds))
