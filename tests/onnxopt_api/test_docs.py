@@ -94,7 +94,8 @@ def follow(page, folder, real_gpu):
     batch, done = write_files(), 0
     names = {"batch": batch, "photos": batch, "onnxopt": onnxopt}
     for language, text in blocks(page):
-        if language == "python" and "timm" not in text and (real_gpu or "torch" not in text):
+        downloads = "timm" in text or "huggingface_hub" in text  # these have tests of their own
+        if language == "python" and not downloads and (real_gpu or "torch" not in text):
             exec(text.replace("3, 224, 224", "3, 8, 8"), names)
             done += 1
         for words in command_lines(language, text):

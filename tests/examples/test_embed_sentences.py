@@ -1,0 +1,52 @@
+"""The README's and the example's way from sentences to embeddings, on the published MiniLM."""
+
+import functools
+import sys
+
+import numpy as np
+import onnxruntime as ort
+import pytest
+
+import onnxopt
+from tests.onnxopt_api.test_docs import blocks
+from tests.provider import standin
+
+pytestmark = pytest.mark.slow
+SENTENCES = ["The cat sleeps.", "A kitten is napping.", "Prices rose."]
+
+
+@pytest.fixture
+def example():
+    hub = pytest.importorskip("huggingface_hub")
+    pytest.importorskip("tokenizers")
+    from examples import embed_sentences
+
+    try:
+        hub.hf_hub_download(embed_sentences.REPOSITORY, "tokenizer.json")
+        model = hub.hf_hub_download(embed_sentences.REPOSITORY, "onnx/model_quantized.onnx")
+    except OSError as error:
+        pytest.skip(f"MiniLM cannot be downloaded: {error}")
+    session = ort.InferenceSession(model, providers=["CPUExecutionProvider"])
+    return embed_sentences, embed_sentences.embed(functools.partial(session.run, None), SENTENCES)
+
+
+def test_the_example_prints_the_similarities_of_a_cpu_session(example, monkeypatch, capsys):
+    module, expected = example
+    monkeypatch.setattr(sys, "argv", ["example", "--no-gpu", *SENTENCES])
+    module.main()
+    found = [float(line.split()[0]) for line in capsys.readouterr().out.splitlines()]
+    np.testing.assert_allclose(found, expected @ expected[0], atol=0.03)
+    assert found[1] > found[2] + 0.3
+
+
+def follow_the_readme():
+    (text,) = [text for _, text in blocks("README.md") if "MiniLM" in text]
+    exec(text, names := {"onnxopt": onnxopt})
+    return names["embeddings"], standin.count("launches")
+
+
+def test_the_readmes_embeddings_are_a_cpu_sessions(example):
+    options = {"large_tiles": True, "memory": 256 << 20, "timeout": 900}
+    embeddings, launches = standin.run(follow_the_readme, **options)
+    assert launches > 50
+    assert ((embeddings * example[1]).sum(axis=1) > 0.98).all()
