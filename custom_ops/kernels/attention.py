@@ -80,7 +80,7 @@ def attention(
         is_weightless = ~(total > 0) if GUARDED else (total == 0) & (key_count == 0)
         sums = (sums[0] * tl.where(is_weightless, 0.0, reciprocal(total)), sums[1])
     elif KEPT_TILES:
-        kept_scores, kept_terms = (), ()
+        kept_scores, kept_terms = (), ()  # type: tuple[tl.tensor, ...], tuple[tl.tensor, ...]
         for tile in tl.static_range(KEPT_TILES):
             kept_scores += (scores_at(scoring, block, tile * KEYS, QUERY, KEY, SCORES),)
             largest = tl.maximum(largest, tl.max(kept_scores[tile], axis=1, keep_dims=True))

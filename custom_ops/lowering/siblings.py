@@ -25,6 +25,10 @@ def _layer(op: FusedOp) -> Convolution | FloatMatrixProduct:
     return producer.convolution if isinstance(producer, MatrixProduct) else producer
 
 
+def _input_zero(layer: Convolution | FloatMatrixProduct) -> Array | int:
+    return layer.input_zero if isinstance(layer, Convolution) else 0
+
+
 def can_run_siblings(op: FusedOp) -> bool:
     """Tell whether the siblings of `op`, if it has any, make one product with it."""
     if not op.siblings:
@@ -32,9 +36,9 @@ def can_run_siblings(op: FusedOp) -> bool:
     last, *others = map(_layer, (op, *op.siblings))
 
     def is_alike(other: Convolution | FloatMatrixProduct) -> bool:
-        zeros = [getattr(layer, "input_zero", 0) for layer in (last, other)]
         is_dense = other.groups == last.groups == 1
-        return is_dense and other.weights.dtype == last.weights.dtype and np.array_equal(*zeros)
+        has_same_zero = np.array_equal(_input_zero(other), _input_zero(last))
+        return is_dense and has_same_zero and other.weights.dtype == last.weights.dtype
 
     return len(others) <= len(_ORDINALS) and all(map(is_alike, others))
 

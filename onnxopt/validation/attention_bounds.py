@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import onnx
 
-from onnxopt.validation import float_bounds, fused_bounds, intervals
+from onnxopt.validation import float_bounds, fused_bounds, intervals, product_intervals
 from onnxopt.validation.intervals import Interval
 from onnxopt.validation.replay import Replay
 from onnxopt.validation.tracing import MOVEMENT, Array, attribute, producer, source
@@ -25,14 +25,6 @@ OwnBound = Callable[[onnx.NodeProto], Array]
 Operands = Sequence[Interval | None]
 
 _SOFTMAXES = ("Softmax", "QLinearSoftmax")
-_FLOAT_PRODUCTS = ("FusedMatMul", "Gemm", "MatMul")
-# The positions of both operands, of their zero points, of their scales, and of the output's scale.
-_BYTE_PRODUCTS = {
-    "QLinearMatMul": ((0, 3), (2, 5), (1, 4), 6),
-    "QGemm": ((0, 3), (2, 5), (1, 4), 7),
-    "MatMulIntegerToFloat": ((0, 1), (4, 5), (2, 3), None),
-    "MatMulInteger": ((0, 1), (2, 3), (), None),
-}
 
 
 def has_attention(replay: Replay) -> bool:
@@ -40,9 +32,8 @@ def has_attention(replay: Replay) -> bool:
     weights: set[str] = set()
     for node in replay.nodes:
         is_weighted = not weights.isdisjoint(node.input)
-        if node.op_type in fused_bounds.ATTENTIONS or (
-            is_weighted and node.op_type in (*_FLOAT_PRODUCTS, *_BYTE_PRODUCTS)
-        ):
+        is_product = node.op_type in product_intervals.OPERATORS
+        if node.op_type in fused_bounds.ATTENTIONS or (is_weighted and is_product):
             return True
         if node.op_type in _SOFTMAXES or (is_weighted and node.op_type not in ("Shape", "Size")):
             weights.update(node.output)
@@ -78,10 +69,9 @@ class Propagation:
             found = {name: self._softmax(node, self.interval(node.input[0]))}
         elif kind == "QLinearSoftmax" and (is_uncertain or self._open_softmax):
             found = {name: self._byte_softmax(node)}
-        elif kind in _FLOAT_PRODUCTS and is_uncertain:
-            found = {name: self._float_product(node).widened(self._own_bound(node))}
-        elif kind in _BYTE_PRODUCTS and is_uncertain:
-            found = {name: self._byte_product(node)}
+        elif kind in product_intervals.OPERATORS and is_uncertain:
+            moved = product_intervals.result(self._replay, node, self._operands(node))
+            found = {name: moved.widened(self._own_bound(node))}
         else:
             found = self._at_the_corners(node)
             if (bound := self._own_bound(node)).any():
@@ -97,14 +87,16 @@ class Propagation:
 
     def _at_the_corners(self, node: onnx.NodeProto) -> dict[str, Interval]:
         """Run a node that rises or falls with each operand, with each at either end."""
-        choices: list[Sequence[Array | None]] = []
-        for position, value in enumerate(self._replay.operands(node)):
-            interval = self._intervals.get(node.input[position])
-            if value is not None and position == 0 and self._may_be_an_integer_operator(node):
-                step = np.min(np.abs(np.asarray(self._replay.operands(node)[1])), initial=np.inf)
-                interval = (interval or Interval.of(value)).widened(step * float_bounds.LEAST_ERROR)
-            is_certain = interval is None or value is None
-            choices.append([value] if is_certain else [end.astype(value.dtype) for end in interval])
+        values = self._replay.operands(node)
+        uncertain = [self._intervals.get(name) for name in node.input]
+        if self._may_be_an_integer_operator(node):
+            step = np.min(np.abs(np.asarray(values[1])), initial=np.inf)
+            x = uncertain[0] or Interval.of(np.asarray(values[0]))
+            uncertain[0] = x.widened(step * float_bounds.LEAST_ERROR)
+        choices: list[Sequence[Array | None]] = [
+            [end.astype(np.asarray(value).dtype) for end in interval] if interval else [value]
+            for value, interval in zip(values, uncertain, strict=True)
+        ]
         if all(len(each) == 1 for each in choices):
             return {}
         results = [self._replay.run(node, corner) for corner in itertools.product(*choices)]
@@ -131,62 +123,9 @@ class Propagation:
         return Interval(*(np.moveaxis(end, -1, axis).reshape(shape) for end in weights))
 
     def _byte_softmax(self, node: onnx.NodeProto) -> Interval:
-        _, scale, _, output_scale, *zero_point = self._replay.operands(node)
-        x = Interval(
-            *(end * np.float64(np.ravel(scale)[0]) for end in self.interval(node.input[0]))
-        )
-        gain = np.floor(1 / np.ravel(output_scale)[0])
-        steps = Interval(*(end * gain for end in self._softmax(node, x)))
-        return self._rounded(node, steps, *zero_point)
-
-    def _rounded(
-        self, node: onnx.NodeProto, steps: Interval, zero_point: Array | None = None
-    ) -> Interval:
-        limits = np.iinfo(self._replay.values[node.output[0]].dtype)
-        shift = 0 if zero_point is None else zero_point
-        return Interval(*(np.clip(np.rint(end) + shift, limits.min, limits.max) for end in steps))
-
-    def _float_product(self, node: onnx.NodeProto) -> Interval:
-        """The node itself multiplies the errors, since it may transpose and scale its operands."""
-        values = [np.asarray(x) for x in self._replay.operands(node) if x is not None]
-        sizes = [np.abs(x) for x in values]
-        errors = [
-            np.nan_to_num(np.fmax(interval.high - x, x - interval.low), nan=0, posinf=0)
-            for x, interval in zip(values, filter(None, self._operands(node)), strict=True)
-        ]
-
-        def summed(*operands: Array) -> Array:
-            single = [x.astype(np.float32) for x in operands]
-            return float_bounds.summed_magnitudes(node, single, self._replay.first_result)
-
-        reach = summed(errors[0], sizes[1] + errors[1], *errors[2:])
-        reach = reach + summed(sizes[0], errors[1], *(0 * bias for bias in errors[2:]))
-        return Interval.of(self._replay.values[node.output[0]], reach)
-
-    def _byte_product(self, node: onnx.NodeProto) -> Interval:
-        positions, zero_positions, scale_positions, output = _BYTE_PRODUCTS[node.op_type]
-        given = dict(enumerate(self._replay.operands(node)))
-        factors = []
-        for position, zero, flag in zip(
-            positions, zero_positions, ("transA", "transB"), strict=True
-        ):
-            ends = (
-                end.T if attribute(node, flag) else end
-                for end in self._operands(node)[position] or ()
-            )
-            factors.append(
-                Interval(*(end - (0 if given.get(zero) is None else given[zero]) for end in ends))
-            )
-        sums = intervals.exact_product(*factors)
-        if not scale_positions:
-            return sums
-        scale = math.prod(
-            (given[i] for i in scale_positions), start=np.float32(attribute(node, "alpha", 1))
-        )
-        if output is None or given.get(output) is None:
-            around = Interval.of(
-                self._replay.values[node.output[0]], 2 * sums.radius * np.abs(scale)
-            )
-            return around.widened(self._own_bound(node))
-        steps = Interval(*(end.astype(np.float32) * (scale / given[output]) for end in sums))
-        return self._rounded(node, steps, given.get(output + 1))
+        given = (np.asarray(0 if x is None else x) for x in (*self._replay.operands(node), None))
+        x, scale, _, output_scale, zero_point, *_ = given
+        scores = self._intervals.get(node.input[0]) or Interval.of(x)
+        weights = self._softmax(node, Interval(*(end * scale.item() for end in scores)))
+        gain = np.floor(1 / output_scale).item()
+        return Interval(*(end * gain for end in weights)).rounded(zero_point.ravel(), x.dtype)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onnxopt.custom_ops.ir.tensor import DType
 from onnxopt.validation.float_bounds import SPLIT_PRODUCT, TRANSCENDENTAL, sum_bound
 from onnxopt.validation.tracing import Array
 
@@ -27,6 +28,12 @@ class Interval(NamedTuple):
         """Return the interval with `error` more room on each side."""
         room = np.nan_to_num(error, nan=0, posinf=0)
         return Interval(self.low - room, self.high + room)
+
+    def rounded(self, zero_point: Array, dtype: DType) -> Interval:
+        """Return the bytes that these steps may be rounded to."""
+        limits = np.iinfo(dtype)
+        ends = (np.rint(end) + zero_point for end in self)
+        return Interval(*(np.clip(end, limits.min, limits.max, dtype=np.float64) for end in ends))
 
     @property
     def middle(self) -> Array:

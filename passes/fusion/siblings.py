@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable
 from dataclasses import replace
 
 from onnxopt.custom_ops.ir import ops
@@ -22,7 +21,7 @@ def join_siblings(region: Region, has_kernel: HasKernel) -> Region:
     )  # each kernel, and the views that follow it
     written_by: dict[Tensor, int] = {}
     originals: dict[Tensor, Tensor] = {}  # for a view that changes nothing, such as a twin
-    latest: dict[Hashable, int] = {}  # the last product of each input and kind
+    latest: dict[Tensor, int] = {}  # the last product of each input
     for position, op in enumerate(region.ops):
         ready = max((written_by.get(x, _AT_THE_START) for x in op.reads), default=_AT_THE_START)
         if op.is_view:
@@ -30,7 +29,7 @@ def join_siblings(region: Region, has_kernel: HasKernel) -> Region:
             if _changes_nothing(op):
                 originals[op.output] = originals.get(op.inputs[0], op.inputs[0])
         elif _is_product(op):
-            key = originals.get(op.inputs[0], op.inputs[0]), type(op.producer)
+            key = originals.get(op.inputs[0], op.inputs[0])
             if latest.get(key, _AT_THE_START) > ready:
                 earlier = placed[latest[key]][0]
                 both = replace(op, siblings=(*earlier.siblings, replace(earlier, siblings=())))
