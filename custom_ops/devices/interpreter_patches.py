@@ -26,6 +26,7 @@ class StrayAccessError(BaseException):
 def install(is_reachable: Callable[[Array, int], bool]) -> None:
     """Patch the interpreter for the rest of this process's life."""
     builder = interpreter.InterpreterBuilder
+    builder.binary_op = _typing_comparisons(builder.binary_op)
     builder.create_fma = _fma
     builder.create_dot = _dot
     builder.create_inline_asm = _inline_asm
@@ -66,6 +67,16 @@ def _remembering(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
         return known[name]
 
     return converted
+
+
+def _typing_comparisons(binary_op: Callable[..., Any]) -> Callable[..., Any]:
+    """Triton gives a comparison its operands' type, which a broadcast then converts it to."""
+
+    def typed(builder: Any, a: Any, b: Any, function: Any) -> Any:
+        result = binary_op(builder, a, b, function)
+        return Handle(result.data, tl.int1) if result.data.dtype == bool else result
+
+    return typed
 
 
 def _checked(

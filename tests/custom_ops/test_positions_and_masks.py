@@ -32,6 +32,7 @@ def test_integer_arithmetic_wraps_and_truncates(executor, dtype):
             b.Mul(y, x), b.Neg(x), b.Abs(x), b.Sign(x), b.Sub(dtype(5), x), b.BitwiseNot(x),
             b.BitwiseXor(b.BitwiseOr(x, y), b.BitwiseAnd(x, dtype(-8))), b.Div(x, divisors),
             b.Div(x, dtype(-3)), b.Mod(x, divisors), b.Mod(x, divisors, fmod=1),
+            b.Mod(x, dtype(7)), b.Mod(x, dtype(-7)),
         ]  # fmt: skip
         return [y, *terms]
 

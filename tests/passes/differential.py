@@ -111,6 +111,8 @@ def check(seed, tally=None):
             tally["runs with an empty input"] += 0 in shape
             tally[f"runs {verdict}"] += 1
         tally["graphs run on both sides of a variant switch"] += switched(plans, device.kernels)
+        producers = {kernel.producer for kernel in device.kernels}
+        tally["graphs in which attention's kernel ran"] += "attention" in producers
     return tally
 
 

@@ -5,8 +5,8 @@ import onnx
 
 from onnxopt.models.graph_index import tensor_type
 from tests.builders import GraphBuilder
+from tests.passes import random_attention_layers, random_float_layers
 from tests.passes.checks import run_stock
-from tests.passes.random_float_layers import FIRST_SEED, FLOAT_LAYERS
 from tests.passes.random_layers import LAYERS, Value
 
 LARGEST = 6000  # elements
@@ -19,7 +19,11 @@ class MisfitError(Exception):
 class RandomGraph(GraphBuilder):
     def __init__(self, seed):
         super().__init__(seed=seed)
-        self.layers = LAYERS + FLOAT_LAYERS if seed >= FIRST_SEED else LAYERS
+        self.layers = list(LAYERS)
+        if seed >= random_float_layers.FIRST_SEED:
+            self.layers += random_float_layers.FLOAT_LAYERS
+        if seed >= random_attention_layers.FIRST_SEED:
+            self.layers += random_attention_layers.ATTENTION_LAYERS
         self.opset = self.pick(13, 14, 18, 19, 21)
         self.byte = self.pick(np.uint8, np.int8)
         self.known = {}

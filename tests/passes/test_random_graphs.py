@@ -5,9 +5,9 @@ from collections import Counter
 import pytest
 
 import onnxopt
+from tests.passes import random_attention_layers, random_float_layers
 from tests.passes.checks import assert_same_bits, run_stock, validated
 from tests.passes.differential import check
-from tests.passes.random_float_layers import FIRST_SEED
 from tests.passes.random_graphs import RandomGraph
 from tests.passes.stock_process import default_outputs
 
@@ -30,8 +30,16 @@ def test_random_graphs_give_what_a_default_session_does(batch):
 def test_so_do_those_with_float_products_norms_and_tails(batch):
     tally = Counter()
     for seed in range(25 * batch, 25 * batch + 25):
-        check(FIRST_SEED + seed, tally)
+        check(random_float_layers.FIRST_SEED + seed, tally)
     assert tally["runs in which our kernels ran"] >= 20
+
+
+@pytest.mark.parametrize("batch", seeds(1, 20))
+def test_so_do_those_with_attention(batch):
+    tally = Counter()
+    for seed in range(12 * batch, 12 * batch + 12):
+        check(random_attention_layers.FIRST_SEED + seed, tally)
+    assert tally["graphs in which attention's kernel ran"]
 
 
 @pytest.mark.parametrize("seed", seeds(15, 500))
