@@ -173,7 +173,7 @@ class Step:
     operations: Size
     bytes_moved: Size
     side_outputs: tuple[SideOutput, ...] = ()
-    open_softmax: bool = False  # it has, or follows unchecked on, one of bytes of an open length
+    open_softmax: bool = False  # its results depend on a quantized softmax whose length is open
 
 
 @dataclass(frozen=True)

@@ -22,9 +22,7 @@ from onnxopt.passes.fusion.hoist import sunk
 from onnxopt.passes.fusion.stacks import regroups
 
 _Makers = Mapping[Tensor, FusedOp]
-_Rewrite = tuple[
-    list[FusedOp], list[FusedOp]
-]  # the new operators, and earlier ones that they replace
+_Rewrite = tuple[list[FusedOp], list[FusedOp]]  # new operators, and earlier ones that they replace
 
 
 def gather_attention(region: Region) -> Region:

@@ -16,9 +16,7 @@ _AT_THE_START = -1
 
 def join_siblings(region: Region, has_kernel: HasKernel) -> Region:
     """Move each such product up to an earlier one, if all that it reads is there by then."""
-    placed: dict[int, list[FusedOp]] = defaultdict(
-        list
-    )  # each kernel, and the views that follow it
+    placed: dict[int, list[FusedOp]] = defaultdict(list)  # each kernel, and the views after it
     written_by: dict[Tensor, int] = {}
     originals: dict[Tensor, Tensor] = {}  # for a view that changes nothing, such as a twin
     latest: dict[Tensor, int] = {}  # the last product of each input

@@ -30,6 +30,16 @@ def test_bytes_are_exact(executor, left, right, zero_points):
     assert executor.producers == ("product",)
 
 
+def test_a_sum_of_no_terms_is_zero(executor):
+    """The stock kernels leave this result unwritten, so they cannot be the reference."""
+    b = GraphBuilder()
+    x = b.input(U8, (2, 3, 0), declared=(2, 3, "depth"))
+    y = b.input(U8, (2, 0, 5), declared=(2, "depth", 5))
+    steps = b.QLinearMatMul(x, 0.1, U8(7), y, 0.1, U8(200), 0.1, U8(9))
+    found = executor.run(b.model(steps, b.MatMulInteger(x, y, U8(7), U8(200))), b.feeds)
+    assert_identical(found, [np.full((2, 3, 5), 9, U8), np.zeros((2, 3, 5), np.int32)])
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 def test_floats_keep_their_digits(executor, dtype):
     b = GraphBuilder()

@@ -4,7 +4,9 @@ Integers must be equal, and floats within rounding. Any other difference is a fa
 the causes in docs/numerics.md is shown to be at work in that very run.
 """
 
+import copy
 import functools
+import itertools
 from collections import Counter
 
 import numpy as np
@@ -15,6 +17,7 @@ from onnxopt.custom_ops.devices.interpreter import Interpreter
 from onnxopt.errors import InvalidInputError
 from onnxopt.models.model_files import Model
 from onnxopt.models.regions import read_regions
+from onnxopt.validation import stock
 from onnxopt.validation.default_session import quantized_once
 from onnxopt.validation.interpretation import run_regions
 from tests.passes.checks import assert_same_but_for_rounding, run_stock
@@ -141,11 +144,23 @@ def misquantized_outputs(model):
     return [i for i, value in enumerate(model.graph.output) if value.name in sources]
 
 
+def sums_no_terms(model, feeds):
+    """Tell whether a product has results but no terms. ORT's integer kernels leave it unwritten."""
+    products = [node for node in model.graph.node if "MatMul" in node.op_type]
+    pairs = [(node.input[0], node.output[0]) for node in products]
+    exposed = Model(copy.deepcopy(model))
+    stock.add_outputs(exposed, itertools.chain(*pairs))
+    values = stock.run(exposed, feeds)
+    return any(values[y].size and not values[x].size for x, y in pairs)
+
+
 def judge(device, regions, model, feeds, expected, has_odd_bias):
     """Return how a run agrees with the default session, or fail."""
     found = device.run(regions, feeds)
     if not difference(found, expected):
         return "that agree"
+    if any(x.size == 0 for x in feeds.values()) and sums_no_terms(model, feeds):
+        return "that prove nothing, since the session leaves a product of no terms unwritten"
     settings = tuple(KEEP_QUANTIZATIONS.items())
     for variant, verdict in (
         (model, "that agree once the session keeps every quantization"),
@@ -167,8 +182,8 @@ def judge(device, regions, model, feeds, expected, has_odd_bias):
     # Only the nodes that stay on the stock runtime take this setting.
     if not difference(device.run(regions, feeds, NO_GROUPS), expected):
         return "in which a node on the stock runtime is fused only beside a region"
-    stock = [node.op_type for node in optimized.proto.graph.node]
-    if "AveragePool" in stock and not difference(found, run_stock(model, feeds, optimize=False)):
+    left = [node.op_type for node in optimized.proto.graph.node]
+    if "AveragePool" in left and not difference(found, run_stock(model, feeds, optimize=False)):
         return "in which a pool on the stock runtime is not fused beside a region"
     report = onnxopt.validate(model, optimized, inputs=feeds, executor="interpreter")
     assert report.passed, report.failures
