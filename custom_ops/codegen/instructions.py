@@ -40,6 +40,7 @@ TEMPLATES = {
     "fma": "intrinsics.fma({0}, {1}, {2})",
     "sqrt": "tl.sqrt_rn({0})",
     "exp": "tl.exp({0})",
+    "exp2": "intrinsics.power_of_two({0})",
     "log": "tl.log({0})",
     "erf": "tl.erf({0})",
     "floor": "tl.floor({0})",

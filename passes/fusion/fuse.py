@@ -10,7 +10,7 @@ launch, so it joins even a kernel that broadcasts it.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from onnxopt.custom_ops.ir import ops
@@ -51,6 +51,16 @@ def without_unread(operators: list[FusedOp], outputs: tuple[Tensor, ...]) -> tup
             needed.update(op.reads)
             kept.append(op)
     return tuple(reversed(kept))
+
+
+def with_changed_stages(op: FusedOp, change: Callable[[Stage], Stage]) -> FusedOp:
+    """Change each stage that the output needs, the last one first, and drop the others."""
+    needed, stages = {op.output}, []
+    for stage in reversed(op.stages):
+        if stage.output in needed:
+            stages.append(change(stage))
+            needed.update(load.tensor for load in stages[-1].loads)
+    return replace(op, stages=tuple(reversed(stages)))
 
 
 def _is_short_step(op: FusedOp, inputs: set[Tensor]) -> bool:

@@ -22,6 +22,7 @@ from onnxopt.passes.fusion.join_layers import (
 from onnxopt.passes.fusion.preambles import add_preambles
 from onnxopt.passes.fusion.properties import EPILOGUES_ONLY, IN_ORDER, ONE_STAGE_EACH
 from onnxopt.passes.fusion.regroup_norms import regroup_norms
+from onnxopt.passes.fusion.shorten_gelus import shorten_gelus
 from onnxopt.passes.fusion.siblings import join_siblings
 from onnxopt.passes.fusion.side_outputs import add_side_outputs
 from onnxopt.passes.fusion.stacks import regroup_stacks
@@ -53,6 +54,7 @@ def fusion_passes(index: GraphIndex, has_kernel: HasKernel) -> list[Pass[Region]
         Pass("regroup_norms", regroup_norms, (*simple, ONE_STAGE_EACH), (*simple, ONE_STAGE_EACH)),
         Pass("fuse", fuse, requires=(*simple, ONE_STAGE_EACH), ensures=simple),
         Pass("tabulate", functools.partial(tabulate, index=index), simple, simple),
+        Pass("shorten_gelus", shorten_gelus, simple, simple),
         joining(dequantize_in_norms, IN_ORDER),
         *(Pass(each.__name__, each, (IN_ORDER,), (IN_ORDER,)) for each in in_order),
         *(joining(join, IN_ORDER, one_launch_each) for join in joins),

@@ -26,6 +26,7 @@ from onnxopt.custom_ops.ir.sizes import Formula
 from onnxopt.custom_ops.ir.tensor import BOOL, BYTES, FLOAT32, INT32, Array, DType, Tensor
 from onnxopt.models.graph_index import GraphIndex
 from onnxopt.passes import stock
+from onnxopt.passes.fusion.fuse import with_changed_stages
 from onnxopt.passes.normalizing.normal_form import Quantization
 from onnxopt.passes.refusal import Refusal
 
@@ -37,17 +38,14 @@ def tabulate(region: Region, index: GraphIndex) -> Region:
 
 def _tabulate(op: FusedOp, index: GraphIndex) -> FusedOp:
     sources = _sole_sources(op.stages)
-    needed, stages = {op.output}, []
-    for stage in reversed(op.stages):
-        if stage.output not in needed:
-            continue
+
+    def as_table(stage: Stage) -> Stage:
         for source in sources[stage.output] if stage.output.dtype in BYTES else ():
             if (table := _table(op.stages, source, stage.output, index)) is not None:
-                stage = Stage(stage.output, _lookup(table, source), exact=True)
-                break
-        needed.update(load.tensor for load in stage.loads)
-        stages.append(stage)
-    return replace(op, stages=tuple(reversed(stages)))
+                return Stage(stage.output, _lookup(table, source), exact=True)
+        return stage
+
+    return with_changed_stages(op, as_table)
 
 
 def _sole_sources(stages: Sequence[Stage]) -> dict[Tensor, list[Tensor]]:

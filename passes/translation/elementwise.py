@@ -57,8 +57,8 @@ def _softplus(x: Expr) -> Expr:
 
 
 def _gelu(x: Expr, approximate: str = "none") -> Expr:
-    if approximate == "tanh":
-        return x * 0.5 * (_tanh((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)) + 1.0)
+    if approximate == "tanh":  # (1 + tanh(u)) / 2 is the sigmoid of 2u
+        return x * _sigmoid((x + x * x * x * 0.044715) * math.sqrt(8 / math.pi))
     return x * 0.5 * (apply("erf", x * math.sqrt(0.5)) + 1.0)
 
 

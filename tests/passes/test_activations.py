@@ -1,10 +1,12 @@
 """Every activation, in every spelling, runs inside the kernel of the convolution before it."""
 
+import math
+
 import numpy as np
 import pytest
 
 import onnxopt
-from onnxopt.custom_ops.ir.expressions import Lookup
+from onnxopt.custom_ops.ir.expressions import Apply, Lookup
 from onnxopt.models.model_files import Model
 from onnxopt.pipeline.analysis import analyze
 from tests.passes.checks import build, on_gpu
@@ -84,10 +86,17 @@ def convolution(b):
     return b.Conv(b.dq(b.input(np.int8, (1, 16, 5, 5)), 0.04, np.int8(0)), b.weights((7, 16, 1, 1)))
 
 
-def tables(make):
+def terms(make):
     (region,) = analyze(Model(build(make, opset=20)[0])).regions
-    stages = [stage for op in region.ops for stage in op.stages]
-    return [e for stage in stages for e in stage.expression.walk() if isinstance(e, Lookup)]
+    return [term for op in region.ops for stage in op.stages for term in stage.expression.walk()]
+
+
+def tables(make):
+    return [term for term in terms(make) if isinstance(term, Lookup)]
+
+
+def instructions(make):
+    return {term.instruction for term in terms(make) if isinstance(term, Apply)}
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
@@ -121,6 +130,30 @@ def test_alone_they_keep_their_bounds_on_special_values(dtype):
         return [b.node(op_type, x) for op_type in OPERATORS]
 
     assert on_gpu(make, opset=20).kernels == ["elementwise"] * len(OPERATORS)
+
+
+@pytest.mark.parametrize("divisor", [2**0.5, -3.0, 1e-39])
+def test_one_plus_erf_is_short_and_keeps_its_bound_at_every_size(divisor):
+    sizes = np.concatenate([np.linspace(0, 15, 20001), 2.0 ** np.arange(-149, 128), [np.inf]])
+    x = np.float32([*sizes, *-sizes, np.nan])
+
+    def make(b):
+        return b.Add(1.0, b.Erf(b.Div(b.input(np.float32, x.shape, data=x), divisor)))
+
+    optimized = on_gpu(make).optimized
+    (found,) = onnxopt.interpret(optimized, {"x0": x})
+    expected = [1 + math.erf(each) for each in x.astype(float) / np.float32(divisor)]
+    np.testing.assert_allclose(found, expected, rtol=0, atol=2.0**-21)
+    assert instructions(make) & {"erf", "div"} == ({"div"} if divisor == 1e-39 else set())
+
+
+def test_an_erf_that_is_read_by_itself_too_keeps_its_digits_near_zero():
+    def make(b):
+        y = b.Erf(b.input(np.float32, [2], data=[1e-20, -1e-9]))
+        return b.Mul(y, b.Add(y, 1.0))
+
+    (found,) = onnxopt.interpret(on_gpu(make).optimized, build(make)[1])
+    np.testing.assert_allclose(found, [math.erf(1e-20), math.erf(-1e-9)], rtol=1e-6)
 
 
 def test_a_float16_chain_rounds_only_once():
