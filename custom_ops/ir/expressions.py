@@ -8,6 +8,7 @@ only `fma` is fused.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -199,7 +200,13 @@ def apply(instruction: str, *operands: Operand) -> Expr:
             with np.errstate(all="ignore"):
                 operation = np.multiply if instruction == "mul" else np.divide
                 return Scalar(float(operation(np.float32(a), np.float32(b))))
+        case "div", (x, Scalar(float() as b)) if _has_an_exact_reciprocal(b):
+            return x * (1 / b)
     return Apply(instruction, arguments)
+
+
+def _has_an_exact_reciprocal(x: float) -> bool:
+    return abs(math.frexp(x)[0]) == 0.5 and 2.0**-126 <= abs(x) <= 2.0**126
 
 
 def where(condition: Expr, if_true: Operand, if_false: Operand) -> Expr:
@@ -259,6 +266,21 @@ def _without_division(x: Expr) -> Expr:
                 limited = apply("saturate", a, divisor * -512, divisor * 512)
                 estimate = limited * reciprocal
                 return apply("fma", apply("fma", estimate, -divisor, limited), reciprocal, estimate)
+    return x
+
+
+def without_branch(x: Expr) -> Expr:
+    """Restate a division by a constant of at least 1, in half the instructions.
+
+    It is correctly rounded unless the dividend is below 2**-100, and then within one unit.
+    """
+    match x:
+        case Apply("div", (a, Scalar(float() as b))) if 1 <= abs(b) < 1e20:
+            reciprocal = as_expr(1 / np.float32(b))
+            estimate = a * reciprocal
+            rest = apply("fma", estimate, -b, a)  # NaN for an infinity
+            corrected = apply("fma", rest, reciprocal, estimate)
+            return where(apply("abs", rest) > 0.0, corrected, estimate)
     return x
 
 

@@ -7,6 +7,11 @@ from onnxopt.custom_ops.kernels import assembly
 
 ROUNDER = tl.constexpr(1.5 * 2**23)
 ROUNDER_BITS = tl.constexpr(0x4B400000)
+# Of log2(erfc(t)) / t, from t**7 down. A minimax fit of erfc, which falls for every t >= 0.
+_ERFC = tl.constexpr((
+    -4.5358556e-05, 0.00044550732, -0.0014894407, -0.0007746311,
+    0.028253682, -0.14848162, -0.9184164, -1.6279086,
+))  # fmt: skip
 
 
 @triton.jit
@@ -87,6 +92,16 @@ def lookup_float(table, index):
 def power_of_two(x):
     """Return `2 ** x`, or zero where that is subnormal, in one instruction."""
     return tl.inline_asm_elementwise(assembly.POWER_OF_TWO, "=f,f", [x], tl.float32, True, 1)
+
+
+@triton.jit
+def one_plus_erf(x):
+    """Return `1 + erf(x)`, within 2**-21."""
+    magnitude, polynomial = tl.abs(x), tl.full(x.shape, _ERFC[0], tl.float32)
+    for power in tl.static_range(1, 8):
+        polynomial = tl.fma(polynomial, magnitude, tl.full(x.shape, _ERFC[power], tl.float32))
+    tail = power_of_two(polynomial * magnitude)
+    return tl.where(x < 0, tail, 2.0 - tail)
 
 
 @triton.jit

@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from onnxopt.custom_ops.ir import ops
 from onnxopt.custom_ops.ir.attention_ops import ActivationProduct, Attention
-from onnxopt.custom_ops.ir.expressions import Load
+from onnxopt.custom_ops.ir.expressions import Load, substituted, without_branch
 from onnxopt.custom_ops.ir.ops import FusedOp, Region, Stage
 from onnxopt.custom_ops.ir.sizes import Shape
 from onnxopt.custom_ops.ir.tensor import FLOAT16, FLOAT32, Tensor
@@ -75,11 +75,17 @@ def _attention(last: FusedOp, makers: _Makers) -> _Rewrite:
     shaped = _in_running_shapes([*scores, *weights], (*last.output.shape[:-1], key_count))
     if not shaped:
         return [last], []
-    *first, final = shaped[: len(scores)]
+    *first, final = map(_without_branches, shaped[: len(scores)])
     if before.dtype == FLOAT16:  # as elsewhere in a kernel, it is not rounded on the way
         final = _ending_in(final, Tensor(FLOAT32, final.output.shape))
     attention = Attention((*first, final), tuple(shaped[len(scores) :]))
     return [replace(last, producer=attention)], [*scores, *weights]
+
+
+def _without_branches(op: FusedOp) -> FusedOp:
+    """A division has a branch, for numbers so small that a softmax cannot tell them from 0."""
+    stages = (replace(s, expression=substituted(s.expression, without_branch)) for s in op.stages)
+    return replace(op, stages=tuple(stages))
 
 
 def _with_operands(op: FusedOp, makers: _Makers) -> _Rewrite:

@@ -35,7 +35,7 @@ from onnxopt.passes.fusion.fuse import standing_for, without_unread
 _Indices: TypeAlias = tuple[int | Expr, ...]  # as a `Load` has them
 
 _MOST_INSTRUCTIONS = 24  # that one load may turn into
-_COSTLY = ("div", "erf", "exp", "exp2", "log", "quotient", "remainder", "sqrt")
+_COSTLY = ("div", "erf", "exp", "log", "one_plus_erf", "quotient", "remainder", "sqrt")
 
 
 def inline_masks(region: Region) -> Region:

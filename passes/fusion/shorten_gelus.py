@@ -8,24 +8,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from onnxopt.custom_ops.ir.expressions import (
-    Apply,
-    Expr,
-    Load,
-    Scalar,
-    apply,
-    as_expr,
-    substituted,
-    where,
-)
+from onnxopt.custom_ops.ir.expressions import Apply, Expr, Load, Scalar, apply, substituted
 from onnxopt.custom_ops.ir.ops import FusedOp, Region
 from onnxopt.passes.fusion.fuse import with_changed_stages
-
-# Of log2(erfc(t)) / t, from t**7 down. A minimax fit of erfc, which falls for every t >= 0.
-_COEFFICIENTS = (
-    -4.5358556e-05, 0.00044550732, -0.0014894407, -0.0007746311,
-    0.028253682, -0.14848162, -0.9184164, -1.6279086,
-)  # fmt: skip
 
 
 def shorten_gelus(region: Region) -> Region:
@@ -55,17 +40,9 @@ def _shortened(op: FusedOp) -> FusedOp:
             case Apply("add", (other, Scalar(1.0)) | (Scalar(1.0), other)):
                 match formula(other):
                     case Apply("erf", (x,)):
-                        return _one_plus_erf(without_division(x))
+                        return apply("one_plus_erf", without_division(x))
         return term
 
     return with_changed_stages(
         op, lambda stage: replace(stage, expression=substituted(stage.expression, restated))
     )
-
-
-def _one_plus_erf(x: Expr) -> Expr:
-    magnitude, polynomial = apply("abs", x), as_expr(_COEFFICIENTS[0])
-    for coefficient in _COEFFICIENTS[1:]:
-        polynomial = apply("fma", polynomial, magnitude, coefficient)
-    tail = apply("exp2", polynomial * magnitude)
-    return where(x < 0.0, tail, 2.0 - tail)

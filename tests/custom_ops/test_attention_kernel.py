@@ -37,6 +37,25 @@ def test_bytes_of_a_fixed_length_are_exact(executor, queries, keys, size, zero):
     assert_identical([found], [expected])
 
 
+@pytest.mark.parametrize("divisor", [8.0, 32**0.5, -3.0])
+def test_scores_are_divided_exactly_and_with_no_division(executor, divisor):
+    """The scores are the bias. Each lies at a tie of its quantization, or next to one."""
+    b = GraphBuilder()
+    q, k, v = layers.operands(b, 19, 97, dtype=U8)
+    ties = F32((b.rng.integers(-40, 40, (2, 19, 97)) + 0.5) / 16 * divisor)
+    bias = (ties.view(np.int32) + b.rng.integers(-1, 2, ties.shape, np.int32)).view(F32)
+    bias[0, 0, :3] = np.inf, -np.inf, 0
+
+    def scores(x):
+        return b.qdq(b.Div(b.Add(b.Mul(x, 0.0), bias), divisor), 1 / 16)
+
+    y = layers.of_bytes(b, q, k, v, scores)
+    found, expected = run(executor, b, y)
+    assert_identical([found], [expected])
+    (kernel,) = (k for k in lowered(b.model(y)).plan.kernels if k.producer == "attention")
+    assert "div" not in [name for name, *_ in dict(kernel.functions)["SCORES"]]
+
+
 def test_bytes_of_an_open_length_go_back_over_their_tiles(executor):
     b = GraphBuilder()
     q, k, v = layers.operands(b, 9, 70, dtype=U8, is_open=True)

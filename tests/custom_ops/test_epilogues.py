@@ -1,5 +1,7 @@
 """Elementwise arithmetic, to the last bit."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -29,6 +31,27 @@ def test_quantizing_is_a_true_division_at_every_threshold(zero_point, executor):
     assert (
         references.quantize(data[:, :-11] * (1 / scales), 1, zero_point) != expected[:, :-11]
     ).any()
+
+
+@pytest.mark.parametrize("divisor", [8.0, -0.25, 2.0**-126, 2.0**126, 2.0**127, 2.0**-128])
+def test_dividing_by_a_power_of_two_is_a_true_division(divisor, executor):
+    b = GraphBuilder()
+    bits = b.rng.integers(0, 2**32, 2000, np.uint32).view(F32)
+    data = F32([*EXTREMES, *(np.arange(-300, 300) / 2 * divisor).clip(-3e38, 3e38), *bits])
+    x = b.input(F32, data.shape, data=data)
+    model = b.model(b.Div(x, divisor), b.q(x, abs(divisor)))
+    with np.errstate(all="ignore"):
+        expected = [data / F32(divisor), references.quantize(data, F32(abs(divisor)), U8(120))]
+    assert_identical(executor.run(model, b.feeds), expected)
+
+
+def test_gelu_keeps_its_bound(executor):
+    b = GraphBuilder()
+    data = F32([*np.linspace(-8, 8, 4001), *EXTREMES[:8]])
+    model = b.model(b.node("Gelu", b.input(F32, data.shape, data=data), domain="com.microsoft"))
+    (found,) = executor.run(model, b.feeds)
+    expected = [x / 2 * math.erfc(-x / 2**0.5) for x in data.tolist()]
+    assert (abs(found - expected) <= 2.0**-22 * abs(data) + 2.0**-149).all()
 
 
 def test_a_scale_with_no_safe_reciprocal_is_divided_by(executor):
