@@ -135,7 +135,8 @@ _FLOAT_TESTS: dict[str, Callable[..., Expr]] = {
 }
 _LOGIC = {name: _instruction(name.lower()) for name in ("And", "Or", "Xor", "Not")}
 _NUMBERS = (*BYTES, *INDICES, *FLOATS)
-_TABLES = [  # each with the types that it is for
+# Each table goes with the types that it is for.
+_TABLES: list[tuple[dict[str, Callable[..., Expr]], tuple[DType, ...]]] = [
     (FLOAT_FUNCTIONS, FLOATS),
     (INTEGER_FUNCTIONS, INDICES),
     (_ORDER_FUNCTIONS, _NUMBERS),

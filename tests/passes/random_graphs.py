@@ -150,7 +150,8 @@ class RandomGraph(GraphBuilder):
 
     def quantized(self, y, scale, zero):
         name, limits = self.q(y.name, scale, zero), np.iinfo(zero.dtype)
-        steps = (np.rint(y.data / scale) + zero).clip(limits.min, limits.max)
+        with np.errstate(over="ignore"):  # a mask of the lowest float saturates
+            steps = (np.rint(y.data / scale) + zero).clip(limits.min, limits.max)
         self.known[name] = np.asarray(steps, zero.dtype)
         return self.from_bytes(name, scale, zero)
 
