@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-
 import numpy as np
 
 from onnxopt.custom_ops.devices.execution import PlanRun
@@ -17,13 +15,6 @@ from onnxopt.validation.tracing import Array
 def finds_a_range(step: Step) -> bool:
     """Tell whether a step's result is the range of its input."""
     return step.kind == Range.kind
-
-
-def drift(findings: Iterable[Iterable[KernelResult]], expected: Mapping[str, Array]) -> float:
-    """Return how far the floats among a step's `expected` tensors were from those, in any run."""
-    floats = {name for name, array in expected.items() if array.dtype.kind == "f"}
-    results = (result for each in findings for result in each if result.output in floats)
-    return max((result.largest_difference for result in results), default=0.0)
 
 
 def check_range(

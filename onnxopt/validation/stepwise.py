@@ -13,7 +13,7 @@ from onnxopt.errors import OnnxOptError, UnavailableError
 from onnxopt.models.graph_index import label
 from onnxopt.models.regions import PackagedRegion
 from onnxopt.validation import ranges
-from onnxopt.validation.agreement import is_identical
+from onnxopt.validation.agreement import differs, distance, is_identical, largest
 from onnxopt.validation.reference import Original
 from onnxopt.validation.report import KernelResult
 from onnxopt.validation.stock import StockError
@@ -98,7 +98,7 @@ class StepChecker:
                             findings.append(judge.check(run, stored, forced=forced))
                     coverage.record(run, run.plan.steps[number])
                 self._values.update(judge.expected)
-                drift = max(drift, ranges.drift(findings, judge.expected))
+                drift = max(drift, judge.drift)
                 if any(result.different for result in findings[0]):
                     untouched = self.all_identical = False
                 for results in zip(*findings, strict=True):
@@ -172,6 +172,7 @@ class _StepJudge:
         self, original: Original, given: Mapping[str, Array], region: PackagedRegion, step: Step
     ) -> None:
         self.expected: dict[str, Array] = {}
+        self.drift = 0.0  # the furthest that a float was from the one that replaced it
         self._original, self._given = original, given
         self._region, self._step = region, step
         self._tolerances: dict[Hashable, Tolerance] = {}
@@ -186,11 +187,14 @@ class _StepJudge:
         for name, ours in found.items():
             tolerance = self._tolerance(name, earlier)
             comparison = tolerance.compare(ours)
-            expected = self.expected.setdefault(name, tolerance.expected)
+            expected = self._replacement(name)
             if (ours.dtype, ours.shape) != (expected.dtype, expected.shape):
                 raise OnnxOptError(comparison.would_pass.removeprefix("none: "))
-            if comparison.different or expected is not tolerance.expected:
+            if (different := differs(ours, expected)).any():
                 run.write(stored[name], expected)
+                if ours.dtype.kind == "f":
+                    gaps = distance(ours[different], expected[different])
+                    self.drift = max(self.drift, largest(gaps))
             # The step's later tensors followed from ours. A float may lie within a QDQ group,
             # which the reference could then no longer fuse.
             if comparison.different or ours.dtype.kind != "f":
@@ -201,6 +205,13 @@ class _StepJudge:
                 KernelResult(*subject, rule, words, ours.size, *comparison, forced=forced)
             )
         return results
+
+    def _replacement(self, name: str) -> Array:
+        """Return what later steps get. It follows from the step's earlier replacements."""
+        if name not in self.expected:
+            integers = {other: x for other, x in self.expected.items() if x.dtype.kind != "f"}
+            self.expected[name] = self._tolerance(name, integers).expected
+        return self.expected[name]
 
     def _tolerance(self, name: str, earlier: Mapping[str, Array]) -> Tolerance:
         key = (name, tuple((other, array.tobytes()) for other, array in earlier.items()))

@@ -21,6 +21,7 @@ from onnxopt.validation.report import NOTHING_COMPARED
 from onnxopt.validation.stepwise import StepChecker
 from tests.builders import GraphBuilder
 from tests.onnxopt_api.commands import exit_status
+from tests.passes.checks import run_stock
 
 
 def network():
@@ -86,6 +87,26 @@ def test_one_element_one_step_off_fails_and_does_not_spread(monkeypatch):
     assert not report.passed
     assert (first.output, first.mismatches, first.would_pass) == ("qlinearconv1", 1, "1 step")
     assert sum(kernel.different for kernel in report.kernels) == 1
+
+
+def test_a_permitted_step_reaches_no_later_kernel():
+    """One kernel stores bytes and their floats. The next reads the bytes, and the floats' range."""
+    ties = (np.arange(20, 235) + 0.5) / 255
+    logits = np.log(ties / (1 - ties)).astype(np.float32)
+    data = logits[:, None] + np.spacing(logits)[:, None] * np.arange(-8, 8, dtype=np.float32)
+    b = GraphBuilder()
+    floats = b.qdq(b.Sigmoid(b.input(np.float32, data.shape, data=data)), 1 / 255, np.uint8(0))
+    model = b.model(floats, *b.DynamicQuantizeLinear(floats, outputs=3))
+    fast = onnxopt.optimize(model, arch=())
+    report = onnxopt.validate(model, fast, inputs=b.feeds)
+    assert report.passed, report.failures
+    assert [kernel.rule for kernel in report.kernels if kernel.different] == ["one step"]
+
+    moved = data[onnxopt.interpret(fast, b.feeds)[0] != run_stock(model, b.feeds)[0]]
+    only_that = dict.fromkeys(b.feeds, np.full_like(data, moved[0]))  # now the range moves too
+    report = onnxopt.validate(model, fast, inputs=only_that)
+    assert report.passed, report.failures
+    assert [kernel.kind for kernel in report.kernels if kernel.different][1:] == ["range"]
 
 
 def test_a_kernel_that_crashes_is_a_failure_with_its_place(monkeypatch):
