@@ -56,7 +56,8 @@ SECTIONS = [
         "Convolutions and matrix products",
         "The input is quantized, and the weights are quantized constants of up to 8 bits. The "
         "bias may be int32 or float, and the output quantized or float. MatMul and Gemm may also "
-        "multiply two quantized activations, and MatMul broadcasts their leading axes.",
+        "multiply two quantized activations with one scale each, and MatMul broadcasts their "
+        "leading axes.",
         products.GROUP_TRANSLATORS,
         [integer_groups._Product, weights, products, product_shapes, activation_products],
     ),
