@@ -7,6 +7,7 @@ from tests.custom_ops.harness import assert_identical, stock
 from tests.passes.checks import build
 
 INTEGERS = pytest.mark.parametrize("dtype", [np.int32, np.int64])
+DIVISORS = [7, -1, -2, 1, -1000, 2**30]
 
 
 def wide(b, dtype, shape):
@@ -27,16 +28,29 @@ def test_integer_arithmetic_wraps_and_truncates(executor, dtype):
     def make(b):
         x = wide(b, dtype, [60])
         y = b.Add(x, dtype(128))
-        divisors = b.input(dtype, [60], data=np.resize([7, -1, -2, 1, -1000, 2**30], 60))
+        divisors = b.input(dtype, [60], data=np.resize(DIVISORS, 60))
         terms = [
             b.Mul(y, x), b.Neg(x), b.Abs(x), b.Sign(x), b.Sub(dtype(5), x), b.BitwiseNot(x),
             b.BitwiseXor(b.BitwiseOr(x, y), b.BitwiseAnd(x, dtype(-8))), b.Div(x, divisors),
-            b.Div(x, dtype(-3)), b.Mod(x, divisors), b.Mod(x, divisors, fmod=1),
-            b.Mod(x, dtype(7)), b.Mod(x, dtype(-7)),
+            b.Div(x, dtype(-3)), b.Mod(x, divisors), b.Mod(x, dtype(7)), b.Mod(x, dtype(-7)),
         ]  # fmt: skip
         return [y, *terms]
 
     check(executor, make)
+
+
+@INTEGERS
+def test_fmod_of_integers_is_the_true_remainder(executor, dtype):
+    def make(b):
+        divisors = b.input(dtype, [60], data=np.resize(DIVISORS, 60))
+        return b.Mod(wide(b, dtype, [60]), divisors, fmod=1)
+
+    model, feeds = build(make)
+    divisors, x = feeds.values()
+    (found,), (expected,) = executor.run(model, feeds), stock(model, feeds)
+    assert_identical([found], [np.fmod(x, divisors)])
+    fits_float64 = np.abs(x.astype(np.float64)) < 2**53  # in which ORT 1.30 computes it
+    assert_identical([found[fits_float64]], [expected[fits_float64]])
 
 
 def test_int64_arithmetic_on_coordinates_and_sizes_has_64_bits(executor):
