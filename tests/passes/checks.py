@@ -1,5 +1,6 @@
 """Optimize a model, and hold the result to the stock runtime."""
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -81,6 +82,17 @@ def run_stock(model, feeds, *, optimize=True):
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
     return ort.InferenceSession(source, options, ["CPUExecutionProvider"]).run(None, feeds)
+
+
+@functools.cache
+def _stock_reads_negative_axes():
+    model, feeds = build(lambda b: b.ArgMax(b.input(np.float32, (0, 2)), axis=-1))
+    return run_stock(model, feeds)[0].shape == (0, 1)
+
+
+def reduced_axis(axis, rank):
+    """Spell an axis so that the stock runtime reduces it. 1.30 skips a negative one if empty."""
+    return axis if _stock_reads_negative_axes() else axis % rank
 
 
 def assert_same_bits(found, expected):

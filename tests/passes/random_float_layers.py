@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from tests.passes.checks import reduced_axis
+
 FIRST_SEED = 1_000_000
 F32 = np.float32
 
@@ -72,7 +74,7 @@ def norm(g, value):
 def tail(g, value):
     if not (rank := value.data.ndim):
         return None
-    x, axis, keepdims = value.name, g.between(-rank, -1), g.pick(0, 1, 1)
+    x, axis, keepdims = value.name, reduced_axis(g.between(-rank, -1), rank), g.pick(0, 1, 1)
 
     def index():
         op_type, last = g.pick("ArgMax", "ArgMin"), g.between(0, 1)

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tests.passes.checks import reduced_axis
+
 LAYERS = []
 
 
@@ -135,6 +137,7 @@ def reduction(g, x):
     op_type, keepdims = g.pick("ReduceMean", "ReduceSum", "ReduceMax"), g.pick(0, 1, 1)
     if g.chance(0.3):
         return g.Softmax(x.name, axis=axes[0])
+    axes = [reduced_axis(axis, x.data.ndim or 1) for axis in axes]
     if g.opset < 18 and op_type != "ReduceSum":
         return g.node(op_type, x.name, axes=axes, keepdims=keepdims)
     return g.node(op_type, x.name, axes, keepdims=keepdims)

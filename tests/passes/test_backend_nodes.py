@@ -45,6 +45,7 @@ LIMITS = [
 # Here ONNX Runtime differs from the test, in some releases of ONNX, and we follow the runtime.
 STOCK_DIFFERS = [
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
+    "test_resize_downsample_scales_cubic_align_corners",
     "test_resize_downsample_scales_linear_align_corners",
 ]
 

@@ -6,14 +6,14 @@ import pytest
 import onnxopt
 from onnxopt.errors import InvalidInputError
 from tests.custom_ops.harness import launched, lowered
-from tests.passes.checks import build, like_default, on_gpu, reasons
+from tests.passes.checks import build, like_default, on_gpu, reasons, reduced_axis
 
 U8, F32 = np.uint8, np.float32
 SHAPE, OPEN = (2, 5, 6, 7), ["n", 5, "h", "w"]
 
 TAILS = {
     "ArgMax": lambda b, x: b.ArgMax(x, axis=1, keepdims=0),
-    "ArgMin": lambda b, x: b.ArgMin(x, axis=-1, select_last_index=1),
+    "ArgMin": lambda b, x: b.ArgMin(x, axis=reduced_axis(-1, 4), select_last_index=1),
     "ReduceMax": lambda b, x: b.ReduceMax(x, [1, 2]),
     "ReduceMin": lambda b, x: b.ReduceMin(x, [2, 3], keepdims=0),
     "GlobalMaxPool": lambda b, x: b.GlobalMaxPool(x),
@@ -34,6 +34,17 @@ def test_a_tail_of_floats_and_of_bytes_at_any_size(name):
 
     on_gpu(make)
     like_default(make, [[(1, 5, 1, 2)], [(3, 5, 40, 9)], [(0, 5, 2, 2)]])
+
+
+@pytest.mark.parametrize("op_type", ["ArgMin", "ReduceMax", "ReduceMean", "ReduceSum"])
+def test_a_negative_axis_of_an_empty_tensor_is_reduced(op_type):
+    def make(b):
+        x = b.input(F32, SHAPE, declared=OPEN)
+        return b.ArgMin(x, axis=-1) if op_type == "ArgMin" else b.node(op_type, x, [-1])
+
+    optimized = on_gpu(make).optimized
+    (found,) = onnxopt.interpret(optimized, {"x0": np.zeros((0, 5, 2, 3), F32)})
+    assert found.shape == (0, 5, 2, 1)
 
 
 def test_an_index_along_the_channels_of_a_row_major_image_needs_no_copy():
