@@ -2,8 +2,8 @@
 
     python -m benchmarks.embeddings
 
-Needs huggingface_hub and tokenizers, and downloads the models. Our kernels run on Triton's
-interpreter. A model wrote the sentences.
+Needs transformers, and downloads the models. Our kernels run on Triton's interpreter. A model
+wrote the sentences.
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
 """From sentences to embeddings, with the published int8 all-MiniLM-L6-v2.
 
-    pip install huggingface_hub tokenizers
+    pip install transformers
     python examples/embed_sentences.py "The cat sleeps." "A kitten is napping." "Prices rose."
 
 It prints how similar each sentence is to the first. With --no-gpu the same kernels run on Triton's
@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 import numpy as np
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
+from transformers import AutoTokenizer
 
 import onnxopt
 
@@ -22,15 +22,10 @@ Feeds = dict[str, np.ndarray]
 
 
 def tokenize(sentences: list[str]) -> Feeds:
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-    tokenizer.enable_padding()  # to the longest sentence
-    tokenizer.enable_truncation(256)
-    encoded = tokenizer.encode_batch(sentences)
-    return {
-        "input_ids": np.array([each.ids for each in encoded]),
-        "attention_mask": np.array([each.attention_mask for each in encoded]),
-        "token_type_ids": np.array([each.type_ids for each in encoded]),
-    }
+    tokenizer = AutoTokenizer.from_pretrained(REPOSITORY)
+    return dict(
+        tokenizer(sentences, padding=True, truncation=True, max_length=256, return_tensors="np")
+    )
 
 
 def embed(run: Callable[[Feeds], list[np.ndarray]], sentences: list[str]) -> np.ndarray:

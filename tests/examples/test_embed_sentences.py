@@ -18,11 +18,11 @@ SENTENCES = ["The cat sleeps.", "A kitten is napping.", "Prices rose."]
 @pytest.fixture
 def example():
     hub = pytest.importorskip("huggingface_hub")
-    pytest.importorskip("tokenizers")
+    pytest.importorskip("transformers")
     from examples import embed_sentences
 
     try:
-        hub.hf_hub_download(embed_sentences.REPOSITORY, "tokenizer.json")
+        embed_sentences.tokenize(SENTENCES)
         model = hub.hf_hub_download(embed_sentences.REPOSITORY, "onnx/model_quantized.onnx")
     except OSError as error:
         pytest.skip(f"MiniLM cannot be downloaded: {error}")
