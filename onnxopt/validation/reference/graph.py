@@ -93,6 +93,9 @@ class Reference:
             self.values = {**given, **stock.run(model, given)}
 
         written = _exact_on_any_cpu(piece)
+        layouts = layouts or Layouts(index.model, given)
+        if for_a_kernel:  # fallback nodes do run apart from the rest
+            layouts.drop_clips(written)
         self.is_fused = True
         try:
             evaluate(fused(written))
@@ -104,7 +107,7 @@ class Reference:
             # integer equivalent, so they mean what is written.
             self.is_fused = False
             evaluate(_with_dynamic_shapes(written))
-        if moved := (layouts or Layouts(index.model, given)).apply(self.model, self.values):
+        if moved := layouts.apply(self.model, self.values):
             evaluate(moved)
         if not for_a_kernel:  # ORT may give an inner tensor's name to another
             self.values = {name: self.values[name] for name in (*given, *wanted)}

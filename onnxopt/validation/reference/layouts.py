@@ -2,7 +2,8 @@
 
 ORT moves transposes through a graph, and runs quantized convolutions channels-last.
 For two operators that changes the result: an 8-bit Resize has other arithmetic channels-last,
-and a QLinearAdd that broadcasts orders its operands by the innermost axis.
+and a QLinearAdd that broadcasts orders its operands by the innermost axis. It also decides whether
+a QDQ group with a Transpose and a Clip in it fuses.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from onnx import helper, numpy_helper
 
 from onnxopt.models.graph_index import GraphIndex
 from onnxopt.models.model_files import Model
-from onnxopt.models.tracing import Array, attribute
+from onnxopt.models.tracing import Array, attribute, constant, producer, quantization
 from onnxopt.validation.reference import stock
 
 _PREFIX = "layout/"
@@ -27,7 +28,7 @@ _DATA_INPUTS = {"Resize": (0,), "QLinearAdd": (0, 3)}  # by position
 def name_nodes(proto: onnx.ModelProto) -> None:
     """Name each node that may matter after its output. Optimization keeps a node's name."""
     for node in proto.graph.node:
-        if node.op_type in (*_DATA_INPUTS, "Add") and node.output:
+        if node.op_type in (*_DATA_INPUTS, "Add", "Clip") and node.output:
             node.name = _PREFIX + node.output[0]
 
 
@@ -51,6 +52,21 @@ class Layouts:
     def __init__(self, whole: Model, feeds: Mapping[str, Array]) -> None:
         self._whole, self._feeds = whole, feeds
 
+    def drop_clips(self, piece: Model) -> None:
+        """Remove each Clip after a Transpose that changes nothing, if ORT removes it too.
+
+        In the whole graph a later Transpose may cancel this one, so that the group before it fuses,
+        Clip and all. A piece that ends sooner would stay in float.
+        """
+        index = GraphIndex(piece)
+        for clip in index.nodes:
+            before = producer(index, clip.input[0]) if clip.op_type == "Clip" else None
+            if not (before and before.op_type == "Transpose" and _is_redundant(index, clip)):
+                continue
+            whole = self._default_graph
+            if whole and all(node.name != clip.name for node in whole.proto.graph.node):
+                clip.CopyFrom(helper.make_node("Identity", clip.input[:1], clip.output))
+
     def apply(self, piece: Model, values: Mapping[str, Array]) -> Model | None:
         """Return `piece` with its nodes in their default layouts, or None if they are so."""
         index, orders = GraphIndex(piece), {}
@@ -73,20 +89,47 @@ class Layouts:
         return Model(proto, piece.folder)
 
     @functools.cached_property
-    def _default_shapes(self) -> dict[str, list[tuple[int, ...]]]:
-        """The shapes of each watched node's operands and result in a default session."""
+    def _default_graph(self) -> Model | None:
+        """The graph that a default session runs, if there is such a session."""
         proto = onnx.ModelProto()
         proto.CopyFrom(self._whole.proto)
         name_nodes(proto)
+        named = Model(proto, self._whole.folder, self._whole.held)
         try:
-            named = Model(proto, self._whole.folder, self._whole.held)
-            optimized = stock.optimized(named, stock.FUSE_INT8.plus(stock.KEEP_DOUBLE_QDQ))
+            return stock.optimized(named, stock.FUSE_INT8.plus(stock.KEEP_DOUBLE_QDQ))
+        except stock.StockError:
+            return None
+
+    @functools.cached_property
+    def _default_shapes(self) -> dict[str, list[tuple[int, ...]]]:
+        """The shapes of each watched node's operands and result in a default session."""
+        if not (optimized := self._default_graph):
+            return {}
+        try:
             stock.add_outputs(optimized, watched_tensors(optimized))
             values = {**self._feeds, **stock.run(optimized, self._feeds)}
         except stock.StockError:
-            return {}  # there is no default session to follow
+            return {}
         index = GraphIndex(optimized)
         return {node.name: _shapes(index, node, values) for node in _watched(optimized)}
+
+
+def _is_redundant(index: GraphIndex, clip: onnx.NodeProto) -> bool:
+    """Tell whether only a quantization reads it, and both bounds round to the ends of that."""
+    readers = [node for node in index.nodes if clip.output[0] in node.input]
+    is_output = any(y.name == clip.output[0] for y in index.model.proto.graph.output)
+    if is_output or [node.op_type for node in readers] != ["QuantizeLinear"]:
+        return False
+    span, scale = quantization(index, readers[0]), constant(index, readers[0].input[1])
+    low, high = (
+        constant(index, name) if name else attribute(clip, key, default)
+        for name, key, default in zip(
+            [*clip.input, "", ""][1:3], ("min", "max"), (-np.inf, np.inf), strict=True
+        )
+    )
+    if span is None or scale is None or scale.size != 1 or low is None or high is None:
+        return False
+    return bool(low < span.lowest + span.lsb / 2 and high > span.highest - span.lsb / 2)
 
 
 def _value(index: GraphIndex, name: str, values: Mapping[str, Array]) -> Array:

@@ -13,6 +13,7 @@ from onnxopt.validation.bounds.tolerance import Tolerance
 from onnxopt.validation.reference import stock
 from onnxopt.validation.reference.graph import Reference
 from tests.builders import GraphBuilder
+from tests.passes.checks import on_gpu
 
 INT8_TYPES = (np.uint8, np.int8)
 
@@ -251,3 +252,20 @@ def test_an_error_moves_both_factors_of_a_hardswish_alike():
     expected, tolerance = reference(b, b.HardSwish(b.ReduceSum(x, [1])))
     assert tolerance.compare(expected + np.spacing(expected)).mismatches == 0
     assert tolerance.compare(expected + 8 * np.spacing(expected)).mismatches == 1
+
+
+@pytest.mark.parametrize("is_cancelled", [True, False])
+def test_a_step_fuses_as_it_does_in_the_whole_graph(is_cancelled):
+    """The Clip saturates only after rounding. The integer pool counts taps beyond the padding."""
+
+    def make(b):
+        window = {"kernel_shape": [3, 2], "pads": [2, 1, 1, 0], "strides": [2, 1]}
+        x = b.Transpose(b.qdq(b.input(np.float32, (2, 9, 6, 8)), 0.05), perm=[0, 3, 1, 2])
+        x = b.AveragePool(x, ceil_mode=1, count_include_pad=1, **window)
+        x = b.Clip(b.Transpose(x, perm=[0, 2, 3, 1]), None, np.float32(0.5))
+        x = b.qdq(x, 0.012578, np.uint8(215))
+        x = b.Transpose(x, perm=[0, 3, 1, 2]) if is_cancelled else x
+        channels = 8 if is_cancelled else 6
+        return b.q(b.Conv(x, b.dq(b.random(np.uint8, (8, channels, 1, 1)), 0.002)))
+
+    assert not on_gpu(make).validation.default_differs
