@@ -24,7 +24,6 @@ class Code(enum.StrEnum):
     UNKNOWN_TYPE = "unknown type"
     SUBGRAPH = "subgraph"
     FUNCTION = "function"
-    KV_CACHE = "kv cache"
     SAVED_BY_ORT = "saved by ort"
     LEFT_OUT = "left out"  # of an optimized file, although a kernel could run it
     INTERNAL_ERROR = "internal error"

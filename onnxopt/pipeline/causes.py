@@ -19,7 +19,6 @@ from onnxopt.passes.refusal import Code, Refusal
 from onnxopt.pipeline.analysis import Analysis
 from onnxopt.pipeline.arithmetic import is_matmul_like
 
-_OVERRIDING = (Code.INTERNAL_ERROR, Code.KV_CACHE)  # they hold whatever the node is
 _CONVERSIONS = ("QuantizeLinear", "DequantizeLinear")
 _QUANTIZABLE = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
@@ -52,7 +51,7 @@ class Causes:
             not plans
             and any(map(is_matmul_like, nodes))
             and not survey.is_quantized(self._index.model)
-            and not any(refusal.code in _OVERRIDING for refusal in fallback.values())
+            and not any(refusal.code is Code.INTERNAL_ERROR for refusal in fallback.values())
         )
         self._is_half_quantized = not plans and all(
             refusal.code is Code.NOT_QUANTIZED
@@ -71,7 +70,7 @@ class Causes:
     def _restated(self, position: int, refusal: Refusal) -> Refusal:
         """Return the reason that still holds once the first that a pass met is fixed."""
         node = self._index.nodes[position]
-        if refusal.code in _OVERRIDING or position in self._analysis.followers:
+        if refusal.code is Code.INTERNAL_ERROR or position in self._analysis.followers:
             return refusal
         if self._functions.is_call(node):
             return Refusal("it calls a function that cannot be inlined", Code.FUNCTION)

@@ -122,6 +122,12 @@ class Heads:
         return self.site.reshape(x, (*batch, groups, heads // groups, rows, columns))
 
 
+def refuse_a_past(site: Site, position: int) -> None:
+    """Refuse a node whose input at `position` holds the keys of earlier tokens."""
+    if site.has_input(position):
+        raise Refusal("it has a KV cache")
+
+
 def _hidden(site: Site, heads: Heads) -> list[Expr]:
     """Return the conditions on its position under which a query does not see a key."""
     position, column, conditions = heads.row, heads.column, []
@@ -158,6 +164,7 @@ def _bias(site: Site, heads: Heads, blocked: float) -> Expr | None:
 
 
 def _attention(site: Site) -> Tensor:
+    refuse_a_past(site, 4)
     queries = site.input(0, FLOATS)
     keys, values = (site.input(position, [queries.dtype], queries.rank) for position in (1, 2))
     site.require_that(queries.rank == keys.rank == values.rank, "its inputs differ in rank")

@@ -11,7 +11,7 @@ from onnxopt.custom_ops.ir.expressions import Coordinate, Expr, Load, as_expr, w
 from onnxopt.custom_ops.ir.sizes import distance, minimum
 from onnxopt.custom_ops.ir.tensor import FLOAT32, FLOATS, INT32, Tensor
 from onnxopt.passes.refusal import Code, Refusal
-from onnxopt.passes.translation.attention import Heads, merge_heads, split_heads
+from onnxopt.passes.translation.attention import Heads, merge_heads, refuse_a_past, split_heads
 from onnxopt.passes.translation.dynamic import rescaled_matmul
 from onnxopt.passes.translation.fused_layers import with_weights
 from onnxopt.passes.translation.movement import part_of
@@ -87,6 +87,7 @@ def _projected_heads(site: Site, projected: Tensor) -> Heads:
 
 
 def _attention(site: Site) -> Tensor:
+    refuse_a_past(site, 4)
     x, weights = site.input(0, FLOATS, 3), site.constant(1, "weight tensor")
     if weights is None or weights.ndim != 2:
         raise Refusal("its weights are not a matrix", Code.MALFORMED)
@@ -96,11 +97,13 @@ def _attention(site: Site) -> Tensor:
 
 
 def _quantized_attention(site: Site) -> Tensor:
+    refuse_a_past(site, 8)
     projected = rescaled_matmul(site, scales=3, zero_points=6, bias=2)
     return _attend(site, _projected_heads(site, projected), mask_position=5, bias_position=None)
 
 
 def _multi_head_attention(site: Site) -> Tensor:
+    refuse_a_past(site, 6)
     if not (site.has_input(1) and site.has_input(2)):
         raise Refusal("its keys and values are packed into one tensor")
     dtype, count = site.input(0, FLOATS, 3).dtype, site.attribute("num_heads", 0)

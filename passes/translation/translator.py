@@ -11,7 +11,6 @@ from onnxopt.custom_ops.ir.ops import FusedOp
 from onnxopt.custom_ops.ir.sizes import Dim, symbol_name
 from onnxopt.custom_ops.ir.tensor import Tensor
 from onnxopt.models.graph_index import label
-from onnxopt.passes.decoders import has_a_cache
 from onnxopt.passes.refusal import Code, Refusal, reading_a_node, saved_by_ort
 from onnxopt.passes.translation import (
     attention,
@@ -110,12 +109,6 @@ def translate(graph: WorkingGraph, can_run: CanRun, *, float_models: bool = Fals
 
 def _translate_all(values: Values, can_run: CanRun, float_models: bool) -> Translation:
     graph, translation = values.graph, Translation(values)
-    if has_a_cache(graph.index):
-        reason = (
-            "the model has a KV cache, which would be copied to the GPU and back for every token"
-        )
-        translation.refusals = dict.fromkeys(graph.index.producers, Refusal(reason, Code.KV_CACHE))
-        return translation
     is_float_model = not (float_models or float_layers.has_quantized_matmul(graph))
     for node in graph.graph:
         if graph.is_constant(node.outputs[0]):
