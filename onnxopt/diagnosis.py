@@ -151,7 +151,7 @@ def _network_failure(gpu: Gpu) -> str | None:
     image = np.random.default_rng(0).standard_normal([d.dim_value for d in dims], np.float32)
     # A GPU that is newer than we know runs the portable code.
     fast = optimize(model, arch=targets.for_gpu(gpu.arch))
-    opened = runtime.session(fast, device_id=gpu.index)
+    opened = runtime.open_optimized(fast, device_id=gpu.index)
     try:
         (found,) = opened.run(None, {INPUT: image})
     except Exception as error:  # ONNX Runtime's errors have no base class of their own

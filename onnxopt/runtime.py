@@ -170,7 +170,7 @@ def has_fallback_nodes(model: Model) -> bool:
     return count_regions(model) < len(model.proto.graph.node)
 
 
-def session(
+def open_optimized(
     model: ModelSource | Model,
     *,
     device_id: int = 0,
@@ -178,7 +178,7 @@ def session(
     options: ort.SessionOptions | None = None,
     dependent_launch: bool = True,
 ) -> ort.InferenceSession:
-    """Like `onnxopt.session`, for a model that is already optimized."""
+    """Like `onnxopt.session`, but it refuses an original, so that only this file's code runs."""
     placement = Placement(device_id, stream, dependent_launch)
     loaded = model_files.load(model)
     if not count_regions(loaded):

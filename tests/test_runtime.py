@@ -60,7 +60,7 @@ def test_a_session_from_a_model_in_any_form(tmp_path):
     onnx.save(chain().model(), path, save_as_external_data=True, size_threshold=0)
     options = ort.SessionOptions()
     for source in (chain().model(), path, str(path), model_files.load(path)):
-        session = runtime.session(source, device_id=1, options=options)
+        session = runtime.open_optimized(source, device_id=1, options=options)
         assert_array_equal(session.run(None, {"x0": data(2)})[0], data(2) + 6)
     assert mock_cuda.count("launches on 1") == 4 * 3
 
@@ -68,7 +68,7 @@ def test_a_session_from_a_model_in_any_form(tmp_path):
 @mock_cuda.child(gpus=["sm_90", "sm_90"])
 def test_the_first_gpu_is_the_default_and_nothing_is_logged():
     with mock_cuda.captured_log() as log:
-        runtime.session(chain().model()).run(None, {"x0": data(2)})
+        runtime.open_optimized(chain().model()).run(None, {"x0": data(2)})
     assert (mock_cuda.count("launches on 0"), log.getvalue()) == (3, "")
 
 
@@ -77,7 +77,7 @@ def test_the_first_gpu_is_the_default_and_nothing_is_logged():
 def test_a_session_on_the_callers_stream(default_stream):
     use_gpu()
     stream, x, y = 0 if default_stream else new_stream(), allocate(WIDTH), allocate(WIDTH)
-    session = runtime.session(chain().model(), stream=stream)
+    session = runtime.open_optimized(chain().model(), stream=stream)
     write(x, data(1), stream)
     session.run_with_iobinding(bind(session, 1, x0=x, y0=y), no_wait())
     assert mock_cuda.count("launches") == 0
@@ -89,7 +89,7 @@ def test_fallback_nodes_go_to_the_cpu_where_the_cuda_provider_cannot_load():
     nodes = [(chain(), ["x"], ["a"]), ("Add", ["a", "x"], ["y"])]
     words = r"the CPU runs 1 of the model's nodes \(Add\).*CUDAExecutionProvider.*\.\[cuda\]"
     with pytest.warns(RuntimeWarning, match=words):
-        session = runtime.session(make_model(nodes, ["x"], ["y"]))
+        session = runtime.open_optimized(make_model(nodes, ["x"], ["y"]))
     assert session.get_providers() == [runtime.PROVIDER, "CPUExecutionProvider"]
     assert_array_equal(session.run(None, {"x": data(2)})[0], data(2) * 2 + 6)
 
@@ -116,7 +116,7 @@ def test_errors_are_ours_and_say_what_to_do(tmp_path):
         (good, {"options": chosen}, InvalidInputError, "already names providers"),
     ]:
         with pytest.raises(error, match=message):
-            runtime.session(model, **keywords)
+            runtime.open_optimized(model, **keywords)
 
 
 @mock_cuda.child()
@@ -128,13 +128,13 @@ def test_a_region_that_ran_elsewhere_is_noticed():
 
     ort.InferenceSession = without_the_provider
     with pytest.raises(UnavailableError, match="only 0 of the model's 1 regions"):
-        runtime.session(chain().model())
+        runtime.open_optimized(chain().model())
 
 
 @mock_cuda.child(gpus=[])
 def test_no_gpu():
     with pytest.raises(UnavailableError, match="offers no GPU"):
-        runtime.session(chain().model())
+        runtime.open_optimized(chain().model())
 
 
 @mock_cuda.child()

@@ -27,7 +27,7 @@ from onnxopt.models.regions import read_regions
 from onnxopt.pipeline.analysis import analyze
 from onnxopt.pipeline.optimizer import TUNE_SECONDS, optimize_model
 from onnxopt.pipeline.shape_hints import symbol_values
-from onnxopt.runtime import session
+from onnxopt.runtime import open_optimized
 from onnxopt.samples.declared import declared_type, required_inputs
 from onnxopt.samples.generated import make_inputs
 from onnxopt.validation.report import ValidationReport
@@ -200,7 +200,7 @@ class Row:
 
     def _time(self, form: str, launch: str) -> OurTiming:
         fast, feeds = self._load(form)
-        open_session = functools.partial(session, dependent_launch=launch == DEPENDENT)
+        open_session = functools.partial(open_optimized, dependent_launch=launch == DEPENDENT)
         wait_for_turn()
         seconds = self.network.seconds
         timing = time_model(fast, "onnxopt", feeds, seconds=seconds, open_ours=open_session)

@@ -18,7 +18,7 @@ from onnxopt.benchmark import providers
 from onnxopt.custom_ops.ir.tensor import Array
 from onnxopt.errors import UnavailableError
 from onnxopt.models.model_files import Model, load
-from onnxopt.runtime import session
+from onnxopt.runtime import open_optimized
 from onnxopt.samples.declared import required_inputs
 from onnxopt.samples.generated import make_inputs
 from onnxopt.support.isolation import IsolatedProcess
@@ -81,7 +81,7 @@ def _runner(
 
         return torch_baseline.eager(network.name)
     if contender == OURS:
-        return functools.partial(session(model).run, None)
+        return functools.partial(open_optimized(model).run, None)
     load_cuda_libraries("cuda")
     try:
         providers.require("cuda")

@@ -12,7 +12,7 @@ from onnxopt.models.graph_index import label, tensor_type
 from onnxopt.models.model_files import Model, fits_one_file
 from onnxopt.models.regions import PackagedRegion
 from onnxopt.models.tracing import Array
-from onnxopt.runtime import session
+from onnxopt.runtime import open_optimized
 from onnxopt.validation.reference.stock import session_source
 from onnxopt.validation.stepwise import RunFailure
 
@@ -20,9 +20,9 @@ from onnxopt.validation.stepwise import RunFailure
 def open_session(model: Model) -> ort.InferenceSession:
     """Return a session on the GPU for a model of any size."""
     if fits_one_file(model):
-        return session(model)
+        return open_optimized(model)
     with session_source(model) as path:
-        return session(str(path))
+        return open_optimized(str(path))
 
 
 def run_provider(model: Model, feeds: Mapping[str, Array]) -> list[Array]:
