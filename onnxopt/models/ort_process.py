@@ -24,9 +24,11 @@ class OrtFailure(InvalidInputError):
     """ONNX Runtime refuses a model or its inputs, or crashes on them."""
 
 
-def run(model: bytes, feeds: Mapping[str, Any], config: Config = ()) -> list[Any]:
-    """Return the model's outputs."""
-    return _call(_run, model, config, feeds)
+def run(
+    model: bytes, feeds: Mapping[str, Any], config: Config = (), *, timeout: float | None = None
+) -> list[Any]:
+    """Return the model's outputs, or raise TimeoutError."""
+    return _call(_run, model, config, feeds, timeout=timeout)
 
 
 def describe_outputs(model: bytes) -> list[Output]:
@@ -48,11 +50,11 @@ def _process(pid: int) -> tuple[IsolatedProcess, threading.Lock]:
     return IsolatedProcess(ONE_THREAD), threading.Lock()
 
 
-def _call(use: Callable[..., Result], *arguments: object) -> Result:
+def _call(use: Callable[..., Result], *arguments: object, timeout: float | None = None) -> Result:
     process, lock = _process(os.getpid())
     try:
         with lock:
-            return cast(Result, process.call(_with_session, use, *arguments))
+            return cast(Result, process.call(_with_session, use, *arguments, timeout=timeout))
     except WorkerEndedError as error:
         raise_machine_fault(error)
         raise OrtFailure("ONNX Runtime crashes on it") from error

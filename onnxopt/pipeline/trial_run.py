@@ -18,6 +18,7 @@ from onnxopt.passes.refusal import Code, Refusal
 from onnxopt.passes.translation.values import Values
 
 _EXTENT = 32  # of a dynamic dimension
+_SECONDS = 30.0  # on zeros, a Loop may never end
 
 
 def reject_what_cannot_run(values: Values, reasons: Mapping[int, Refusal]) -> None:
@@ -73,7 +74,9 @@ def _fails(index: GraphIndex, feeds: Mapping[str, Array], wanted: Sequence[str])
     part = index.extract_for(feeds, wanted)
     needed = {value.name: feeds[value.name] for value in part.graph.input}
     try:
-        ort_process.run(part.SerializeToString(), needed)
+        ort_process.run(part.SerializeToString(), needed, timeout=_SECONDS)
     except ort_process.OrtFailure:
         return True
+    except TimeoutError:
+        pass  # which proves nothing
     return False
