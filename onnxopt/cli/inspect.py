@@ -72,6 +72,8 @@ def print_summary(report: InspectReport, most_causes: int = _CAUSES_SHOWN) -> No
         say(f"Counted for {some(shapes)}.")
     if report.crossings:
         say(wording.crossing_traffic(report.crossings))
+    if report.kv_cache:
+        say(wording.cache_traffic(report.kv_cache), "yellow")
     if report.uncounted:
         say(f"The cost of {some(report.uncounted)} is unknown.")
     if report.causes:

@@ -41,6 +41,8 @@ def network_page(report: InspectReport) -> str:
     body += [tag("p", warning, class_="warn") for warning in report.warnings]
     if report.crossings:
         body.append(tag("p", wording.crossing_traffic(report.crossings)))
+    if report.kv_cache:
+        body.append(tag("p", wording.cache_traffic(report.kv_cache), class_="warn"))
     if archs := wording.archs(report):
         body.append(tag("p", f"Compiled for {archs}.", class_="faint"))
     if report.causes:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import rich.filesize
 
-from onnxopt.pipeline.report import Cause, Crossing, InspectReport, Outlook
+from onnxopt.pipeline.report import CacheTraffic, Cause, Crossing, InspectReport, Outlook
 from onnxopt.pipeline.verdict import percent
 
 TONES: dict[Outlook, str] = {
@@ -48,3 +48,12 @@ def crossing_traffic(crossings: Sequence[Crossing]) -> str:
     amount = size(sum(filter(None, sizes))) + (" or more" if None in sizes else "")
     tensors = "1 tensor crosses" if len(crossings) == 1 else f"{len(crossings):,} tensors cross"
     return f"{tensors} between regions and the stock runtime: {amount} in each run."
+
+
+def cache_traffic(cache: CacheTraffic) -> str:
+    """Return what a KV cache costs with NumPy feeds, and how to avoid that."""
+    return (
+        f"With NumPy feeds, a step after {cache.tokens:,} tokens copies {size(cache.bytes_in)} of "
+        f"KV cache to the GPU and {size(cache.bytes_out)} back. Use I/O binding, and bind each "
+        "step's cache outputs as the next step's inputs."
+    )

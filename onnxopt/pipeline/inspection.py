@@ -21,6 +21,7 @@ from onnxopt.pipeline.analysis import Analysis, analyze, region_name
 from onnxopt.pipeline.arithmetic import Arithmetic, total
 from onnxopt.pipeline.causes import Causes, Root
 from onnxopt.pipeline.report import (
+    CacheTraffic,
     Cause,
     Crossing,
     InspectReport,
@@ -31,6 +32,7 @@ from onnxopt.pipeline.report import (
 from onnxopt.pipeline.scales import scale_warnings
 from onnxopt.pipeline.shape_hints import Shapes, input_shapes, symbol_values
 from onnxopt.pipeline.verdict import copies_outweigh, verdict
+from onnxopt.samples.kv_cache import Role
 
 __all__ = ["InspectReport", "inspect", "inspect_analysis"]
 
@@ -44,7 +46,7 @@ def inspect(
         model: A ModelProto or a path.
         freeze_initializers: Treat initializers that are also inputs as constants.
         shape: Input shapes by name, for which to count. By default a dynamic batch is 1, and any
-            other dynamic dimension 224.
+            other dynamic dimension 224. In a decoder with a KV cache, one of those tokens is new.
     """
     loaded = load(model, hold_weights=True)
     packaged = read_regions(loaded)
@@ -155,6 +157,7 @@ class _Inspection:
             shapes=self.shapes,
             outputs=tuple(self.analysis.values.graph.outputs),
             warnings=scale_warnings(self.analysis.values.graph),
+            kv_cache=self._cache_traffic(),
         )
         is_outweighed = copies_outweigh(report.crossings, ours)
         outlook, sentence = verdict(
@@ -227,6 +230,25 @@ class _Inspection:
         shape = self._known_shape(port.name)
         dtype = onnx.helper.tensor_dtype_to_np_dtype(port.dtype)
         return None if shape is None else math.prod(shape) * dtype.itemsize
+
+    def _cache_traffic(self) -> CacheTraffic | None:
+        """Count the part of a KV cache that a region reads or writes."""
+        if not (cache := self.analysis.values.kv_cache):
+            return None
+        bytes_in: dict[str, int] = {}
+        bytes_out: dict[str, int] = {}
+        for plan in self.plans:
+            sizes = plan.values([self._shape(port) for port in plan.inputs])
+            for ports, found in ((plan.inputs, bytes_in), (plan.outputs, bytes_out)):
+                for port in ports:
+                    itemsize = onnx.helper.tensor_dtype_to_np_dtype(port.dtype).itemsize
+                    found[port.name] = itemsize * math.prod(sizes[size] for size in port.shape)
+        traffic = CacheTraffic(
+            cache.step(self.shapes, batch=1, total=1, new=1)[Role.PAST],
+            sum(bytes_in.get(name, 0) for name in cache.inputs),
+            sum(bytes_out.get(name, 0) for name in cache.outputs),
+        )
+        return traffic if traffic.bytes_in or traffic.bytes_out else None
 
     def _region(self, number: int, steps: tuple[StepReport, ...]) -> RegionReport:
         plan, intact = self.plans[number], not self.intact or self.intact[number]

@@ -75,6 +75,15 @@ class Crossing:
 
 
 @dataclass(frozen=True)
+class CacheTraffic:
+    """What one step of a decoder copies for its KV cache, unless that is bound on the device."""
+
+    tokens: int  # in the cache
+    bytes_in: int
+    bytes_out: int
+
+
+@dataclass(frozen=True)
 class InspectReport:
     """How a model runs, or for an original, how it would run once optimized.
 
@@ -96,6 +105,7 @@ class InspectReport:
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict, hash=False)
     outputs: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()  # about the model itself, however it runs
+    kv_cache: CacheTraffic | None = None
 
     @property
     def full_gpu(self) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
@@ -10,30 +11,42 @@ import onnx
 from onnxopt.errors import InvalidInputError
 from onnxopt.models.graph_index import is_name
 from onnxopt.pipeline.analysis import Analysis
+from onnxopt.samples.kv_cache import Role
 
 Shapes: TypeAlias = Mapping[str, Sequence[int]]
 
-_BATCHES = (1, 128)
 _EXTENT = 224  # of a dynamic dimension other than the batch
+# A batch, and how many of a decoder's tokens are new.
+_BATCHES = ((1, 1), (128, 1))
+_STEPS = ((1, 1), (16, 1), (1, _EXTENT - 1))
 
 
 def symbol_values(
     analysis: Analysis, shape: Shapes | Sequence[Shapes] | None
 ) -> list[dict[str, int]]:
-    """Return a value for every symbol at each hinted shape, or at a small and a large batch."""
+    """Return a value for every symbol at each hinted shape, or at a small and a large batch.
+
+    A decoder with a KV cache has a step of one token at two batches instead, and a prompt.
+    """
     hints = [shape] if isinstance(shape, Mapping) else list(shape or ())
+    runs: list[tuple[Shapes, int, int]] = [(hint, 1, 1) for hint in hints if hint]
+    if not runs:
+        runs = [
+            ({}, batch, new) for batch, new in (_STEPS if analysis.values.kv_cache else _BATCHES)
+        ]
     results = []
-    for batch, hint in [(1, hint) for hint in hints if hint] or [(n, {}) for n in _BATCHES]:
-        shapes, values = input_shapes(analysis, hint, batch), {}
+    for hint, batch, new_tokens in runs:
+        shapes, values = input_shapes(analysis, hint, batch, new_tokens), {}
         for name in analysis.values.origins:
             match analysis.values.likely[name]:
                 case int(size):
                     values[name] = size
                 case tensor, axis:
-                    values[name] = (
-                        shapes[tensor][axis] if tensor in shapes else _typical(axis, batch)
-                    )
+                    size = shapes[tensor][axis] if tensor in shapes else _typical(axis, batch)
+                    values[name] = max(size, 1)  # an empty cache would choose no kernel
         results.append(values)
+    if analysis.values.kv_cache and not any(hints):
+        return results  # the step comes first, though its cache is the longer
     return sorted(results, key=lambda values: list(values.values()))
 
 
@@ -42,11 +55,12 @@ def _typical(axis: int, batch: int) -> int:
 
 
 def input_shapes(
-    analysis: Analysis, shape: Shapes | None, batch: int = 1
+    analysis: Analysis, shape: Shapes | None, batch: int = 1, new_tokens: int = 1
 ) -> dict[str, tuple[int, ...]]:
     """Return the shapes of one run: those given, and typical ones for the other inputs.
 
-    A dimension has the size that is given for another of its name.
+    A dimension has the size that is given for another of its name. A decoder's sizes fit its
+    cache.
     """
     _check(analysis, shape or {})
     given = {name: tuple(map(int, dims)) for name, dims in (shape or {}).items()}
@@ -65,14 +79,18 @@ def input_shapes(
         for dim, size in zip(dims, given.get(name, ()), strict=False)
         if is_name(dim.dim_param)
     }
+    sizes = {}
+    if cache := analysis.values.kv_cache:
+        step = cache.step(given, batch=batch, total=_EXTENT, new=new_tokens)
+        sizes, batch = cache.sizes(step), step[Role.BATCH]
 
-    def typical(axis: int, dim: onnx.TensorShapeProto.Dimension) -> int:
+    def typical(name: str, axis: int, dim: onnx.TensorShapeProto.Dimension) -> int:
         if dim.HasField("dim_value") and dim.dim_value >= 0:
             return dim.dim_value
-        return named.get(dim.dim_param, _typical(axis, batch))
+        return sizes.get((name, axis), named.get(dim.dim_param, _typical(axis, batch)))
 
     return {
-        name: given.get(name) or tuple(typical(axis, dim) for axis, dim in enumerate(dims))
+        name: given.get(name) or tuple(typical(name, axis, dim) for axis, dim in enumerate(dims))
         for name, dims in declared.items()
     }
 
@@ -81,11 +99,13 @@ def _check(analysis: Analysis, hint: Shapes) -> None:
     inputs = {
         value.name: value.type.tensor_type for value in analysis.index.model.proto.graph.input
     }
+    roles = analysis.values.kv_cache.roles if analysis.values.kv_cache else {}
     for name, dims in hint.items():
         if name not in inputs:
             known = [n for n in inputs if n not in analysis.index.initializers]
             raise InvalidInputError(f"a shape is given for {name!r}, but the inputs are {known}")
-        if not all(hasattr(size, "__index__") and size > 0 for size in dims):
+        least = (0 if roles.get((name, axis)) is Role.PAST else 1 for axis in itertools.count())
+        if not all(hasattr(size, "__index__") and size >= next(least) for size in dims):
             raise InvalidInputError(f"the shape of {name!r} must be positive integers, not {dims}")
         declared = [d.dim_value if d.dim_value > 0 else "?" for d in inputs[name].shape.dim]
         if (tensor := analysis.values.named.get(name)) and not declared:

@@ -50,4 +50,6 @@ def verdict(report: InspectReport, *, is_float: bool, is_outweighed: bool) -> tu
         return "may help", f"Optimizing may help: {facts}, {waits}, so run `onnxopt bench`."
     if report.gpu_share < _MOST:
         return "may help", f"Optimizing may help: {facts}, and the rest limits the gain."
+    if report.kv_cache:  # copying it can take longer than a CPU does for the whole step
+        return "may help", f"Optimizing should help if the KV cache stays on the GPU: {facts}."
     return "helps", f"Optimizing should help: {facts}."

@@ -23,6 +23,7 @@ from onnxopt.samples.declared import (
     inputs_by_name,
     required_inputs,
 )
+from onnxopt.samples.kv_cache import Role, find_kv_cache, is_position
 from onnxopt.samples.text_inputs import Use
 
 Shapes = Mapping[str, Sequence[int]]
@@ -42,20 +43,22 @@ def make_inputs(
     seed: int = 0,
     batch: int = 2,
     extent: int = 64,
+    new_tokens: int = 1,
     edge_cases: bool = False,
 ) -> dict[str, Array]:
     """Return seeded data that suits each input's type, shape and quantization range.
 
     Where `shape` leaves a dimension dynamic, a first axis gets `batch` and another gets `extent`,
     or as many tokens as a text model has positions for if that is less. If `extent` is odd, so
-    are the sizes, and an image is not square.
+    are the sizes, and an image is not square. In a decoder with a KV cache, the last
+    `new_tokens` of the tokens are new, and the others cached.
 
     `edge_cases` adds what real data has and random data lacks: left padding, negative indices,
     rows with a tiny spread, and an extreme value in the last element.
     """
     if seed < 0:
         raise InvalidInputError(f"the seed is {seed}, expected zero or more")
-    generator = _Generator(model, shape or {}, batch, extent, edge_cases)
+    generator = _Generator(model, shape or {}, batch, extent, new_tokens, edge_cases)
     random = np.random.default_rng(seed)
     return {value.name: generator.data(value, random) for value in required_inputs(model)}
 
@@ -70,7 +73,7 @@ class _Generator:
     """Chooses the shape and the range of each input from the nodes that read it."""
 
     def __init__(
-        self, model: Model, given: Shapes, batch: int, extent: int, edge_cases: bool
+        self, model: Model, given: Shapes, batch: int, extent: int, new: int, edge_cases: bool
     ) -> None:
         self.edge_cases = edge_cases
         self.index = GraphIndex(model)
@@ -90,14 +93,22 @@ class _Generator:
         self.lengths: dict[tuple[int, int], Array] = {}  # of the sequences in a padded batch
         tokens = [x.name for x in self.inputs if self._table_rows(x.name)]
         length = extent
-        if given_tokens := [given[name] for name in tokens if len(given.get(name, ())) == 2]:
+        self.cache = find_kv_cache(self.index)
+        given_tokens = [given[name] for name in tokens if len(given.get(name, ())) == 2]
+        if given_tokens and not self.cache:
             batch, length = given_tokens[0]  # the mask's axes may have other names, or none
         elif tokens:
             longest = text_inputs.longest_sequence(self.index, self._constant_shape)
             length = _at_most(extent, longest or extent)
+        self.step: dict[Role, int] = {}
+        if self.cache:
+            self.step = self.cache.step(given, batch=batch, total=length, new=new)
+            batch, length = self.step[Role.BATCH], extent  # the other sequences are an encoder's
+        self.sizes = self.cache.sizes(self.step) if self.cache else {}
         for value in self.inputs:
             if value.name not in given:
                 is_image = len(declared_shape(value) or ()) > 3 and "mask" not in value.name.lower()
+                is_image &= not self.cache
                 sizes = (extent, _ASPECT * (extent % 2)) if is_image else (length, 0)
                 self.shapes[value.name] = self._shape(value, batch, *sizes)
 
@@ -111,7 +122,9 @@ class _Generator:
         shape = []
         extent = extent if len(declared) < 5 else _at_most(extent, _VOLUME_SIDE)
         for axis, dim in enumerate(declared):
-            if isinstance(dim, str):
+            if (value.name, axis) in self.sizes:
+                dim = self.sizes[value.name, axis]
+            elif isinstance(dim, str):
                 size = batch if axis == 0 else extent
                 extent += growth * (axis > 1)
                 size = (axis == 1 and self._channels(value.name)) or size
@@ -157,6 +170,12 @@ class _Generator:
         if math.prod(shape) * 8 > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
             raise UnavailableError(f"input {value.name!r} of shape {list(shape)} exceeds memory")
         uses, rows = self._readers_of(value.name), self._table_rows(value.name)
+        if self.cache and value.name in self.cache.lengths:
+            role, offset = self.cache.lengths[value.name]
+            return np.full(shape, self.step[role] + offset, dtype)
+        if self.cache and shape and is_position(value):
+            positions = self.step[Role.PAST] + np.arange(shape[-1])
+            return np.array(np.broadcast_to(positions % rows if rows else positions, shape), dtype)
         if rows is not None and dtype.kind in "iuf":  # a Cast makes indices of floats
             largest = 2 ** np.finfo(dtype).nmant if dtype.kind == "f" else np.iinfo(dtype).max
             return np.array(self._indices(value.name, min(rows, largest + 1), random), dtype)
@@ -229,7 +248,7 @@ class _Generator:
         """Tell whether an input marks which tokens are padding: by its name, or by its shape."""
         shape, dtype = self.shapes[value.name], declared_type(value)
         tokens = [self.shapes[name] for name in self.shapes if self._table_rows(name)]
-        if len(shape) < 2 or self._table_rows(value.name):
+        if len(shape) < 2 or self._table_rows(value.name) or (self.cache and is_position(value)):
             return False
         if "mask" in value.name.lower():
             return bool(tokens) or dtype.kind != "f"

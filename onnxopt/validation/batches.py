@@ -16,6 +16,7 @@ from onnxopt.models.graph_index import GraphIndex
 from onnxopt.models.tracing import Array
 from onnxopt.samples.batches import Samples
 from onnxopt.samples.generated import Shapes, has_dynamic_image, make_inputs
+from onnxopt.samples.kv_cache import find_kv_cache
 from onnxopt.validation.agreement import is_mostly_finite
 from onnxopt.validation.reference.graph import Original, with_values
 from onnxopt.validation.reference.stock import StockError
@@ -27,6 +28,7 @@ _FIRST_SIZES = ((2, 64), (1, 64), (1, 224), (1, 256), (64, 64), (2, 16))
 # Primes just above the tiles' 128 and 64, so that each leaves a partial tile after whole ones.
 _ODD_LENGTH, _ODD_IMAGE_SIDE = 131, 67
 _SMALL_ODD_EXTENT = 19
+_SEVERAL_TOKENS = 5  # that are new, after those in a KV cache
 _ODD_BATCHES = (131, 37, 3)  # the largest whose tensors keep within _ODD_BATCH_BYTES
 _ODD_BATCH_BYTES = 1 << 18
 _LARGEST_STRIDE = 32  # a U-Net takes only multiples of this
@@ -48,7 +50,10 @@ class Runs:
 
 
 def seeded_runs(index: GraphIndex, plans: Sequence[Plan], shape: Shapes | None, seed: int) -> Runs:
-    """Return a batch of plain data and, with no `shape`, one of odd sizes and edge cases."""
+    """Return a batch of plain data and, with no `shape`, one of odd sizes and edge cases.
+
+    For a decoder those have one new token and several, and a third batch has an empty KV cache.
+    """
     attempts = _Attempts(index)
 
     def data(sizes: tuple[int, int]) -> dict[str, Array]:
@@ -65,10 +70,17 @@ def seeded_runs(index: GraphIndex, plans: Sequence[Plan], shape: Shapes | None, 
         raise attempts.error(" If the data is at fault, give --shape or --inputs.")
     originals, notes = [first], []
     if not shape:
-        if second := _edge_cases(first, plans, seed, batch, extent):
+        is_decoder = find_kv_cache(index) is not None
+        counts = (_SEVERAL_TOKENS, 1) if is_decoder else (1,)
+        found = (_edge_cases(first, plans, seed, batch, extent, new) for new in counts)
+        if second := next(filter(None, found), None):
             originals.append(second)
         else:
             notes.append("The original takes no data with edge cases, so only plain data ran.")
+        if is_decoder and (third := _empty_cache(attempts, index, seed, batch)):
+            originals.append(third)
+        elif is_decoder:
+            notes.append("The original takes no empty KV cache, so none was tried.")
     return Runs([shapes_of(x.feeds) for x in originals], iter(originals), notes)
 
 
@@ -120,11 +132,11 @@ def shapes_of(feeds: Mapping[str, Array]) -> InputShapes:
 
 
 def _edge_cases(
-    first: Original, plans: Sequence[Plan], seed: int, batch: int, extent: int
+    first: Original, plans: Sequence[Plan], seed: int, batch: int, extent: int, new_tokens: int
 ) -> Original | None:
     """Return the oddest shape that the model takes, with edge cases unless they spoil it."""
     index = first.index
-    data = functools.partial(make_inputs, index.model, seed=seed + 1)
+    data = functools.partial(make_inputs, index.model, seed=seed + 1, new_tokens=new_tokens)
     odd = max(_ODD_IMAGE_SIDE if has_dynamic_image(index.model) else _ODD_LENGTH, extent + 3)
 
     def largest(count: int, size: int) -> int:
@@ -140,6 +152,8 @@ def _edge_cases(
                 yield count if count > batch else batch + 3, size
         if largest(batch, odd) <= _SEEDED_BYTES:
             yield batch, odd
+        if new_tokens > 1:  # ORT's GroupQueryAttention takes those after a cache only one by one
+            yield 1, odd
         yield batch, extent
 
     with_edges, plain = _Attempts(index), _Attempts(index, [shapes_of(first.feeds)])
@@ -148,6 +162,17 @@ def _edge_cases(
         if found and (is_mostly_finite(found.outputs) or not is_mostly_finite(first.outputs)):
             return found
         if found := plain.run(data(batch=count, extent=size)):
+            return found
+    return None
+
+
+def _empty_cache(attempts: _Attempts, index: GraphIndex, seed: int, batch: int) -> Original | None:
+    """Return a decoder's first step: a prompt, or one token if it takes no more."""
+    for tokens in (_SMALL_ODD_EXTENT, 1):
+        feeds = make_inputs(
+            index.model, seed=seed + 2, batch=batch, extent=tokens, new_tokens=tokens
+        )
+        if found := attempts.run(feeds):
             return found
     return None
 

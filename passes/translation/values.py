@@ -28,6 +28,7 @@ from onnxopt.passes.shape_inference import (
 )
 from onnxopt.passes.translation.zero_copies import RuledOut
 from onnxopt.passes.working_graph import WorkingGraph
+from onnxopt.samples.kv_cache import KvCache, find_kv_cache
 
 _SMALL_CONSTANT = 64  # elements; inference needs the values of shapes, axes and the like
 
@@ -104,6 +105,11 @@ class Values:
         self._declared = {value.name: value.type for value in (*proto.value_info, *proto.output)}
         self._types = {value.name: self._input_type(value, merged or {}) for value in proto.input}
         self._known: set[str] = set(self._types)
+
+    @functools.cached_property
+    def kv_cache(self) -> KvCache | None:
+        """The cache of a decoder."""
+        return find_kv_cache(self.graph.index)
 
     def define(self, value: ir.Value, result: Tensor | Refusal) -> None:
         """Record a translated value, or why it could not be translated."""
