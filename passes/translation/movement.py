@@ -197,13 +197,11 @@ def _split(site: Site) -> Sequence[Tensor]:
     return [part_of(site, x, axis, sum(counts[:i]), count) for i, count in enumerate(counts)]
 
 
-def _concat_extent(inputs: Sequence[Tensor], axis: int, other: int) -> Dim:
+def _concat_extent(inputs: Sequence[Tensor], sure: Sequence[Tensor], other: int) -> Dim:
     """Return the size of the `other` axis: that of the first input with elements, if any has."""
-    extents = [x.shape[other] for x in inputs]
-    # An input that adds to the axis must fit, so its sizes are the output's.
-    sure = [x.shape[other] for x in inputs if is_nonnegative(x.shape[axis] - 1)]
+    extents = [x.shape[other] for x in sure or inputs]
     if sure or len(set(extents)) == 1:
-        return next((n for n in sure if isinstance(n, int)), (sure or extents)[0])
+        return next((n for n in extents if isinstance(n, int)), extents[0])
     result = extents[0]
     for x in reversed(inputs):
         result += is_positive(product(x.shape)) * (x.shape[other] - result)
@@ -219,8 +217,13 @@ def _concat(site: Site) -> Tensor:
     inputs = site.inputs([site.input(0).dtype])
     axis = checked_axis(site.attribute("axis"), inputs[0].rank)
     site.require_that(len({x.rank for x in inputs}) == 1, "its inputs differ in rank")
+    # An input that adds to the axis must fit, so its sizes are the output's.
+    sure = [x for x in inputs if is_nonnegative(x.shape[axis] - 1)]
+    cache, name = site.values.kv_cache, site.values.graph.name(site.node.outputs[0])
+    if not sure and cache and name in cache.presents:
+        sure = inputs[-1:]  # a step has new tokens, and only its cache may be empty
     shape = [
-        sum(x.shape[axis] for x in inputs) if i == axis else _concat_extent(inputs, axis, i)
+        sum(x.shape[axis] for x in inputs) if i == axis else _concat_extent(inputs, sure, i)
         for i in range(inputs[0].rank)
     ]
     for x in inputs:
@@ -231,8 +234,7 @@ def _concat(site: Site) -> Tensor:
                 site.require(-minimum(misfit, x.shape[axis]), "its inputs differ in shape")
                 if is_nonnegative(x.shape[axis] - 1):
                     site.equal_sizes.append((size, extent))
-    if any(is_nonnegative(x.shape[axis] - 1) for x in inputs):
-        # The sizes are then that input's. ORT takes the first's instead if every input is empty.
+    if sure:  # ORT takes the first input's sizes instead if every input is empty
         for i, (extent, size) in enumerate(zip(inputs[0].shape, shape, strict=True)):
             if i != axis and extent != size:
                 misfit = minimum(distance(extent, size), 1 - is_positive(product(shape)))
@@ -241,6 +243,9 @@ def _concat(site: Site) -> Tensor:
     for x in inputs:  # sizes that are equal in every run must also have one formula
         wanted = (*shape[:axis], x.shape[axis], *shape[axis + 1 :])
         parts.append(x if x.shape == wanted else site.whole(x, wanted))
+    if len(filled := [x for x in parts if x.shape[axis] != 0]) == 1:
+        site.depend_on(*inputs)
+        return site.reshape(filled[0], shape)  # as transformers starts a cache: no copy
     return site.move(anchors.Concat(axis), parts, shape)
 
 
