@@ -126,6 +126,10 @@ def _compile(kernel: Kernel, arch: str) -> Compiled:
     assert not metadata["global_scratch_size"], "plans give kernels no scratch memory of Triton's"
 
     ptx = _rewritten(_without_comments_and_blanks(ptx), generation)
+    if "barrier.cluster" in ptx:
+        blocks = dict(kernel.constants)["CLUSTER"]
+        assert isinstance(blocks, int)
+        ptx = ptx_rewrites.in_clusters(ptx, blocks)
     header = ptx[ptx.index(".entry") :].partition(")")[0]
     return Compiled(
         ptx=ptx,

@@ -64,3 +64,9 @@ def with_proxy_fences(ptx: str) -> str:
             is_fenced = True
         lines.append(line)
     return "".join(f"{line}\n" for line in lines)
+
+
+def in_clusters(ptx: str, blocks: int) -> str:
+    """Fix the size of the clusters in the code, so that an ordinary launch forms them."""
+    directives = f".explicitcluster\n.reqnctapercluster {blocks}, 1, 1\n"
+    return ptx.replace(".reqntid", directives + ".reqntid", 1)
