@@ -28,6 +28,7 @@ class Atom:
     symbols: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
     broadcasts: frozenset[Dim] = field(default=frozenset(), compare=False, repr=False)
     rounds: Dim | None = field(default=None, compare=False, repr=False)  # see `nearest_float`
+    roundings: frozenset[Dim] = field(default=frozenset(), compare=False, repr=False)
 
 
 Monomial = tuple[Atom, ...]
@@ -147,7 +148,7 @@ def maximum(a: Dim, b: Dim) -> Dim:
     if is_nonnegative(b - a):
         return b
     a, b = sorted((a, b), key=repr)
-    return _opaque("max", a, b, is_nonnegative(a) or is_nonnegative(b))
+    return _opaque("max", a, b, is_nonnegative(a) or is_nonnegative(b) or a == -b)
 
 
 def broadcast(a: Dim, b: Dim) -> Dim:
@@ -155,9 +156,6 @@ def broadcast(a: Dim, b: Dim) -> Dim:
 
     It has one formula in whatever order, and however often, the same sizes meet.
     """
-    for size, other in ((a, b), (b, a)):
-        if size != other == _before_rounding(size):
-            return other  # where that is 1, so is each of its factors, and none is rounded
     parts = {part for size in (a, b) for part in _broadcast_parts(size)} - {1}
     if known := [size for size in parts if isinstance(size, int)]:
         return known[0]
@@ -172,13 +170,6 @@ def broadcast(a: Dim, b: Dim) -> Dim:
 def _broadcast_parts(size: Dim) -> frozenset[Dim]:
     atom = _as_atom(size)
     return atom.broadcasts if atom and atom.broadcasts else frozenset([size])
-
-
-def _before_rounding(size: Dim) -> Dim:
-    """Return a product with `n` in the place of each factor `nearest_float(n)`."""
-    (atoms, coefficient), *others = terms(size)
-    factors = (atom.rounds or Formula((((atom,), 1),)) for atom in atoms)
-    return size if others else coefficient * product(factors)
 
 
 def _gives_way(size: Dim, other: Dim) -> bool:
@@ -213,17 +204,47 @@ def distance(a: Dim, b: Dim) -> Dim:
     return maximum(a - b, b - a)
 
 
+@functools.lru_cache(maxsize=1024)
 def nearest_float(size: Dim) -> Dim:
     """Return the size as float32 holds it: rounded to 24 bits, with ties to even."""
+    if size != 0 and is_multiple(size, 2):
+        return nearest_float(size // 2) * 2
+    if (atom := _as_atom(size)) and atom.rounds is not None:
+        return size
     excess = maximum(size, -size) // 2**23
     ulp: Dim = 1
     for bits in (32, 16, 8, 4, 2, 1):  # find the largest power of two within `excess`
         ulp = maximum(ulp, ulp * is_positive(excess // ulp // 2**bits) * 2**bits)
     is_odd = size // ulp % 2
     rounded = (size + (ulp - 1 + is_odd) // 2) // ulp * ulp
-    if is_nonnegative(size) and (atom := _as_atom(rounded := maximum(rounded, 0))):
-        return Formula((((replace(atom, rounds=size),), 1),))
-    return rounded
+    if isinstance(rounded, int):
+        return rounded
+    ((atom,), _), *_ = terms(_opaque("max", rounded, rounded, is_nonnegative(size)))  # one atom
+    atom = replace(atom, rounds=size, roundings=roundings(size) | {unrounded(size)})
+    return Formula((((atom,), 1),))
+
+
+def roundings(*sizes: Dim) -> frozenset[Dim]:
+    """Return each `unrounded(n)` on whose `nearest_float(n)` these sizes depend."""
+    atoms = (atom for size in sizes for monomial, _ in terms(size) for atom in monomial)
+    return frozenset().union(*(atom.roundings for atom in atoms))
+
+
+def unrounded(size: Dim) -> Dim:
+    """Return the size with `n` in the place of each `nearest_float(n)`."""
+    return sum(n * product(map(_unrounded_atom, atoms)) for atoms, n in terms(size))
+
+
+@functools.lru_cache(maxsize=4096)
+def _unrounded_atom(atom: Atom) -> Dim:
+    if not atom.roundings:
+        return Formula((((atom,), 1),))
+    if atom.rounds is not None:
+        return unrounded(atom.rounds)
+    if atom.broadcasts:
+        return functools.reduce(broadcast, map(unrounded, atom.broadcasts))
+    operation = {"min": minimum, "max": maximum, "floordiv": _divide}[atom.operator]
+    return operation(*map(unrounded, atom.operands))
 
 
 def evaluate(size: Dim, values: Mapping[str, int]) -> int:
@@ -256,7 +277,8 @@ def _as_atom(size: Dim) -> Atom | None:
 
 def _opaque(operator: str, a: Dim, b: Dim, nonnegative: bool) -> Formula:
     key = hashlib.sha256(repr((operator, a, b)).encode()).hexdigest()[:24]
-    return Formula((((Atom(key, operator, (a, b), nonnegative, symbols(a, b)),), 1),))
+    atom = Atom(key, operator, (a, b), nonnegative, symbols(a, b), roundings=roundings(a, b))
+    return Formula((((atom,), 1),))
 
 
 def _divide(size: Dim, divisor: Dim) -> Dim:

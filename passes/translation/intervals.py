@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from onnxopt.custom_ops.ir.sizes import Atom, Dim, terms
+from onnxopt.custom_ops.ir.sizes import Atom, Dim, evaluate, nearest_float, terms
 
 
 class Interval(NamedTuple):
@@ -40,6 +40,8 @@ class Intervals:
         return self._known[atom.key]
 
     def _computed(self, atom: Atom) -> Interval:
+        if atom.rounds is not None:
+            return Interval(*map(_nearest_float, self.of(atom.rounds)))
         if atom.operands:
             a, b = map(self.of, atom.operands)
             if atom.operator != "floordiv":
@@ -50,6 +52,10 @@ class Intervals:
             if b.low == b.high > 0:
                 return Interval(*(n if math.isinf(n) else n // b.low for n in a))
         return Interval(0 if atom.nonnegative else -math.inf, math.inf)
+
+
+def _nearest_float(end: float) -> float:
+    return end if math.isinf(end) else evaluate(nearest_float(int(end)), {})
 
 
 def _multiply(a: Interval, b: Interval) -> Interval:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from onnxopt.custom_ops.ir.expressions import Coordinate, Expr, apply, clip, where
 from onnxopt.custom_ops.ir.sizes import (
     Dim,
@@ -14,6 +12,7 @@ from onnxopt.custom_ops.ir.sizes import (
     maximum,
     nearest_float,
     power_of_two,
+    unrounded,
 )
 from onnxopt.custom_ops.ir.tensor import FLOAT32, INDICES, INT64, Tensor
 from onnxopt.passes.refusal import Refusal
@@ -33,11 +32,10 @@ def _range(site: Site) -> Tensor:
     dtype = site.input(2, (*INDICES, FLOAT32)).dtype
     value = Coordinate(0) * step + start
     if dtype == FLOAT32:
-        if power_of_two(abs(step)) != abs(step) or not is_multiple(start, abs(step)):
+        if power_of_two(abs(step)) != abs(step) or not is_multiple(unrounded(start), abs(step)):
             raise Refusal(
                 "its sum may drift, as its float step is not a power of two that divides its start"
             )
-        start, limit, _ = _scalars(replace(site, reads_rounded=True))
         value = _running_sum(start, step)
     elif dtype == INT64 and (start, step) != (0, 1):  # a coordinate alone fits 32 bits
         value = apply("to_long", Coordinate(0)) * step + apply("to_long", start)

@@ -172,7 +172,9 @@ def _window(site: Site, x: Tensor) -> tuple[anchors.Window, anchors.Window, tupl
     for axis, count in enumerate(size):
         end = (count - 1) * window.strides[axis] + (kernel[axis] - 1) * window.dilations[axis] + 1
         overhang = end - window.pads_before[axis] - x.shape[axis + 2] - window.pads_after[axis]
-        most = overhang if isinstance(overhang, int) else window.strides[axis] - 1
+        # With `ceil_mode`, float32 may round the count up even for a stride of 1.
+        at_most = max(window.strides[axis] - 1, site.attribute("ceil_mode", 0))
+        most = overhang if isinstance(overhang, int) else at_most
         after.append(window.pads_after[axis] + max(most, 0))
     return window, replace(window, pads_after=tuple(after)), (*x.shape[:2], *size)
 

@@ -19,11 +19,12 @@ from onnxopt.custom_ops.ir.expressions import (
     int8_to_float,
     where,
 )
-from onnxopt.custom_ops.ir.sizes import Dim, product
+from onnxopt.custom_ops.ir.sizes import Dim, product, unrounded
 from onnxopt.custom_ops.ir.tensor import FLOATS, INT8_TYPES, Tensor
 from onnxopt.passes.refusal import Code, Refusal
 from onnxopt.passes.translation.cubic import bicubic
 from onnxopt.passes.translation.elementwise import rounded
+from onnxopt.passes.translation.float_sizes import as_float
 from onnxopt.passes.translation.run_time import choose, is_equal
 from onnxopt.passes.translation.sampling import require_content, sample
 from onnxopt.passes.translation.site import Role, Site, Translator, checked_axis
@@ -90,19 +91,17 @@ def _changes(site: Site, x: Tensor) -> dict[int, _Change]:
     if scales.shape != (len(axes),) or not (np.isfinite(scales) & (scales > 0)).all():
         raise Refusal("it does not have a positive scale for each axis", Code.MALFORMED)
     return {
-        axis: _Change(_scaled(x.shape[axis], scale), as_expr(scale), 0)
+        axis: _Change(_scaled(site, x.shape[axis], scale), as_expr(scale), 0)
         for axis, scale in zip(axes, scales, strict=True)
         if scale != 1
     }
 
 
-def _scaled(extent: Dim, scale: np.float32) -> Dim:
-    if isinstance(extent, int):
-        return int(scale * np.float32(extent))
+def _scaled(site: Site, extent: Dim, scale: np.float32) -> Dim:
+    """Return the float32 product, truncated."""
     ratio = Fraction(float(scale))
-    if ratio.denominator > 64:
-        raise Refusal(f"its scale {scale} rounds a size that is not fixed")
-    return extent * ratio.numerator // ratio.denominator
+    divisor = min(ratio.denominator, 2**62)  # a plan's sizes are int64
+    return as_float(site, as_float(site, extent) * ratio.numerator) // divisor
 
 
 def _modes(site: Site) -> tuple[str, str, str]:
@@ -126,7 +125,7 @@ def _modes(site: Site) -> tuple[str, str, str]:
 
 def _keeps_every_size(x: Tensor, changes: dict[int, _Change]) -> Dim:
     """Return 1 in the runs where ORT copies the input, whatever the scales, and else 0."""
-    if any(change.size == 2 * x.shape[axis] != 0 for axis, change in changes.items()):
+    if any(unrounded(to.size - 2 * x.shape[axis]) == 0 != to.size for axis, to in changes.items()):
         return 0  # the usual case, in which only an empty tensor keeps its size
     return product(is_equal(change.size, x.shape[axis]) for axis, change in changes.items())
 
@@ -190,11 +189,12 @@ def _image_axes(order: Sequence[int], places: dict[int, Expr]) -> Sequence[int]:
 
 
 def _float_weights(place: Expr, low: Expr, high: Expr) -> list[Expr]:
-    return [where(low < high, weight, 0.5) for weight in (high - place, place - low)]
+    weights = _to_float(high) - place, place - _to_float(low)
+    return [where(low < high, weight, 0.5) for weight in weights]
 
 
 def _fixed_point_weights(place: Expr, low: Expr, high: Expr) -> list[Expr]:
-    fraction = apply("to_int", (place - low) * float(_FIXED_ONE))
+    fraction = apply("to_int", (place - _to_float(low)) * float(_FIXED_ONE))
     return [_FIXED_ONE - fraction, fraction]
 
 
@@ -207,11 +207,11 @@ def _corners(
     """Yield the weight and the value of each neighbour along `axes`, in ORT's order."""
     neighbours: list[list[tuple[Expr, dict[int, Expr]]]] = []
     for axis in axes:
-        last = _to_float(x.shape[axis] - 1)
-        place = clip(places.get(axis, _to_float(Coordinate(axis))), 0.0, last)
-        low = apply("floor", place)
-        high = clip(low + 1.0, None, last)
-        indices = [{axis: apply("to_int", index)} for index in (low, high)]
+        last = x.shape[axis] - 1
+        place = clip(places.get(axis, _to_float(Coordinate(axis))), 0.0, _to_float(last))
+        low = clip(apply("to_int", place), None, last)
+        high = clip(low + 1, None, last)
+        indices = [{axis: low}, {axis: high}]
         if axis not in places and x.dtype in INT8_TYPES:
             indices = [{}, {}]  # the second has no weight, unless it is the first again
         neighbours.append(list(zip(weigh(place, low, high), indices, strict=True)))

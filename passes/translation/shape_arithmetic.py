@@ -4,22 +4,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 
-from onnxopt.custom_ops.ir.sizes import (
-    Dim,
-    is_nonnegative,
-    maximum,
-    minimum,
-    nearest_float,
-    product,
-)
+from onnxopt.custom_ops.ir.sizes import Dim, is_nonnegative, maximum, minimum, product
 from onnxopt.custom_ops.ir.tensor import BOOL, FLOAT32, INDICES, INT64, Array, DType
 from onnxopt.passes import stock
 from onnxopt.passes.normalizing.normal_form import dtype_of
 from onnxopt.passes.refusal import Code, Refusal
+from onnxopt.passes.translation.float_sizes import as_float
 from onnxopt.passes.translation.movement import reshaped, sliced
 from onnxopt.passes.translation.site import Site, checked_axis
 from onnxopt.passes.translation.values import Sizes, Values
@@ -36,24 +29,16 @@ def follow_sizes(site: Site) -> list[Sizes] | None:
         if folded := _fold(site.values, names):
             return folded
         if not node.domain and node.op_type in OPERATORS:
-            array = np.asarray(OPERATORS[node.op_type](site), object)
-            sizes = Sizes.of(array, _result_type(site), site.shape_sources)
-            return [replace(sizes, rounded=_rounded(site)) if sizes.dtype == FLOAT32 else sizes]
+            array, dtype = OPERATORS[node.op_type](site), _result_type(site)
+            if dtype == FLOAT32 and node.op_type in ("Cast", "Add", "Sub", "Mul"):
+                array = np.asarray(np.frompyfunc(functools.partial(as_float, site), 1, 1)(array))
+            return [Sizes.of(np.asarray(array, object), dtype, site.shape_sources)]
     except Refusal:
         if node.op_type in ("Shape", "Size"):  # which have no kernel to try next
             raise
         site.shape_sources.clear()
         site.requirements.clear()
     return None
-
-
-def _rounded(site: Site) -> Array:
-    """Return a float32 node's output as ORT rounds it."""
-    op_type = site.node.op_type
-    array = np.asarray(OPERATORS[op_type](replace(site, reads_rounded=True)), object)
-    if op_type in ("Cast", "Add", "Sub", "Mul", "ReduceProd"):
-        return np.asarray(np.frompyfunc(nearest_float, 1, 1)(array), object)
-    return array
 
 
 def _fold(values: Values, names: list[str]) -> list[Sizes] | None:
@@ -191,7 +176,14 @@ def _product(site: Site) -> Array:
     data = _operand(site)
     if data.ndim != 1 or site.attribute("noop_with_empty_axes", 0):
         raise Refusal("it does not reduce a vector")
-    return np.full((1,) * site.attribute("keepdims", 1), product(data.flat), object)
+    total = product(data.flat)
+    if _type(site, 0) == FLOAT32:
+        if len(data) > 3:
+            raise Refusal("ONNX Runtime multiplies so many floats in an order of its own")
+        total = 1
+        for size in data:
+            total = as_float(site, total * size)
+    return np.full((1,) * site.attribute("keepdims", 1), total, object)
 
 
 OPERATORS: dict[str, Callable[[Site], Array]] = {

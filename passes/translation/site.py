@@ -32,7 +32,6 @@ class Site:
     node: ir.Node
     values: Values
     label: str  # for errors at run time
-    reads_rounded: bool = False  # whether float sizes come as `Sizes.rounded`
 
     def __post_init__(self) -> None:
         self.ops: list[ops.FusedOp] = []
@@ -42,9 +41,15 @@ class Site:
         self.ort_conditions: list[Dim] = []  # ORT fails where one is negative, and we need not
         self.zero_copies: list[ZeroCopy] = []  # those that the output's shape follows
         # What computes a size needs no operator, so its reader answers for it.
-        sizes = filter(None, map(self.values.sizes_of, self.node.inputs))
+        sizes = list(filter(None, map(self.values.sizes_of, self.node.inputs)))
+        self.earlier_requirements = tuple(r for each in sizes for r in each.requirements)
         before = dict.fromkeys(source for each in sizes for source in each.nodes)
         self.source_nodes = (*before, *sources_of(self.node))
+
+    @property
+    def all_requirements(self) -> tuple[ops.Requirement, ...]:
+        """Those of the node, and of the sizes that it reads."""
+        return tuple(dict.fromkeys((*self.earlier_requirements, *self.requirements)))
 
     @property
     def opset(self) -> int:
@@ -128,8 +133,7 @@ class Site:
         sizes = self.values.sizes_of(operand(self.node, position))
         if sizes and not sizes.is_known:
             self.shape_sources += sizes.sources
-            rounded = sizes.rounded if self.reads_rounded else None
-            return sizes.array if rounded is None else rounded
+            return sizes.array
         data = self.constant(position, what)
         if data is None:
             return None

@@ -30,6 +30,7 @@ from onnxopt.passes.translation import (
     resize,
     sampling,
 )
+from onnxopt.passes.translation.float_sizes import needed_exactly
 from onnxopt.passes.translation.shape_arithmetic import follow_sizes
 from onnxopt.passes.translation.site import Site, Translator
 from onnxopt.passes.translation.values import Sizes, Values
@@ -93,13 +94,16 @@ def translate(graph: WorkingGraph, can_run: CanRun, *, float_models: bool = Fals
     """Translate the graph. Float layers need a quantized one in the model, or `float_models`.
 
     Where it turns out that two axes of one name must be equal, they then share a symbol. Where it
-    turns out that a Reshape cannot copy a size, its output then has the plain shape.
+    turns out that a Reshape cannot copy a size, its output then has the plain shape. So has a size
+    that float32 must not round.
     """
     merged: dict[str, str] = {}
-    ruled_out = RuledOut()
+    ruled_out, exact = RuledOut(), frozenset[Dim]()
     while True:
-        translation = _translate_all(Values(graph, merged, ruled_out), can_run, float_models)
+        translation = _translate_all(Values(graph, merged, ruled_out, exact), can_run, float_models)
         is_simpler = ruled_out.extend(translation.zero_copies, translation.conditions)
+        exact |= needed_exactly(translation.conditions)
+        is_simpler |= exact != translation.values.exact_in_float
         if not translation.equal_axes and not is_simpler:
             return translation
         for pair in translation.equal_axes:
@@ -134,7 +138,7 @@ def _translate_all(values: Values, can_run: CanRun, float_models: bool) -> Trans
         translation.equal_axes += _namesakes(values, site.equal_sizes)
         translation.zero_copies += site.zero_copies
         translation.conditions += [*site.ort_conditions, *(r.slack for r in site.requirements)]
-        sources, requirements = tuple(dict.fromkeys(site.shape_sources)), tuple(site.requirements)
+        sources, requirements = tuple(dict.fromkeys(site.shape_sources)), site.all_requirements
         translation.ops += [
             replace(op, requirements=requirements, shape_sources=sources) for op in site.ops
         ]
@@ -160,9 +164,11 @@ def _refuse_a_float_layer(node: ir.Node) -> None:
 
 
 def _define_sizes(site: Site, followed: list[Sizes]) -> None:
-    values = site.values
+    values, nodes, requirements = site.values, site.source_nodes, site.all_requirements
     for value, sizes in zip(site.node.outputs, followed, strict=True):
-        values.sizes[values.graph.name(value)] = replace(sizes, nodes=site.source_nodes)
+        values.sizes[values.graph.name(value)] = replace(
+            sizes, nodes=nodes, requirements=requirements
+        )
         values.define(value, Tensor(sizes.dtype, sizes.array.shape))
 
 

@@ -14,7 +14,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxopt.custom_ops.ir.expressions import Coordinate, Expr, apply, where
-from onnxopt.custom_ops.ir.ops import SourceNode
+from onnxopt.custom_ops.ir.ops import Requirement, SourceNode
 from onnxopt.custom_ops.ir.sizes import Dim, Formula, Shape, symbol, symbol_name
 from onnxopt.custom_ops.ir.tensor import FLOATS, INT64, Array, DType, Tensor
 from onnxopt.models.graph_index import is_name
@@ -41,7 +41,7 @@ class Sizes:
     dtype: DType
     sources: tuple[Tensor, ...]
     nodes: tuple[SourceNode, ...] = ()  # those that compute it
-    rounded: Array | None = None  # for float32, `array` with each node's rounding beyond 2**24
+    requirements: tuple[Requirement, ...] = ()  # of those nodes
 
     @staticmethod
     def of(array: Array, dtype: DType, sources: list[Tensor]) -> Sizes:
@@ -89,10 +89,12 @@ class Values:
         graph: WorkingGraph,
         merged: Mapping[str, str] | None = None,
         ruled_out: RuledOut | None = None,
+        exact_in_float: frozenset[Dim] = frozenset(),
     ) -> None:
         proto = graph.index.model.proto.graph
         self.graph = graph
         self.ruled_out = ruled_out or RuledOut()
+        self.exact_in_float = exact_in_float  # the sizes that float32 must not round
         self.named: dict[str, Tensor] = {}
         self.origins: dict[str, tuple[Tensor, int]] = {}  # the first place of each symbol
         # What a symbol probably is, for choosing kernels: a size, or an input and its axis.

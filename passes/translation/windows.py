@@ -15,6 +15,7 @@ from onnxopt.custom_ops.ir.sizes import (
     minimum,
 )
 from onnxopt.passes.refusal import Code, Refusal
+from onnxopt.passes.translation.float_sizes import float_ceil
 from onnxopt.passes.translation.site import Site
 
 _CONVOLUTIONS = ("Conv", "ConvInteger")
@@ -85,7 +86,9 @@ def _pool_windows(site: Site, extent: Dim, span: int, stride: int, before: Dim, 
     """
     room, message = extent + before + after - span, "its input is smaller than its kernel"
     if site.attribute("ceil_mode", 0):  # but no window starts in the padding at the far end
-        count = minimum(ceil_div(room, stride) + 1, ceil_div(extent + before, stride))
+        count, most = float_ceil(site, room, stride) + 1, ceil_div(extent + before, stride)
+        site.require(most + 1 - count, "float32 rounds its size up by whole windows of padding")
+        count = minimum(count, most)
     elif stride == 1 or is_nonnegative(before + after - span + 1):
         count = room // stride + 1
     else:

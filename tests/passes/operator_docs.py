@@ -148,9 +148,6 @@ IN_WORDS = {
     "its weights are …": "its weights have more than 8 bits",
     "its input is …": "its input has a type that no kernel reads, such as float64 or int16",
     "it crops in the mode …": "it crops, in a mode other than constant",
-    "its scale … rounds a size that is not fixed": (
-        "it scales a size that is not fixed by a factor that is not a multiple of 1/64"
-    ),
     "its mode … has no kernel": ("its coordinates are tf_crop_and_resize or half_pixel_symmetric"),
     "its … depends on …, an initializer that a caller may override; "
     "pass --freeze-initializers if none does": (

@@ -115,7 +115,6 @@ NEAR_MISSES = [
     ("QuantizeLinear", "float8_e4m3fn, which is not an integer type", float8_layer),
     ("MatMul", "its input is int16", sixteen_bit_layer),
     ("Resize", "it antialiases", lambda b: resize(b, mode="linear", antialias=1)),
-    ("Resize", "rounds a size that is not fixed", lambda b: resize(b, dynamic_image(b), 1.3)),
     ("Reshape", "shape input is computed at run time", run_time_shape),
     ("Squeeze", "rank of its output depends", lambda b: b.Squeeze(dynamic_image(b))),
     ("MaxPool", "optional outputs are used", pool_with_indices),

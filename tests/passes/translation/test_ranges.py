@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import onnxopt
-from onnxopt.custom_ops.ir.sizes import broadcast, evaluate, nearest_float, symbol
+from onnxopt.custom_ops.ir.sizes import evaluate, nearest_float, symbol
 from tests.passes.checks import assert_same_bits, build, reasons, run_stock
 
 F32, EDGE = np.float32, 2**24
@@ -59,9 +59,3 @@ def test_a_size_rounds_as_float32_does():
             expected = int(np.int64(size).astype(F32))
             assert evaluate(rounded, {"n": size}) == nearest_float(size) == expected
             assert evaluate(negative, {"n": size}) == -expected
-
-
-def test_rounded_sizes_broadcast_to_the_plain_ones():
-    h, w = symbol("h") // 2, symbol("w")
-    assert broadcast(nearest_float(h) * nearest_float(w), h * w) == h * w
-    assert broadcast(nearest_float(h), w) != broadcast(h, w)
