@@ -19,13 +19,16 @@ _MICROSOFT_ATTRIBUTES = {
     **dict.fromkeys(["transBatchA", "transBatchB", "num_heads", "unidirectional"], _INT),
     **dict.fromkeys(["kernel_shape", "pads", "strides", "qkv_hidden_sizes"], _INTS),
     **dict.fromkeys(["alpha", "epsilon", "scale", "mask_filter_value"], onnx.AttributeProto.FLOAT),
+    **dict.fromkeys(["kv_num_heads", "local_window_size", "rotary_embedding_dim"], _INT),
+    **dict.fromkeys(["do_rotary", "interleaved", "rotary_interleaved"], _INT),
+    "softcap": onnx.AttributeProto.FLOAT,
     "auto_pad": onnx.AttributeProto.STRING,
 }
 _TERM = r"[a-zA-Z]*(?:\.\.\.[a-zA-Z]*)?"
 EINSUM_EQUATION = re.compile(f"({_TERM}(?:,{_TERM})*)(?:->({_TERM}))?")
 _READ_BY_US = re.compile(
-    "QLinear.*|QGemm|(Deq|Q)uantizeLinear|QuickGelu|FusedMatMul|(Q|MultiHead)?Attention|"
-    "(Skip|Simplified|SkipSimplified|Q?Embed)LayerNormalization"
+    "QLinear.*|QGemm|(Deq|Q)uantizeLinear|QuickGelu|FusedMatMul|RotaryEmbedding|"
+    "(Q|MultiHead|GroupQuery)?Attention|(Skip|Simplified|SkipSimplified|Q?Embed)LayerNormalization"
 )
 
 

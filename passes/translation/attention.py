@@ -6,23 +6,25 @@ Fusion finds attention by that structure, so nothing here knows its kernel.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from onnxopt.custom_ops.ir import anchors
 from onnxopt.custom_ops.ir.expressions import Coordinate, Expr, Load, Result, apply, as_expr, where
-from onnxopt.custom_ops.ir.sizes import Dim, Shape
+from onnxopt.custom_ops.ir.sizes import Dim, Shape, is_positive, product
 from onnxopt.custom_ops.ir.tensor import BOOL, FLOAT32, FLOATS, INT64, Tensor
 from onnxopt.passes.ort_roundings import attention_blocks_at_the_lowest_float
 from onnxopt.passes.refusal import Refusal
 from onnxopt.passes.translation.activation_matmuls import multiply
 from onnxopt.passes.translation.elementwise import FLOAT_FUNCTIONS
+from onnxopt.passes.translation.kv_cache import appended, require_presents, returns_a_cache
 from onnxopt.passes.translation.layer_shapes import require_broadcast_to
+from onnxopt.passes.translation.run_time import choose, is_equal
 from onnxopt.passes.translation.site import Site, Translator
 
-_MASK, _LENGTHS = 3, 6  # inputs of ONNX's Attention
+_MASK, _PAST, _LENGTHS = 3, 4, 6  # inputs of ONNX's Attention
 
 
 def split_heads(site: Site, x: Tensor, heads: int) -> Tensor:
@@ -53,6 +55,7 @@ class Heads:
     queries: Tensor
     keys: Tensor
     values: Tensor
+    cached: Dim = 0  # how many of the keys are those of earlier steps
 
     def __post_init__(self) -> None:
         queries, keys, values = (x.shape for x in (self.queries, self.keys, self.values))
@@ -72,8 +75,13 @@ class Heads:
 
     @property
     def row(self) -> Expr:
-        """The position of a score's query."""
+        """The position of a score's query among the new tokens."""
         return Coordinate(2 + self._are_grouped)
+
+    @property
+    def position(self) -> Expr:
+        """The position of a score's query among all tokens, the cached ones too."""
+        return self.row if self.cached == 0 else self.row + self.cached
 
     @property
     def column(self) -> Expr:
@@ -122,22 +130,41 @@ class Heads:
         return self.site.reshape(x, (*batch, groups, heads // groups, rows, columns))
 
 
-def refuse_a_past(site: Site, position: int) -> None:
-    """Refuse a node whose input at `position` holds the keys of earlier tokens."""
-    if site.has_input(position):
-        raise Refusal("it has a KV cache")
+def after_past(site: Site, position: int, new: Sequence[Tensor]) -> tuple[Heads, list[Tensor]]:
+    """Return the heads and their present cache. The past keys and values are two inputs."""
+    queries, keys, values = new
+    if site.has_input(position) or site.has_input(position + 1):
+        a, b = (product(site.input(position + i, None, 4).shape[2:3]) for i in range(2))
+        site.require_equal(a, b, "its cached keys and values differ in number")
+    elif not returns_a_cache(site):
+        return Heads(site, queries, keys, values), []
+    require_presents(site, 2)
+    presents = [appended(site, position, keys), appended(site, position + 1, values)]
+    cached = presents[0].shape[2] - keys.shape[2]
+    return Heads(site, queries, presents[0], presents[1], cached), presents
+
+
+def soft_capped(site: Site, score: Expr) -> Expr:
+    """Limit a score smoothly to the node's `softcap`, if it has one."""
+    cap = site.attribute("softcap", 0.0)
+    return FLOAT_FUNCTIONS["Tanh"](score / cap) * cap if cap > 0 else score
 
 
 def _hidden(site: Site, heads: Heads) -> list[Expr]:
     """Return the conditions on its position under which a query does not see a key."""
-    position, column, conditions = heads.row, heads.column, []
+    position, column, conditions = heads.position, heads.column, []
     if site.has_input(_LENGTHS):
         lengths = site.vector(_LENGTHS, INT64, heads.shape[0])
         length = apply("to_int", Load(lengths, (0,)))
         conditions.append(column >= length)
         position = position + length - heads.shape[2]  # the queries are the last of the tokens
     if site.attribute("is_causal") == 1:
-        conditions.append(column > position)
+        _, _, queries, keys = heads.shape
+        last = position
+        if keys - heads.cached != queries and attention_blocks_at_the_lowest_float(site.opset):
+            # In ORT's own kernel, one query after a cache sees every key.
+            last = choose(is_equal(queries, 1) * is_positive(heads.cached), as_expr(keys), last)
+        conditions.append(column > last)
     if (left := site.attribute("left_window_size", -1)) >= 0:
         conditions.append(position - column > min(left, 2**31 - 1))
     if (right := site.attribute("right_window_size", -1)) >= 0:
@@ -163,31 +190,31 @@ def _bias(site: Site, heads: Heads, blocked: float) -> Expr | None:
     return bias
 
 
-def _attention(site: Site) -> Tensor:
-    refuse_a_past(site, 4)
+def _attention(site: Site) -> list[Tensor]:
     queries = site.input(0, FLOATS)
     keys, values = (site.input(position, [queries.dtype], queries.rank) for position in (1, 2))
     site.require_that(queries.rank == keys.rank == values.rank, "its inputs differ in rank")
     site.require_that(site.attribute("scale", 1) > 0, "its scale is not positive")
-    heads = Heads(
-        site,
+    has_both = site.has_input(_PAST) and site.has_input(_LENGTHS)
+    site.require_that(not has_both, "it has both past keys and the lengths of a cache")
+    new = [
         split_heads(site, queries, site.attribute("q_num_heads", 0)),
         *(split_heads(site, x, site.attribute("kv_num_heads", 0)) for x in (keys, values)),
-    )
+    ]
+    heads, presents = after_past(site, _PAST, new)
     is_finite = attention_blocks_at_the_lowest_float(site.opset)
     blocked = float(np.finfo(queries.dtype).min) if is_finite else -np.inf
-    bias, cap = _bias(site, heads, blocked), site.attribute("softcap", 0.0)
+    bias = _bias(site, heads, blocked)
 
     def score(value: Expr) -> Expr:
-        if cap > 0:
-            value = FLOAT_FUNCTIONS["Tanh"](value / cap) * cap
+        value = soft_capped(site, value)
         return value if bias is None else value + bias
 
     # A causal mask alone leaves every query the first key.
     has_window = site.attribute("left_window_size", -1) >= 0
     may_block_a_row = has_window or site.has_input(_MASK) or site.has_input(_LENGTHS)
     y = heads.attend(score, bias <= blocked if bias and may_block_a_row else None)
-    return y if queries.rank == 4 else merge_heads(site, y)
+    return [y if queries.rank == 4 else merge_heads(site, y), *presents]
 
 
 TRANSLATORS: dict[str, Translator] = {"Attention": _attention}

@@ -20,6 +20,8 @@ from onnxopt.passes.translation import (
     float_layers,
     fused_layers,
     fused_norms,
+    group_query_attention,
+    kv_cache,
     movement,
     norms,
     ort_attention,
@@ -28,6 +30,7 @@ from onnxopt.passes.translation import (
     ranges,
     reductions,
     resize,
+    rotary,
     sampling,
 )
 from onnxopt.passes.translation.float_sizes import needed_exactly
@@ -48,12 +51,14 @@ _PLAIN = {
     **einsum.TRANSLATORS,
     **elementwise.TRANSLATORS,
     **float_layers.TRANSLATORS,
+    **kv_cache.TRANSLATORS,
     **movement.TRANSLATORS,
     **norms.TRANSLATORS,
     **reductions.TRANSLATORS,
     **sampling.TRANSLATORS,
     **ranges.TRANSLATORS,
     **resize.TRANSLATORS,
+    **rotary.TRANSLATORS,
 }
 TRANSLATORS: dict[str, dict[str, Translator]] = {
     "": {name: _PLAIN[name] for name in _PLAIN if name != "QuickGelu"},
@@ -62,7 +67,9 @@ TRANSLATORS: dict[str, dict[str, Translator]] = {
         **dynamic.MICROSOFT_TRANSLATORS,
         **fused_layers.MICROSOFT_TRANSLATORS,
         **fused_norms.MICROSOFT_TRANSLATORS,
+        **group_query_attention.MICROSOFT_TRANSLATORS,
         **ort_attention.MICROSOFT_TRANSLATORS,
+        **rotary.MICROSOFT_TRANSLATORS,
     },
     OURS: {
         **quantized.GROUP_TRANSLATORS,
@@ -72,7 +79,7 @@ TRANSLATORS: dict[str, dict[str, Translator]] = {
         **resize.TRANSLATORS,
     },
 }
-_FUSED_FLOAT_MATMULS = ("Attention", "MultiHeadAttention", "FusedMatMul")
+_FUSED_FLOAT_MATMULS = ("Attention", "GroupQueryAttention", "MultiHeadAttention", "FusedMatMul")
 _WEIGHT_ONLY = ("MatMulNBits", "MatMulBnb4", "MatMulFpQ4")
 _OPTIMIZERS_DOMAINS = ("com.microsoft.nchwc", "com.ms.internal.nhwc")
 _OPTIMIZERS_OPERATORS = ("NhwcMaxPool", "NhwcConv", "NhwcFusedConv", "FusedConv", "FusedGemm")

@@ -17,6 +17,8 @@ from onnxopt.passes.translation import (
     float_layers,
     fused_layers,
     fused_norms,
+    group_query_attention,
+    kv_cache,
     layer_shapes,
     movement,
     norms,
@@ -26,6 +28,7 @@ from onnxopt.passes.translation import (
     ranges,
     reductions,
     resize,
+    rotary,
     sampling,
     shape_arithmetic,
     site,
@@ -80,9 +83,14 @@ SECTIONS = [
         "Fused or decomposed, attention is one launch. ONNX's Attention may have grouped heads, a "
         "softcap, a window, lengths, and a causal, boolean or float mask. Those of `com.microsoft` "
         "take an attention bias and every mask that their CPU kernels do. All but QAttention are "
-        "float layers.",
-        ort_attention.MICROSOFT_TRANSLATORS,
-        [attention, ort_attention],
+        "float layers. Each may take and return a KV cache, which may be empty.",
+        [
+            *ort_attention.MICROSOFT_TRANSLATORS,
+            *group_query_attention.MICROSOFT_TRANSLATORS,
+            *rotary.TRANSLATORS,
+            *kv_cache.TRANSLATORS,
+        ],
+        [attention, ort_attention, group_query_attention, rotary, kv_cache],
     ),
     (
         "Other fused operators",

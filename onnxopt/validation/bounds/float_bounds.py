@@ -24,7 +24,7 @@ GEMM_BOUND = "2^-19 of them for tensor cores"
 EXACT = MOVEMENT | {
     "Abs", "Cast", "CastLike", "Ceil", "Clip", "Concat", "DequantizeLinear", "Floor",
     "GlobalMaxPool", "Max", "MaxPool", "Min", "Neg", "Pad", "ReduceMax", "ReduceMin", "Relu",
-    "Round", "Sign", "Where",
+    "Round", "Sign", "TensorScatter", "Where",
 }  # fmt: skip
 
 LEAST_ERROR = 2.0**-10  # in LSBs: some 64 roundings of float32 at the far end of uint8's range

@@ -23,6 +23,7 @@ from onnxopt.validation.bounds import (
     intervals,
     matmul_intervals,
     norm_bounds,
+    rotary_bounds,
 )
 from onnxopt.validation.bounds.alternatives import Alternative, alternatives
 from onnxopt.validation.bounds.intervals import Interval
@@ -120,7 +121,9 @@ class _Walk:
             return self._quantized(node, branch)
         if kind in fused_bounds.ATTENTIONS:
             half = self._half_weights
-            return {name: fused_bounds.attention(branch.replay, node, branch.operands(node), half)}
+            return fused_bounds.attention(branch.replay, node, branch.operands(node), half)
+        if kind == rotary_bounds.OPERATOR:
+            return {name: rotary_bounds.result(branch.replay, node, branch.operands(node))}
         found = self._moved(node, branch) if is_uncertain else {}
         if float_bounds.has_bound(node) and branch.replay.values[name].dtype.kind == "f":
             found[name] = (found.get(name) or branch.interval(name)).widened(

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import onnx
 
-from onnxopt.validation.bounds import float_bounds, fused_bounds, matmul_intervals
+from onnxopt.validation.bounds import float_bounds, fused_bounds, matmul_intervals, rotary_bounds
 from onnxopt.validation.reference.replay import Replay
 from onnxopt.validation.report import Rule
 
 _SOFTMAXES = frozenset({"Softmax", "QLinearSoftmax"})
 # Each element of their result follows from many of an operand's.
 _MIXING = float_bounds.SUMS | fused_bounds.ATTENTIONS | _SOFTMAXES | {*matmul_intervals.OPERATORS}
+_MIXING |= {rotary_bounds.OPERATOR}
 
 
 class Structure:

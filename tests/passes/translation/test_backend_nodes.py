@@ -29,6 +29,7 @@ DATA_INPUTS = {
     **dict.fromkeys(["Add", "Sub", "Mul", "Div", "PRelu", "Gather", "And", "Or", "Xor"], 2),
     **dict.fromkeys(["Mod", "GatherElements", "GatherND"], 2),
     "Attention": 3,
+    "TensorScatter": 3,
     **dict.fromkeys(["Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal"], 2),
 }
 
@@ -40,7 +41,7 @@ LIMITS = [
     "inference-time", "dilated pool", "crops in the mode", "an empty axis",
     "'(tf_crop_and_resize|half_pixel_symmetric)' has no kernel", "antialiases",
     "aspect ratio", "a remainder of floats", "one of its operands is not a matrix",
-    "a KV cache", "mask is shorter than its keys",
+    "mask is shorter than its keys",
 ]  # fmt: skip
 # Here ONNX Runtime differs from the test, in some releases of ONNX, and we follow the runtime.
 STOCK_DIFFERS = [

@@ -254,7 +254,9 @@ def with_scores(b):
 
 
 REFUSED = {
-    "it rotates its queries and keys": lambda b: attention(b, do_rotary=1),
+    "it rotates its queries and keys, which ORT's CPU kernel does not": lambda b: attention(
+        b, do_rotary=1
+    ),
     "its keys and values are packed into one tensor": packed,
     "its mask does not have one, two or three axes": megatron_mask,
     "its mask is shorter than its keys": lambda b: onnx_attention(b, boolean_mask(QUERIES, 2)),
