@@ -219,6 +219,7 @@ def _skip(*arguments: Any) -> None:
 
 
 def _rewritten(ptx: str, generation: int) -> str:
+    ptx = ptx_rewrites.with_shared_memory(ptx)
     if generation == TURING:
         return ptx_rewrites.for_turing(ptx)
     if generation == HOPPER:

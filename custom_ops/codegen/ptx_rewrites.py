@@ -70,3 +70,11 @@ def in_clusters(ptx: str, blocks: int) -> str:
     """Fix the size of the clusters in the code, so that an ordinary launch forms them."""
     directives = f".explicitcluster\n.reqnctapercluster {blocks}, 1, 1\n"
     return ptx.replace(".reqntid", directives + ".reqntid", 1)
+
+
+def with_shared_memory(ptx: str) -> str:
+    """Declare shared memory where only a kernel's inline PTX uses it, which LLVM cannot see."""
+    if "global_smem" not in ptx or ".extern .shared" in ptx:
+        return ptx
+    declaration = ".extern .shared .align 16 .b8 global_smem[];\n"
+    return ptx.replace(".visible .entry", declaration + ".visible .entry", 1)
