@@ -22,6 +22,7 @@ from onnxopt.custom_ops.lowering.per_kernel.pool import Pool
 from onnxopt.custom_ops.lowering.per_kernel.product import Product
 from onnxopt.custom_ops.lowering.per_kernel.reduce import MinMax, Reduce
 from onnxopt.custom_ops.lowering.per_kernel.scan import Scan
+from onnxopt.custom_ops.lowering.per_kernel.scatter import ScatterIndex, ScatterReduce
 from onnxopt.custom_ops.lowering.per_kernel.softmax import Softmax
 
 KERNELS: tuple[type[KernelRecord], ...] = (
@@ -39,6 +40,8 @@ KERNELS: tuple[type[KernelRecord], ...] = (
     Reduce,
     MinMax,
     Scan,
+    ScatterIndex,
+    ScatterReduce,
     Softmax,
     Elementwise,
 )

@@ -13,7 +13,7 @@ from onnxopt.passes.translation.sampling import sample
 from onnxopt.passes.translation.site import Site
 
 
-def _keys_weights(fraction: Expr, a: np.float32) -> list[Expr]:
+def keys_weights(fraction: Expr, a: np.float32) -> list[Expr]:
     """Return the weights of the four pixels around a place, by Keys's kernel."""
 
     def near(distance: Expr) -> Expr:
@@ -29,7 +29,7 @@ def _taps(site: Site, x: Tensor, axis: int, place: Expr) -> tuple[list[Expr], li
     """Return the indices and the weights of the four pixels along an axis."""
     low = apply("floor", place)
     indices = [apply("to_int", low) + step for step in range(-1, 3)]
-    weights = _keys_weights(place - low, np.float32(site.attribute("cubic_coeff_a", -0.75)))
+    weights = keys_weights(place - low, np.float32(site.attribute("cubic_coeff_a", -0.75)))
     if site.attribute("exclude_outside", 0):
         inside = [(index >= 0) & (index < x.shape[axis]) for index in indices]
         weights = [where(*pair, 0.0) for pair in zip(inside, weights, strict=True)]

@@ -33,7 +33,7 @@ from onnxopt.passes.normalizing.normal_form import dtype_of
 from onnxopt.passes.refusal import Code, Refusal
 from onnxopt.passes.translation.integer_functions import DIVISIONS, INTEGER_FUNCTIONS, never_zero
 from onnxopt.passes.translation.powers import power
-from onnxopt.passes.translation.sines import cosine, sine
+from onnxopt.passes.translation.sines import arctangent, cosine, sine
 from onnxopt.passes.translation.site import Site, Translator
 
 
@@ -108,6 +108,7 @@ FLOAT_FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "Erf": _instruction("erf"),
     "Sin": sine,
     "Cos": cosine,
+    "Atan": arctangent,
     "LeakyRelu": lambda x, alpha=0.01: where(x >= 0.0, x, x * alpha),
     "PRelu": lambda x, slope: where(x > 0.0, x, x * slope),
     "ThresholdedRelu": lambda x, alpha=1.0: where(x > alpha, x, 0.0),

@@ -37,7 +37,7 @@ from onnxopt.passes.translation.movement import part_of
 from onnxopt.passes.translation.site import Site, Translator, checked_axis
 from onnxopt.passes.translation.values import Padding
 
-_OUT_OF_RANGE = "an index is out of range"
+OUT_OF_RANGE = "an index is out of range"
 
 
 def sample(x: Tensor, indices: dict[int, Expr]) -> Expr:
@@ -98,10 +98,10 @@ def _pad(site: Site) -> Tensor:
     return y
 
 
-def _checked_index(site: Site, given: Expr, extent: Dim) -> Expr:
+def checked_index(site: Site, given: Expr, extent: Dim) -> Expr:
     """Count a negative index from the end. One that is out of range fails the run."""
     given = where(given < 0, given + extent, given)
-    given = Guard(given, (given >= 0) & (given < extent), f"{site.label}: {_OUT_OF_RANGE}")
+    given = Guard(given, (given >= 0) & (given < extent), f"{site.label}: {OUT_OF_RANGE}")
     return clip(given, 0, extent - 1)
 
 
@@ -142,14 +142,14 @@ def _gather(site: Site) -> Tensor:
     extent, shape = x.shape[axis], [*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]]
     if indices.data is not None and is_one_part:
         index = indices.data.item()
-        site.require(extent - max(index + 1, -index), _OUT_OF_RANGE)
+        site.require(extent - max(index + 1, -index), OUT_OF_RANGE)
         return site.reshape(
             part_of(site, x, axis, index + extent if index < 0 else index, 1), shape
         )
     require_content(site, x, shape)
     given = Load(indices, tuple(range(axis, axis + indices.rank)))
     later = range(axis + indices.rank, len(shape))
-    places = (*range(axis), _checked_index(site, given, extent), *later)
+    places = (*range(axis), checked_index(site, given, extent), *later)
     return site.emit(_dequantized_at(table, places) if table else Load(x, places), x.dtype, shape)
 
 
@@ -159,7 +159,7 @@ def _gather_elements(site: Site) -> Tensor:
     site.require_equal(indices.rank, x.rank, "its inputs differ in rank")
     require_content(site, x, list(indices.shape))
     places: list[int | Expr] = list(range(x.rank))
-    places[axis] = _checked_index(site, as_expr(indices), x.shape[axis])
+    places[axis] = checked_index(site, as_expr(indices), x.shape[axis])
     for other in range(x.rank):
         if other != axis:
             site.require(x.shape[other] - indices.shape[other], "its indices exceed its input")
@@ -178,7 +178,7 @@ def _gather_nd(site: Site) -> Tensor:
     shape = [*indices.shape[:-1], *x.shape[shared + count :]]
     require_content(site, x, shape)
     given = [
-        _checked_index(site, Load(indices, (*range(outer), as_expr(i))), x.shape[shared + i])
+        checked_index(site, Load(indices, (*range(outer), as_expr(i))), x.shape[shared + i])
         for i in range(count)
     ]
     return site.emit(Load(x, (*range(shared), *given, *range(outer, len(shape)))), x.dtype, shape)

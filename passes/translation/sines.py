@@ -1,6 +1,6 @@
-"""Sine and cosine within 2**-21 at any angle, with no branch and no local memory.
+"""Sine, cosine and arctangent within 2**-21 for any input, with no branch and no local memory.
 
-A float is a 24-bit integer times a power of two. A table holds each power as a fraction of a turn,
+An angle is a 24-bit integer times a power of two. A table holds each power as a fraction of a turn,
 in 64-bit fixed point, so whole turns drop out of the product as it wraps around.
 """
 
@@ -49,3 +49,17 @@ def sine(x: Expr) -> Expr:
 
 def cosine(x: Expr) -> Expr:
     return _series(_nearest_to_zero(_turns(x) + _QUARTER_TURN), x)
+
+
+def arctangent(x: Expr) -> Expr:
+    """A polynomial serves from -1 to 1, and beyond that the reciprocal gives the complement."""
+    is_steep = apply("abs", x) > 1.0
+    slope = where(is_steep, 1.0 / x, x)
+    fit = np.polynomial.Chebyshev.interpolate(
+        lambda square: (np.arctan(square**0.5) / square**0.5 - 1) / square, 8, [0, 1]
+    )
+    square, total = slope * slope, as_expr(0.0)
+    for coefficient in [*fit.convert(kind=np.polynomial.Polynomial).coef[::-1], 1.0]:
+        total = apply("fma", total, square, coefficient)
+    angle = slope * total
+    return where(is_steep, where(x < 0.0, -math.pi / 2, math.pi / 2) - angle, angle)

@@ -20,6 +20,7 @@ from onnxopt.passes.translation import (
     float_layers,
     fused_layers,
     fused_norms,
+    grid_sample,
     group_query_attention,
     kv_cache,
     movement,
@@ -32,6 +33,8 @@ from onnxopt.passes.translation import (
     resize,
     rotary,
     sampling,
+    scatter,
+    stft,
 )
 from onnxopt.passes.translation.float_sizes import needed_exactly
 from onnxopt.passes.translation.shape_arithmetic import follow_sizes
@@ -59,6 +62,9 @@ _PLAIN = {
     **ranges.TRANSLATORS,
     **resize.TRANSLATORS,
     **rotary.TRANSLATORS,
+    **grid_sample.TRANSLATORS,
+    **scatter.TRANSLATORS,
+    **stft.TRANSLATORS,
 }
 TRANSLATORS: dict[str, dict[str, Translator]] = {
     "": {name: _PLAIN[name] for name in _PLAIN if name != "QuickGelu"},

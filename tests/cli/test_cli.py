@@ -119,7 +119,7 @@ def test_overridable_weights_are_used_only_once_frozen(run):
 def many_causes():
     b = GraphBuilder()
     x = b.input(np.uint8, (1, 16, 4, 4), declared=["n", 16, 4, 4])
-    for op_type in ["Asinh", "Cosh", "Tan", "Atan", "Sinh"] * 4:
+    for op_type in ["Asinh", "Cosh", "Tan", "Atanh", "Sinh"] * 4:
         x = b.qlinear_conv(b.q(b.node(op_type, b.dq(x))), 16, 16)
     return b.model(x)
 

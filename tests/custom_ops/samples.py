@@ -51,6 +51,12 @@ def filters(b, *shape, dtype=np.float32):
     return np.asarray(b.rng.normal(0, np.prod(shape[1:]) ** -0.5, shape), dtype)
 
 
+def scatter(b, x, **attributes):
+    """More updates than rows, so that some meet."""
+    indices = b.input(np.int64, (150, 1), data=b.rng.integers(-40, 40, 150))
+    return b.ScatterND(x, indices, b.input(np.float32, (150, 6)), **attributes)
+
+
 def _sample(shape, make, dtype=U8):
     def build():
         b = GraphBuilder()
@@ -85,6 +91,8 @@ SAMPLES = {
     "pool": _sample((2, 16, 9, 9), lambda b, x: b.MaxPool(x, kernel_shape=[3, 3])),
     "reduce": _sample((2, 40, 7, 7), mean),
     "scan": _sample((3, 200), lambda b, x: b.CumSum(x, 1), np.int64),
+    "scatter_index": _sample((40, 6), scatter, np.float32),
+    "scatter_reduce": _sample((40, 6), lambda b, x: scatter(b, x, reduction="add"), np.float32),
     "softmax": _sample((3, 50), lambda b, x: b.Softmax(x), np.float32),
     "elementwise": _sample((2, 8, 9), lambda b, x: b.q(x), np.float32),
 }

@@ -25,7 +25,7 @@ Pair <step> (x, w) => (y) {
 }
 <domain: "blocks", opset_import: ["" : 19]>
 Wave (x) => (y) {
-    s = Atan (x)
+    s = Asinh (x)
     y = Neg (s)
 }
 """
@@ -69,14 +69,14 @@ def test_a_call_with_nothing_for_us_stays_a_call():
     model = model_of(body, output="float[1, 4, 8, 8] y")
     outcome = validated(model, FEEDS)
     assert [node.op_type for node in outcome.optimized.graph.node] == ["Region0", "Wave"]
-    assert outcome.stock == ["Atan", "Neg"]
+    assert outcome.stock == ["Asinh", "Neg"]
     assert_same_bits(run_stock(outcome.optimized, FEEDS), run_stock(model, FEEDS))
 
 
 def test_a_model_with_nothing_to_speed_up_keeps_its_calls():
     model = model_of("f = Cast <to = 1> (x)  y = blocks.Wave (f)", output="float[1, 4, 8, 8] y")
     assert onnxopt.optimize(model, arch=()) == model
-    assert onnxopt.inspect(model).causes[0].operators == ("Atan",)
+    assert onnxopt.inspect(model).causes[0].operators == ("Asinh",)
 
 
 @pytest.mark.parametrize("where", ["call", "body", "optimized"])

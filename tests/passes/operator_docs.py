@@ -17,6 +17,7 @@ from onnxopt.passes.translation import (
     float_layers,
     fused_layers,
     fused_norms,
+    grid_sample,
     group_query_attention,
     kv_cache,
     layer_shapes,
@@ -30,8 +31,10 @@ from onnxopt.passes.translation import (
     resize,
     rotary,
     sampling,
+    scatter,
     shape_arithmetic,
     site,
+    stft,
     translator,
     values,
 )
@@ -47,6 +50,7 @@ These operators run on the GPU, with dynamic shapes, in opsets {translator.OPSET
 {translator.OPSETS[-1]}. Any other node falls back to ONNX Runtime, and `onnxopt inspect MODEL` says
 why.
 """
+SAMPLING = [resize, sampling, grid_sample, scatter, ranges]
 # A title, an introduction, the operators, and the code whose refusals apply to them.
 SECTIONS = [
     (
@@ -75,8 +79,8 @@ SECTIONS = [
         "Float layers",
         "These run in float32 or float16, in a model that also has a quantized layer. So does a "
         "ConvTranspose with a scale for each input channel. Einsum takes any equation.",
-        [*float_layers.TRANSLATORS, *einsum.TRANSLATORS],
-        [float_layers, layer_shapes, einsum],
+        [*float_layers.TRANSLATORS, *einsum.TRANSLATORS, *stft.TRANSLATORS],
+        [float_layers, layer_shapes, einsum, stft],
     ),
     (
         "Attention",
@@ -129,8 +133,8 @@ SECTIONS = [
         "Sampling",
         "Resize is nearest, linear or cubic. A Pad with the zero point joins the convolution after "
         "it. A Gather reads a quantized table as it is stored.",
-        [*resize.TRANSLATORS, *sampling.TRANSLATORS, *ranges.TRANSLATORS],
-        [resize, cubic, sampling, ranges],
+        [name for module in SAMPLING for name in module.TRANSLATORS],
+        [cubic, *SAMPLING],
     ),
     (
         "Shape arithmetic",

@@ -35,7 +35,7 @@ def after_a_fallback_node(b):
 
 def around_a_fallback_node(b):
     kept = squares(b)
-    later = b.MatMul(b.qdq(b.Atan(large(b)), 0.02), b.dq(b.random(np.uint8, (8, 8)), 0.05))
+    later = b.MatMul(b.qdq(b.Asinh(large(b)), 0.02), b.dq(b.random(np.uint8, (8, 8)), 0.05))
     return b.Sqrt(b.Add(kept, b.Abs(b.Cast(later, to=HALF))))
 
 

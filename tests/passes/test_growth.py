@@ -34,8 +34,8 @@ def float_moves(b, count):
 
 GRAPHS = {
     "residuals": repeated(lambda b, x: b.q(b.Add(b.dq(b.qlinear_conv(x, 4, 4)), b.dq(x)))),
-    "regions": repeated(lambda b, x: b.q(b.Atan(b.dq(b.qlinear_conv(x, 4, 4))))),
-    "fallback nodes": repeated(lambda b, x: b.q(b.Relu(b.Atan(b.dq(x))))),
+    "regions": repeated(lambda b, x: b.q(b.Asinh(b.dq(b.qlinear_conv(x, 4, 4))))),
+    "fallback nodes": repeated(lambda b, x: b.q(b.Relu(b.Asinh(b.dq(x))))),
     "shapes": repeated(lambda b, x: b.Reshape(x, b.Add(b.Shape(x), 0))),
     "views": repeated(lambda b, x: b.q(b.Neg(b.Transpose(b.dq(x))))),
     "wide": wide,

@@ -23,7 +23,7 @@ def conv(b, x=None):
 
 def two_regions(b):
     first = conv(b)
-    return b.dq(conv(b, b.q(b.Atan(b.dq(first))))), first
+    return b.dq(conv(b, b.q(b.Asinh(b.dq(first))))), first
 
 
 def optimize(model, **options):
@@ -36,7 +36,7 @@ def all_nodes(model):
 
 def test_the_interface_and_every_note():
     model, _ = build(two_regions)
-    model.graph.value_info.append(helper.make_tensor_value_info("atan2", 1, ["batch", 4, "h", 5]))
+    model.graph.value_info.append(helper.make_tensor_value_info("asinh2", 1, ["batch", 4, "h", 5]))
     graph = model.graph
     model.producer_name, model.producer_version, model.domain = "tool", "1.2", "example"
     model.model_version = 7

@@ -12,7 +12,7 @@ def conv(b, x=None):
 
 
 def detour(b, x):
-    return b.q(b.Atan(b.dq(x)))
+    return b.q(b.Asinh(b.dq(x)))
 
 
 def test_a_residual_around_a_fallback_node_makes_no_cycle():
@@ -28,13 +28,13 @@ def test_a_residual_around_a_fallback_node_makes_no_cycle():
 
 def test_int8_tensors_cross_to_ort_and_back():
     outcome = validated(*build(lambda b: conv(b, detour(b, conv(b)))))
-    assert outcome.stock == ["DequantizeLinear", "Atan", "QuantizeLinear"]
+    assert outcome.stock == ["DequantizeLinear", "Asinh", "QuantizeLinear"]
     assert "8-bit tensors are cheaper to copy" in outcome.report.stock[0].reason
 
 
 def test_a_lone_activation_between_fallback_nodes_is_not_worth_its_copies():
-    outcome = validated(*build(lambda b: b.Atan(b.Relu(b.Atan(b.dq(conv(b)))))))
-    assert outcome.stock == ["DequantizeLinear", "Atan", "Relu", "Atan"]
+    outcome = validated(*build(lambda b: b.Asinh(b.Relu(b.Asinh(b.dq(conv(b)))))))
+    assert outcome.stock == ["DequantizeLinear", "Asinh", "Relu", "Asinh"]
     assert "less time on the GPU than its copies" in outcome.report.stock[2].reason
 
 
@@ -55,10 +55,10 @@ def test_parallel_branches_share_their_regions():
 def test_one_dequantization_serves_both_sides():
     def make(b):
         x = b.dq(conv(b))
-        return b.Atan(x), b.q(b.Conv(x, b.weights((4, 4, 1, 1))))
+        return b.Asinh(x), b.q(b.Conv(x, b.weights((4, 4, 1, 1))))
 
     outcome = validated(*build(make))
-    assert outcome.stock == ["DequantizeLinear", "Atan"]
+    assert outcome.stock == ["DequantizeLinear", "Asinh"]
     assert outcome.kernels == ["conv+conv"]
 
 
@@ -98,8 +98,8 @@ def test_quantizations_that_differ_are_kept_apart():
 
 
 def test_repeated_quantizations_of_a_fallback_nodes_output_all_stay_with_it():
-    outcome = validated(*build(lambda b: blocks_that_quantize_for_each_reader(b, b.Atan(stem(b)))))
-    assert outcome.stock == ["Atan", "QuantizeLinear", "QuantizeLinear"]
+    outcome = validated(*build(lambda b: blocks_that_quantize_for_each_reader(b, b.Asinh(stem(b)))))
+    assert outcome.stock == ["Asinh", "QuantizeLinear", "QuantizeLinear"]
 
 
 def test_intermediates_inputs_and_constants_may_be_outputs():

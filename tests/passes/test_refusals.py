@@ -124,7 +124,7 @@ NEAR_MISSES = [
     ("QLinearConv", "optimizer wrote it", as_the_optimizer_saves_it),
     ("NhwcMaxPool", "optimizer wrote it", as_the_optimizer_saves_it),
     ("Clip", "a bound has more axes", clip_of_a_scalar),
-    ("Atan", "no kernel for Atan", lambda b: b.Atan(image(b))),
+    ("Asinh", "no kernel for Asinh", lambda b: b.Asinh(image(b))),
     ("DequantizeLinear", "computes a constant", lambda b: b.dq(np.uint8([1, 2]))),
 ]
 

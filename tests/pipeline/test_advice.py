@@ -153,7 +153,7 @@ def test_an_operator_between_regions_is_replaced():
     def model(op_type):
         return build(lambda b: conv(b, through(b, conv(b, image(b)), op_type)))[0]
 
-    assert "Atan lies between two regions" in advice_on(model("Atan"))
+    assert "Asinh lies between two regions" in advice_on(model("Asinh"))
     assert runs_whole(model("Tanh"))
 
 
@@ -191,7 +191,7 @@ def test_a_file_of_a_release_with_fewer_kernels_is_optimized_again(monkeypatch):
 
 def a_layer_left_in_float(b):
     x = b.Conv(b.dq(conv(b, image(b))), b.random(np.float32, (WIDE, WIDE, 1, 1)))
-    return b.Atan(b.dq(conv(b, b.q(x))))
+    return b.Asinh(b.dq(conv(b, b.q(x))))
 
 
 def an_if_with_no_layer(b):

@@ -30,7 +30,7 @@ def conv(b, x):
     return b.qlinear_conv(x, WIDE, WIDE, (3, 3), pads=[1] * 4)
 
 
-def through(b, x, op_type="Atan", **attributes):
+def through(b, x, op_type="Asinh", **attributes):
     return b.q(b.node(op_type, b.dq(x), **attributes))
 
 
@@ -177,7 +177,7 @@ def test_a_dimension_has_the_size_given_for_its_name():
 def three_causes(b):
     x = image(b)
     for _ in range(3):
-        x = b.q(b.Relu(b.Atan(b.dq(conv(b, x)))))
+        x = b.q(b.Relu(b.Asinh(b.dq(conv(b, x)))))
     x = b.dq(conv(b, through(b, conv(b, x), "LRN", size=3)))
     x = b.Cast(x, to=TensorProto.DOUBLE)
     return b.Einsum(x, x, equation="nchw,ncgw->nchg")
@@ -187,7 +187,7 @@ def test_each_node_is_counted_under_its_root_cause_and_the_largest_is_first():
     report = inspected(three_causes)
     assert [(cause.operators, len(cause.nodes)) for cause in report.causes] == [
         (("Einsum",), 1),
-        (("Atan",), 3),
+        (("Asinh",), 3),
         (("LRN",), 1),
         (("Cast",), 1),
     ]
@@ -208,7 +208,7 @@ def test_an_optimized_model_has_the_report_of_its_original():
 
 
 def test_a_report_of_the_first_release_opens():
-    stock = [{"name": "a", "op_type": "Atan", "reason": "why"}]
+    stock = [{"name": "a", "op_type": "Asinh", "reason": "why"}]
     data = {"optimized": False, "regions": [], "stock": stock, "gpu_share": 0.0, "launches": 0}
     assert records.from_json(InspectReport, {**data, "advice": []}, "").stock[0].reason == "why"
 

@@ -17,7 +17,7 @@ def two_regions(b):
     def layer(x):
         return b.q(b.MatMul(b.dq(x), b.dq(b.random(np.uint8, (8, 8)), 0.002)))
 
-    return layer(b.q(b.Atan(b.dq(layer(b.input(np.uint8, (3, 8)))))))
+    return layer(b.q(b.Asinh(b.dq(layer(b.input(np.uint8, (3, 8)))))))
 
 
 def break_(monkeypatch, module, name, error, when=lambda *arguments: True):
@@ -79,7 +79,7 @@ def test_a_bug_in_the_report_costs_only_its_figures(monkeypatch):
         report = onnxopt.inspect(build(two_regions)[0])
     assert (len(report.regions), report.outlook) == (2, "unknown")
     assert "internal error in the report" in report.verdict
-    assert "Atan" in [node.op_type for node in report.stock]
+    assert "Asinh" in [node.op_type for node in report.stock]
 
 
 @pytest.mark.parametrize("error", [MemoryError(), OSError(errno.ENOSPC, "No space left on device")])

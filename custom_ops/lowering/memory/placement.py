@@ -14,6 +14,7 @@ from onnxopt.custom_ops.ir import anchors
 from onnxopt.custom_ops.ir.attention_ops import Attention, BatchedMatMul
 from onnxopt.custom_ops.ir.expressions import axes_followed
 from onnxopt.custom_ops.ir.ops import FusedOp, Region, movable_tensors
+from onnxopt.custom_ops.ir.scatter_ops import ScatterIndex
 from onnxopt.custom_ops.ir.sizes import Dim
 from onnxopt.custom_ops.ir.tensor import Tensor
 from onnxopt.custom_ops.lowering import registry
@@ -28,6 +29,7 @@ def place(region: Region, outputs: Mapping[Tensor, View]) -> dict[Tensor, View]:
     """
     parts = [part for op in region.ops for alone in op.unfused() for part in alone.parts()]
     accumulated = {side.output for op in region.ops for side in op.sums}
+    accumulated |= {op.output for op in parts if isinstance(op.anchor, ScatterIndex)}
     numbers = {number.output for op in parts for number in op.preamble}
     paddings = numbers.intersection(map(padding_of, parts))
     natural, movable = _inherited_inner_axes(parts), movable_tensors(parts)

@@ -11,7 +11,7 @@ import onnx
 from onnxopt.models.survey import depth_axis
 from onnxopt.models.tracing import MOVEMENT, Array, attribute, producer, source
 from onnxopt.validation.agreement import largest
-from onnxopt.validation.bounds import norm_bounds
+from onnxopt.validation.bounds import norm_bounds, stft_bounds
 from onnxopt.validation.reference.replay import Replay
 
 RunNode = Callable[[onnx.NodeProto, Sequence[Array | None]], Array]
@@ -31,7 +31,7 @@ LEAST_ERROR = 2.0**-10  # in LSBs: some 64 roundings of float32 at the far end o
 TRANSCENDENTAL = 2.0**-20
 _TINY = 2.0**-100  # a smaller result has the absolute bound of this one
 _PLAIN = frozenset({
-    "Celu", "Cos", "Elu", "Erf", "Log", "Pow", "Selu", "Sigmoid", "Sin", "Softplus", "Tanh",
+    "Atan", "Celu", "Cos", "Elu", "Erf", "Log", "Pow", "Selu", "Sigmoid", "Sin", "Softplus", "Tanh",
 })  # fmt: skip
 # These multiply their input by a transcendental, whose error grows by the same factor.
 _GATED = frozenset({"BiasGelu", "FastGelu", "Gelu", "Mish", "QuickGelu", "Swish"})
@@ -45,7 +45,7 @@ _SOFTMAXES = frozenset({"LogSoftmax", "Softmax"})
 SPLIT_TF32 = 2.0**-19
 
 TRANSCENDENTALS = _PLAIN | _GATED | _SOFTMAXES | {"Exp"}
-GEMMS = _GEMMS | {"Einsum", "MatMulNBits"}
+GEMMS = _GEMMS | {"Einsum", "MatMulNBits", "STFT"}
 SUMS = GEMMS | _REDUCTIONS | _SOFTMAXES | norm_bounds.NORMS | {"BatchNormalization"}
 
 
@@ -53,6 +53,8 @@ def is_exact(node: onnx.NodeProto) -> bool:
     """Tell whether a float operator only moves or selects values."""
     if node.op_type == "Resize":
         return bool(attribute(node, "mode", b"nearest") == b"nearest")
+    if node.op_type == "ScatterND":
+        return attribute(node, "reduction") not in (b"add", b"mul")
     return node.op_type in EXACT
 
 
@@ -83,6 +85,8 @@ def slack(node: onnx.NodeProto, operands: Sequence[Array | None], y: Array, run:
         terms = largest(run(node, [np.ones_like(operand) for operand in operands]))
         relative = (sum_bound(terms) + SPLIT_TF32) * max(len(operands) - 1, 1)
         return np.asarray(relative * summed_magnitudes(node, operands, run).astype(np.float64))
+    if node.op_type == "STFT":
+        return stft_bounds.slack(operands, y, lambda terms: sum_bound(terms) + SPLIT_TF32)
     relative = sum_bound(_terms(node, operands, y))
     if node.op_type == "LogSoftmax":  # the sum's relative error is the logarithm's absolute one
         return np.asarray(relative + TRANSCENDENTAL * np.maximum(size, 1))

@@ -92,6 +92,8 @@ def _session(model: Model, settings: Settings, saved: Path | None = None) -> ort
     options.log_severity_level = 4
     options.enable_cpu_mem_arena = False
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if any(node.op_type == "ScatterND" for node in model.proto.graph.node):
+        options.intra_op_num_threads = 1  # its threads race where indices repeat
     options.graph_optimization_level = settings.level
     for key, value in settings.config:
         options.add_session_config_entry(key, value)

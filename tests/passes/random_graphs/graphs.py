@@ -6,7 +6,7 @@ import onnx
 from onnxopt.models.graph_index import tensor_type
 from tests.builders import GraphBuilder
 from tests.passes.checks import run_stock
-from tests.passes.random_graphs import attention_layers, float_layers
+from tests.passes.random_graphs import attention_layers, float_layers, indexing_layers
 from tests.passes.random_graphs.layers import LAYERS, Value
 
 LARGEST = 6000  # elements
@@ -25,6 +25,9 @@ class RandomGraph(GraphBuilder):
         if seed >= attention_layers.FIRST_SEED:
             self.layers += attention_layers.ATTENTION_LAYERS
         self.opset = self.pick(13, 14, 18, 19, 21)
+        if seed in indexing_layers.SEEDS:
+            self.layers = [*LAYERS, *float_layers.FLOAT_LAYERS, *indexing_layers.INDEXING_LAYERS]
+            self.opset = max(self.opset, 18)
         self.int8_type = self.pick(np.uint8, np.int8)
         self.known = {}
         size = [self.between(3, 10) for _ in range(self.pick(1, 2, 2, 2, 2, 2, 3))]

@@ -231,4 +231,4 @@ def channels_last(g, x):
 @layer(2)
 def stranger(g, x):
     """An operator that has no kernel."""
-    return g.pick(lambda: g.Atan(x.name), lambda: g.Asinh(x.name), lambda: g.Hardmax(x.name))()
+    return g.node(g.pick("Asinh", "Asinh", "Hardmax"), x.name)

@@ -6,7 +6,7 @@ import pytest
 
 import onnxopt
 from tests.passes.checks import assert_same_bits, run_stock, validated
-from tests.passes.random_graphs import attention_layers, float_layers
+from tests.passes.random_graphs import attention_layers, float_layers, indexing_layers
 from tests.passes.random_graphs.differential import check, has_enough_identical_runs
 from tests.passes.random_graphs.graphs import RandomGraph
 from tests.passes.random_graphs.stock_process import default_outputs
@@ -39,6 +39,15 @@ def test_so_do_those_with_float_matmuls_norms_and_output_ops(batch):
     for seed in batch:
         check(float_layers.FIRST_SEED + seed, tally)
     assert tally["runs in which our kernels ran"] >= 20
+    assert has_enough_identical_runs(tally, float_layers.FIRST_SEED), tally
+
+
+@pytest.mark.parametrize("batch", batches(8, 208), ids=str)
+def test_so_do_those_that_gather_and_scatter(batch):
+    tally = Counter()
+    for seed in batch:
+        check(indexing_layers.FIRST_SEED + seed, tally)
+    assert tally["runs in which our kernels ran"] >= len(batch)
     assert has_enough_identical_runs(tally, float_layers.FIRST_SEED), tally
 
 

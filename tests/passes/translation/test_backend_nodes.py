@@ -27,7 +27,8 @@ CLAIMED = sorted(
 DATA_INPUTS = {
     **dict.fromkeys(["Concat", "Einsum", "Max", "Min", "Sum", "Where"], None),
     **dict.fromkeys(["Add", "Sub", "Mul", "Div", "PRelu", "Gather", "And", "Or", "Xor"], 2),
-    **dict.fromkeys(["Mod", "GatherElements", "GatherND"], 2),
+    **dict.fromkeys(["Mod", "GatherElements", "GatherND", "GridSample"], 2),
+    "ScatterND": 3,
     "Attention": 3,
     "TensorScatter": 3,
     **dict.fromkeys(["Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal"], 2),
@@ -42,6 +43,7 @@ LIMITS = [
     "'(tf_crop_and_resize|half_pixel_symmetric)' has no kernel", "antialiases",
     "aspect ratio", "a remainder of floats", "one of its operands is not a matrix",
     "mask is shorter than its keys",
+    "its reduction is not add", "it reduces a type other than",
 ]  # fmt: skip
 # Here ONNX Runtime differs from the test, in some releases of ONNX, and we follow the runtime.
 STOCK_DIFFERS = [

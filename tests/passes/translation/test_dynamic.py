@@ -20,6 +20,7 @@ from tests.passes.checks import (
     reasons,
     run_stock,
 )
+from tests.validation.faults import computing
 
 U8, I8, F32 = np.uint8, np.int8, np.float32
 PADDED = {"pads": [1, 1, 1, 1]}
@@ -129,11 +130,11 @@ def test_a_scale_and_a_zero_point_that_are_outputs_too():
 def test_layers_on_both_sides_of_a_fallback_node():
     def make(b):
         y = layers.conv(b, b.input(F32, (1, 4, 5, 5)), (4, 4, 3, 3), **PADDED)
-        return layers.conv(b, b.Atan(y), (4, 4, 3, 3), **PADDED)
+        return layers.conv(b, b.Asinh(y), (4, 4, 3, 3), **PADDED)
 
     model, feeds = build(make)
     fast = onnxopt.optimize(model, arch=())
-    assert [node.op_type for node in onnxopt.inspect(fast).stock] == ["Atan"]
+    assert [node.op_type for node in onnxopt.inspect(fast).stock] == ["Asinh"]
     assert_same_bits(onnxopt.interpret(fast, feeds), run_stock(model, feeds))
 
 
@@ -241,3 +242,10 @@ def test_run_time_scales_in_blocks_fall_back():
         return b.DequantizeLinear(b.input(np.int8, (2, 4)), b.input(F32, (2, 2)), block_size=2)
 
     assert reasons(make, opset=21) == {"DequantizeLinear": "it is quantized in blocks"}
+
+
+def test_validate_catches_a_run_time_zero_point_that_is_left_out(monkeypatch):
+    model, feeds = build(lambda b: b.dq(b.input(np.uint8, (3, 9)), b.input(F32, []), np.uint8(1)))
+    name, fast = model.graph.output[0].name, onnxopt.optimize(model, arch=())
+    computing(monkeypatch, name, lambda right, x0, x1: x0 * x1)
+    assert onnxopt.validate(model, fast, inputs=feeds).first_divergence.output == name

@@ -107,7 +107,7 @@ def einsum_falls_back(monkeypatch):
 def test_a_shape_hint_reaches_the_axes_of_its_name_and_those_behind_a_fallback_node():
     def make(b):
         x = b.Einsum(rows(b, "batch", "s"), rows(b, "batch", "s"), equation="bsc,bsc->bsc")
-        return layer(b, b.Atan(x))
+        return layer(b, b.Asinh(x))
 
     analysis = analyze(Model(build(make)[0]))
     (values,) = symbol_values(analysis, {"x0": (7, 9, WIDTH)})

@@ -136,7 +136,7 @@ def test_a_mask_whose_count_nothing_reads_costs_no_launch():
 
 def test_the_outputs_of_embeddings_stay_in_one_region_behind_a_fallback_node():
     def make(b):
-        tokens = b.Cast(b.Atan(b.Cast(ids(b, 20), to=1)), to=6)
+        tokens = b.Cast(b.Asinh(b.Cast(ids(b, 20), to=1)), to=6)
         y, count, _ = embedding(b)
         b.nodes[-1].input[0] = tokens
         quantized = b.DynamicQuantizeLinear(y, outputs=3)[0]
@@ -144,7 +144,7 @@ def test_the_outputs_of_embeddings_stay_in_one_region_behind_a_fallback_node():
 
     outcome = validated(*build(make))
     assert len(outcome.report.regions) == 1
-    assert "Atan" in outcome.stock
+    assert "Asinh" in outcome.stock
     assert "EmbedLayerNormalization" not in outcome.stock
 
 

@@ -107,7 +107,7 @@ def test_whatever_follows_from_fixed_sizes_is_a_constant():
     def make(b):
         x = features(b, ["n", 4, 6, 8])
         width = b.Cast(b.Gather(b.Shape(x), 3), to=FLOAT)
-        grid = b.Atan(b.Div(b.Range(0.0, width, 1.0), b.Sqrt(width)))
+        grid = b.Asinh(b.Div(b.Range(0.0, width, 1.0), b.Sqrt(width)))
         return b.Add(b.dq(x), grid)
 
     outcome = on_gpu(make)
@@ -155,8 +155,8 @@ def test_dynamic_channels_and_an_unknown_rank():
 
 
 def test_stale_declared_sizes_are_not_believed():
-    model, feeds = build(lambda b: b.qlinear_conv(b.q(b.Atan(b.dq(features(b)))), 6, 2))
-    model.graph.value_info.append(onnx.helper.make_tensor_value_info("atan2", FLOAT, [1, 6, 6, 8]))
+    model, feeds = build(lambda b: b.qlinear_conv(b.q(b.Asinh(b.dq(features(b)))), 6, 2))
+    model.graph.value_info.append(onnx.helper.make_tensor_value_info("asinh2", FLOAT, [1, 6, 6, 8]))
     assert len(validated(model, feeds).report.regions) == 2
 
 

@@ -1,0 +1,101 @@
+"""STFT is a gather of frames and a MatMul."""
+
+import numpy as np
+import pytest
+
+import onnxopt
+from onnxopt.errors import InvalidInputError
+from onnxopt.passes.translation import stft
+from tests.passes.checks import build, on_gpu, reasons, run_stock
+
+F32 = np.float32
+
+
+def transform(length, step=5, window="constant", parts=(1,), dtype=F32, **attributes):
+    def make(b):
+        x = b.input(dtype, (2, 3 * length + 1, *parts), declared=["n", "samples", *parts])
+        weights = np.asarray(b.rng.uniform(0.1, 1, length), dtype)
+        if window == "input":
+            return b.STFT(x, step, b.input(dtype, [length], data=weights), **attributes)
+        return b.STFT(x, step, weights if window else None, length, **attributes)
+
+    return make
+
+
+@pytest.mark.parametrize("onesided", [0, 1])
+@pytest.mark.parametrize("parts", [(), (1,), (2,)])
+@pytest.mark.parametrize(("length", "step"), [(1, 1), (15, 20), (400, 160)])
+def test_it_is_within_its_bound_of_the_true_transform(length, step, parts, onesided):
+    if parts == (2,) and onesided:
+        pytest.skip("ONNX has no one-sided transform of a complex signal")
+    model, feeds = build(transform(length, step, "input", parts, onesided=onesided))
+    (ours,) = onnxopt.interpret(onnxopt.optimize(model, arch=()), feeds)
+    x = np.atleast_3d(feeds["x0"]).astype(float)
+    frames = np.lib.stride_tricks.sliding_window_view(x, length, 1)[:, ::step] * feeds["x1"]
+    true = np.fft.fft(frames[:, :, 0] + 1j * frames[:, :, 1:].sum(2))
+    true = true[..., : length // 2 + 1 if onesided else length]
+    relative = (4 + 4 * frames[0, 0].size ** 0.5) * 2.0**-24 + 2.0**-19
+    assert ours.shape == (*true.shape, 2)
+    bound = relative * abs(frames).sum((2, 3))[..., None]
+    assert (abs(ours[..., 0] + 1j * ours[..., 1] - true) <= bound).all()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        transform(20),
+        transform(16, window=None, onesided=0),
+        transform(200, 80, "input"),
+        transform(12, window=None, parts=(2,), onesided=0),
+        transform(20, dtype=np.float16),
+    ],
+)
+def test_it_validates(make):
+    assert on_gpu(make).kernels == ["elementwise", "float matmul"]
+
+
+@pytest.mark.parametrize("step", [1, 4, 5, 160])
+def test_it_counts_frames_as_ort_does(step):
+    """Beyond 2**24 samples that is in float32."""
+    model, _ = build(transform(2, step))
+    fast = onnxopt.optimize(model, arch=())
+    for samples in (2, 3, 161, 162, *(2**25 + 128 + n for n in range(-1, 5))):
+        feeds = {"x0": np.zeros((0, samples, 1), F32)}
+        assert onnxopt.interpret(fast, feeds)[0].shape == run_stock(model, feeds)[0].shape
+    with pytest.raises(InvalidInputError, match="shorter than a frame"):
+        onnxopt.interpret(fast, {"x0": np.zeros((1, 1, 1), F32)})
+
+
+FAULTS = {
+    "the inverse transform": lambda matrix: matrix * np.resize(F32([1, -1]), (len(matrix), 1)),
+    "a sample left out": lambda matrix: matrix * (np.arange(matrix.shape[1]) > 0),
+    "TF32": lambda matrix: ((matrix.view(np.int32) + 2**12) >> 13 << 13).view(F32),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("length", [20, 400])
+def test_validate_catches_a_wrong_matrix(length, fault, monkeypatch):
+    right = stft._dft_matrix
+    monkeypatch.setattr(stft, "_dft_matrix", lambda *sizes: FAULTS[fault](right(*sizes)))
+    model, feeds = build(transform(length, length // 2))
+    report = onnxopt.validate(model, onnxopt.optimize(model, arch=()), inputs=feeds)
+    assert any(kernel.mismatches for kernel in report.kernels)
+
+
+def signal(b, parts=1):
+    return b.input(F32, (1, 9000, 1), declared=[1, "samples", parts])
+
+
+@pytest.mark.parametrize(
+    ("reason", "make"),
+    [
+        ("over 4096 samples", lambda b: b.STFT(signal(b), 5, None, 4097)),
+        ("frames is not fixed", lambda b: b.STFT(signal(b), 5, b.input(F32, [4], declared=["w"]))),
+        ("real or complex", lambda b: b.STFT(signal(b, "parts"), 5, None, 4)),
+        ("computed at run time", lambda b: b.STFT(signal(b), b.input(np.int64, []), None, 4)),
+        ("float64", transform(4, dtype=np.float64)),
+    ],
+)
+def test_what_falls_back(reason, make):
+    assert reason in reasons(make)["STFT"]
