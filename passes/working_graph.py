@@ -111,9 +111,7 @@ class WorkingGraph:
             self._skipped[node.output[0]] = sources
             return
         inputs += [self._value(name) for name in reads if name not in node.input]
-        attributes = [
-            ir.serde.deserialize_attribute(a) for a in node.attribute if a.type in _PLAIN_ATTRIBUTES
-        ]
+        attributes = [ir.serde.deserialize_attribute(a) for a in node.attribute if _is_plain(a)]
         for a in node.attribute:  # its data may be external, which only the model can read
             if node.op_type == "ConstantOfShape" and a.HasField("t"):
                 attributes.append(ir.AttrTensor(a.name, ir.tensor(self.index.model.array(a.t))))
@@ -179,6 +177,13 @@ def permutation(transpose: ir.Node, rank: int) -> list[int]:
 def is_op(node: ir.Node | None, domain: str, *op_types: str) -> bool:
     """Tell whether there is a node, and it is one of these operators."""
     return node is not None and node.domain == domain and node.op_type in op_types
+
+
+def _is_plain(attribute: onnx.AttributeProto) -> bool:
+    """Other lists of strings, such as a tokenizer's, may be long and need not be text."""
+    if attribute.type == onnx.AttributeProto.STRINGS:
+        return attribute.name == "activations"
+    return attribute.type in _PLAIN_ATTRIBUTES
 
 
 def _domain(name: str) -> str:

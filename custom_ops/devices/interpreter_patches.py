@@ -141,6 +141,30 @@ def _load(address: Any, element: Any) -> Array:
     return np.asarray(tl.load(pointers).handle.data)
 
 
+def _load_vector(builder: Any, address: Any) -> list[Array]:
+    if (address.data % 16).any():
+        raise StrayAccessError("a load of a vector is misaligned")
+    words = _load(Handle(address.data[..., None] + np.arange(0, 16, 4), tl.int64), tl.int32)
+    return [np.ascontiguousarray(words[..., index]) for index in range(4)]
+
+
+def _dot_int8(builder: Any, *words: Any) -> Array:
+    *vectors, total = (word.data for word in words)
+    a, b = (np.stack(vector, axis=-1).view(np.int8) for vector in (vectors[:4], vectors[4:]))
+    return np.asarray(np.einsum("...k,...k", a, b, dtype=np.int32) + total)
+
+
+def _dot_float(builder: Any, *words: Any) -> Array:
+    *terms, total = (Handle(word.data.view(np.float32), tl.float32) for word in words)
+    for a, b in zip(terms[:4], terms[4:], strict=True):
+        total = _fma(builder, a, b, total)
+    return np.asarray(total.data.view(np.int32))
+
+
+def _shuffle(builder: Any, x: Any, bit: Any) -> Array:
+    return np.asarray(x.data[np.arange(len(x.data)) ^ bit.data])
+
+
 def _power_of_two(builder: Any, x: Any) -> Array:
     return np.where(x.data < -126, np.float32(0), np.exp2(x.data))
 
@@ -164,6 +188,17 @@ class _SharedMemory:
         return np.asarray(cls.words[cls._places(addresses.data, 1)])
 
     @classmethod
+    def load_vector(cls, builder: Any, addresses: Any) -> list[Array]:
+        places = cls._places(addresses.data, 4)
+        return [cls.words[places + index] for index in range(4)]
+
+    @classmethod
+    def store_byte(cls, builder: Any, addresses: Any, values: Any) -> Array:
+        places = cls._places(addresses.data // 4 * 4, 1)
+        cls.words.view(np.int8)[addresses.data] = values.data
+        return np.zeros(places.shape, np.int32)
+
+    @classmethod
     def store(cls, builder: Any, addresses: Any, *words: Any) -> Array:
         places = cls._places(addresses.data, len(words))
         for index, word in enumerate(words):
@@ -178,14 +213,21 @@ class _SharedMemory:
         return places
 
 
-_ASSEMBLY: dict[str, Callable[..., Array]] = {
+_ASSEMBLY: dict[str, Callable[..., Array | list[Array]]] = {
     assembly.DP4A.value: _dp4a,
     assembly.PRMT.value: _prmt,
     assembly.LOAD_BYTE.value: lambda builder, address: _load(address, tl.int8).astype(np.int32),
     assembly.LOAD_FLOAT.value: lambda builder, address: _load(address, tl.float32),
+    assembly.LOAD_VECTOR.value: _load_vector,
+    assembly.DOT_INT8.value: _dot_int8,
+    assembly.DOT_FLOAT.value: _dot_float,
+    assembly.SHUFFLE.value: _shuffle,
+    assembly.RECIPROCAL.value: lambda builder, x: 1 / x.data,
     assembly.POWER_OF_TWO.value: _power_of_two,
     assembly.OWN_SHARED.value: _SharedMemory.reserve,
     assembly.LOAD_SHARED.value: _SharedMemory.load,
+    assembly.LOAD_SHARED_4.value: _SharedMemory.load_vector,
+    assembly.STORE_SHARED_BYTE.value: _SharedMemory.store_byte,
     assembly.STORE_SHARED.value: _SharedMemory.store,
     assembly.STORE_SHARED_2.value: _SharedMemory.store,
     assembly.STORE_SHARED_4.value: _SharedMemory.store,
@@ -198,5 +240,7 @@ _ASSEMBLY: dict[str, Callable[..., Array]] = {
 
 def _inline_asm(builder: Any, text: str, constraints: str, operands: Any, *rest: Any) -> Any:
     data = _ASSEMBLY[text](builder, *operands)
-    result = Handle(data, getattr(tl, data.dtype.name))
-    return types.SimpleNamespace(get_result=lambda index: result)
+    results = [
+        Handle(x, getattr(tl, x.dtype.name)) for x in (data if isinstance(data, list) else [data])
+    ]
+    return types.SimpleNamespace(get_result=results.__getitem__)

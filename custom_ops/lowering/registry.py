@@ -20,6 +20,7 @@ from onnxopt.custom_ops.lowering.per_kernel.float_conv import FloatConv, FloatDi
 from onnxopt.custom_ops.lowering.per_kernel.norm import Norm
 from onnxopt.custom_ops.lowering.per_kernel.pool import Pool
 from onnxopt.custom_ops.lowering.per_kernel.product import Product
+from onnxopt.custom_ops.lowering.per_kernel.recurrent import Recurrent
 from onnxopt.custom_ops.lowering.per_kernel.reduce import MinMax, Reduce
 from onnxopt.custom_ops.lowering.per_kernel.scan import Scan
 from onnxopt.custom_ops.lowering.per_kernel.scatter import ScatterIndex, ScatterReduce
@@ -42,6 +43,7 @@ KERNELS: tuple[type[KernelRecord], ...] = (
     Scan,
     ScatterIndex,
     ScatterReduce,
+    Recurrent,
     Softmax,
     Elementwise,
 )

@@ -33,7 +33,8 @@ def as_written(original: Original) -> Outputs:
     """Return ORT's outputs with its optimizations off. Some operators exist only once fused."""
     with contextlib.suppress(stock.StockError):
         wanted = list(numbers(original.outputs))
-        return stock.run(part(original.index, original.feeds, wanted), original.feeds)
+        settings = stock.AS_WRITTEN.plus(original.threads)
+        return stock.run(part(original.index, original.feeds, wanted), original.feeds, settings)
     return {}
 
 
@@ -72,8 +73,7 @@ def check_identical_steps(original: Original, ours: Outputs, stored: Sequence[st
         yield as_written(original)
         yield Original(GraphIndex(quantized_once(original.index.model)), original.feeds).outputs
 
-    # Where one group keeps ORT from fusing any, it has no whole run with our integer operators.
-    unexplained = unlike if original.is_fused else []
+    unexplained = unlike if original.has_our_arithmetic else []
     runs = other_runs()
     while unexplained and (run := next(runs, None)) is not None:
         unexplained = [n for n in unexplained if n not in run or not is_identical(ours[n], run[n])]

@@ -120,7 +120,12 @@ class EndToEnd:
         reached = None
         if not default_session.is_same(expected, default):
             self.default_causes, reached = default_session.explain(
-                original.index, original.feeds, default, [ours, expected], self._fallback_operators
+                original.index,
+                original.feeds,
+                default,
+                [ours, expected],
+                self._fallback_operators,
+                original.threads,
             )
             self.default_is_explained = reached is not None
         causes = ", and ".join(found.cause for found in self.default_causes)

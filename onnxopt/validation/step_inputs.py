@@ -12,6 +12,7 @@ from onnxopt.models.graph_index import GraphIndex
 from onnxopt.models.tracing import MOVEMENT, Array, attribute, producer, source
 from onnxopt.validation import ranges
 from onnxopt.validation.bounds.float_bounds import TRANSCENDENTALS
+from onnxopt.validation.recurrence import recurrent_node
 from onnxopt.validation.reference.graph import Original
 
 _TAKE_A_SHAPE = MOVEMENT | {"Pad", "Resize"}  # after their first input
@@ -50,10 +51,17 @@ class StepInputs:
         # For each step and then for the outputs: the reference's inputs, and what holds each.
         self._sources: list[dict[str, str]] = []
         available = set(self._entries)
+        self._states: set[str] = set()  # of time loops, which no later reference may run again
         for step in plan.steps:
             stored = list(stored_by(self._index, step))
             wanted = step.inputs[:1] if ranges.finds_a_range(step) else stored
-            self._sources.append(self._sources_for(wanted, step.inputs, available))
+            if node := recurrent_node(self._index, step):
+                operands, stored = (list(filter(None, x)) for x in (node.input, node.output))
+                self._sources.append(self._sources_for(operands, available, available))
+                self._states.update(stored)
+            else:
+                read = {*step.inputs, *self._states}
+                self._sources.append(self._sources_for(wanted, read, available))
             available.update(stored)
         self._sources.append(self._sources_for(outputs, available, available))
         self._last_reader = {
@@ -69,7 +77,9 @@ class StepInputs:
 
     def advance(self, number: int, stored: Mapping[str, Array]) -> None:
         """Take in what a step has stored."""
-        values = {**self._values, **stored}
+        # A later step stores a float16 copy of a state, and its readers may have the float32.
+        kept = {name: x for name, x in self._values.items() if name in self._states}
+        values = {**self._values, **stored, **kept}
         self._values = {n: x for n, x in values.items() if self._last_reader.get(n, -1) > number}
 
     def is_read_by_a_step(self, name: str) -> bool:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
+import onnx
 
 from onnxopt.custom_ops.devices.device import Device
 from onnxopt.custom_ops.devices.execution import PlanRun
@@ -19,7 +20,7 @@ from onnxopt.errors import OnnxOptError, UnavailableError
 from onnxopt.models.graph_index import label
 from onnxopt.models.regions import PackagedRegion
 from onnxopt.models.tracing import Array
-from onnxopt.validation import ranges
+from onnxopt.validation import ranges, recurrence
 from onnxopt.validation.agreement import distance, is_identical, largest
 from onnxopt.validation.bounds.tolerance import Tolerance, compare_exactly
 from onnxopt.validation.reference import float32
@@ -108,7 +109,13 @@ class _RegionChecker:
     def check_step(self, number: int) -> None:
         batch, step = self._batch, self._region.plan.steps[number]
         place = f"in the {step.kind} step of {', '.join(map(repr, step.nodes[:3]))}"
-        stored, given = stored_by(batch.original.index, step), self._inputs.given(number)
+        index, given = batch.original.index, self._inputs.given(number)
+        if node := recurrence.recurrent_node(index, step):
+            self._inputs.advance(number, self._check_recurrence(number, place, node, given))
+            return
+        stored = stored_by(index, step)
+        # Such a range leaves out some of its input. It is checked with the time loop.
+        is_range = ranges.finds_a_range(step) and not recurrence.reads_until_a_length(index, step)
         judge = _StepJudge(batch, self._region, step, given, self._inputs.constants)
         first: dict[str, Array] = {}
         findings: list[list[KernelResult]] = []
@@ -116,7 +123,7 @@ class _RegionChecker:
             with _failing(self._region, place, version):
                 run.step(run.plan.steps[number])
                 found = {name: run.read(placement) for name, placement in stored.items()}
-                if ranges.finds_a_range(step):
+                if is_range:
                     x = self._values(given, step.inputs[:1])[step.inputs[0]]
                     drift = self._drift if findings else 0.0
                     results = [ranges.check_range(run, label(self._region.node), step, x, drift)]
@@ -128,11 +135,7 @@ class _RegionChecker:
                     results = judge.check(found)
                     self._align(run, stored, found, first)
             findings.append([_in_version(result, version) for result in results])
-        batch.is_identical &= not any(result.different for result in findings[0])
-        batch.results += [
-            max(results, key=lambda result: (result.mismatches, result.different))
-            for results in zip(*findings, strict=True)
-        ]
+        self._report(findings)
         batch.stored += stored
         batch.rounded += [
             name
@@ -140,6 +143,52 @@ class _RegionChecker:
             if name in self._read_outside or self._inputs.is_read_by_a_step(name)
         ]
         self._inputs.advance(number, first)
+
+    def _check_recurrence(
+        self, number: int, place: str, node: onnx.NodeProto, given: dict[str, Array]
+    ) -> dict[str, Array]:
+        """Check a time loop, and return its node's outputs."""
+        batch, step = self._batch, self._region.plan.steps[number]
+        operands = [self._operand(given, name) if name else None for name in node.input]
+        judge = recurrence.RecurrenceJudge(batch.original.index, node, operands)
+        first, findings = np.empty(0), list[list[KernelResult]]()
+        for run, version in self._runs:
+            with _failing(self._region, place, version):
+                run.step(run.plan.steps[number])
+                states = run.read(step.placement)
+                if not findings:
+                    first = states
+                elif is_identical(states, first):
+                    continue
+                else:
+                    self._align(run, {"": step.placement}, {"": states}, {"": first})
+                ours = recurrence.split_states(states)
+                results = judge.check(label(self._region.node), step, ours)
+            findings.append([_in_version(result, version) for result in results])
+        self._report(findings)
+        batch.notes += judge.notes
+        batch.is_identical &= not (judge.notes or batch.has_float16)
+        outputs = zip(node.output, recurrence.split_states(first), strict=False)
+        return {name: y for name, y in outputs if name}
+
+    def _operand(self, given: dict[str, Array], name: str) -> Array:
+        """Return a tensor as a kernel has it, which is with float16 as float32."""
+        original = self._batch.original
+        if name in given:
+            x = given[name]
+        elif name in original.index.stored:
+            x = original.index.array(name)
+        else:
+            x = original.kernel_reference(given, self._inputs.constants, name).values[name]
+        return x.astype(np.float32) if x.dtype == np.float16 else x
+
+    def _report(self, findings: Sequence[Sequence[KernelResult]]) -> None:
+        """Keep the worst of the runs' results for each tensor."""
+        self._batch.is_identical &= not any(result.different for result in findings[0])
+        self._batch.results += [
+            max(results, key=lambda result: (result.mismatches, result.different))
+            for results in zip(*findings, strict=True)
+        ]
 
     def check_outputs(self) -> list[Array]:
         """What remains to go wrong is the way from a checked tensor to the output's buffer."""

@@ -49,8 +49,11 @@ _Rescale = Callable[[Expr], Expr]  # makes floats of the int32 accumulator
 
 
 def _dynamic_quantize(site: Site) -> tuple[Tensor, Tensor, Tensor]:
-    """Quantize the first input over its own range. Return that, the scale and the zero point."""
-    x = site.input(0, [FLOAT32])
+    return _over_its_range(site, site.input(0, [FLOAT32]))
+
+
+def _over_its_range(site: Site, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Quantize a tensor over its own range. Return that, the scale and the zero point."""
     reach = site.emit(Result(), FLOAT32, (2,), anchors.Range(), [x], exact=True)
     below, above = (Load(reach, (Scalar(end),)) for end in range(2))
     width = above + below
@@ -237,6 +240,20 @@ def _dynamic_quantize_matmul(site: Site) -> Tensor:
     x, scale, zero_point = _dynamic_quantize(site)
     rescale = _rescaling(site, (scale, site.input(2, [FLOAT32])), 4)
     return _matmul(site, x, zero_point, 3, rescale)
+
+
+def quantized_projection(
+    site: Site, x: Tensor, filters: Array, scales: Array, zero_points: Array
+) -> Tensor:
+    """Add a DynamicQuantizeMatMul that is part of a node. Its parameters are per channel."""
+    x, scale, zero_point = _over_its_range(site, x)
+    factor, shape = as_expr(scale) * scales, (*x.shape[:-1], len(filters))
+
+    def rescale(sums: Expr) -> Expr:
+        return apply("to_float", sums) * factor
+
+    weights = _Weights(filters, zero_points.astype(INT32))
+    return _emit_layer(site, x, zero_point, weights, shape, rescale=rescale)
 
 
 def rescaled_matmul(site: Site, *, scales: int, zero_points: int, bias: int) -> Tensor:

@@ -19,6 +19,7 @@ from onnxopt.passes.working_graph import OURS, WorkingGraph, is_op
 
 _INTEGER_MATMULS = (
     "ConvInteger", "MatMulInteger", "DynamicQuantizeMatMul", "MatMulIntegerToFloat", "QAttention",
+    "DynamicQuantizeLSTM",
 )  # fmt: skip
 
 

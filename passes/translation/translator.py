@@ -29,6 +29,7 @@ from onnxopt.passes.translation import (
     quantized,
     quantized_layers,
     ranges,
+    recurrent,
     reductions,
     resize,
     rotary,
@@ -57,6 +58,7 @@ _PLAIN = {
     **kv_cache.TRANSLATORS,
     **movement.TRANSLATORS,
     **norms.TRANSLATORS,
+    **recurrent.TRANSLATORS,
     **reductions.TRANSLATORS,
     **sampling.TRANSLATORS,
     **ranges.TRANSLATORS,
@@ -76,6 +78,7 @@ TRANSLATORS: dict[str, dict[str, Translator]] = {
         **group_query_attention.MICROSOFT_TRANSLATORS,
         **ort_attention.MICROSOFT_TRANSLATORS,
         **rotary.MICROSOFT_TRANSLATORS,
+        **recurrent.MICROSOFT_TRANSLATORS,
     },
     OURS: {
         **quantized.GROUP_TRANSLATORS,
@@ -171,7 +174,7 @@ def _refuse_a_float_layer(node: ir.Node) -> None:
     if is_op(node, "", *float_layers.TRANSLATORS):
         raise node.meta.get("refusal") or node.meta["no group"]
     is_contraction = node.op_type == "Einsum" and len(node.inputs) > 1
-    is_layer = is_contraction or node.op_type in _FUSED_FLOAT_MATMULS
+    is_layer = is_contraction or node.op_type in (*_FUSED_FLOAT_MATMULS, *recurrent.TRANSLATORS)
     if is_layer and node.op_type in TRANSLATORS.get(node.domain, ()):
         raise Refusal("its input is not quantized", Code.NOT_QUANTIZED)
 

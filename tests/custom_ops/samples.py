@@ -3,6 +3,7 @@
 import numpy as np
 
 from tests.builders import GraphBuilder
+from tests.recurrent_layers import QUANTIZED, recurrent
 
 U8 = np.uint8
 QUANTIZATION = 0.05, U8(120)
@@ -90,6 +91,9 @@ SAMPLES = {
     "extreme": _sample((2, 21, 5, 5), lambda b, x: b.ArgMax(x, axis=1)),
     "pool": _sample((2, 16, 9, 9), lambda b, x: b.MaxPool(x, kernel_shape=[3, 3])),
     "reduce": _sample((2, 40, 7, 7), mean),
+    "recurrent": _sample(  # wide enough for a cluster, and for a range that spans the batch
+        (3, 2, 16), lambda b, x: recurrent(b, QUANTIZED, x, 16, 260, outputs=[0])[0], np.float32
+    ),
     "scan": _sample((3, 200), lambda b, x: b.CumSum(x, 1), np.int64),
     "scatter_index": _sample((40, 6), scatter, np.float32),
     "scatter_reduce": _sample((40, 6), lambda b, x: scatter(b, x, reduction="add"), np.float32),

@@ -27,6 +27,7 @@ from onnxopt.passes.translation import (
     quantized,
     quantized_layers,
     ranges,
+    recurrent,
     reductions,
     resize,
     rotary,
@@ -97,6 +98,13 @@ SECTIONS = [
         [attention, ort_attention, group_query_attention, rotary, kv_cache],
     ),
     (
+        "Recurrent layers",
+        "Each is one MatMul and one launch for all its time steps, in any direction, with lengths "
+        "and states. All but DynamicQuantizeLSTM are float layers.",
+        [*recurrent.TRANSLATORS, *recurrent.MICROSOFT_TRANSLATORS],
+        [recurrent],
+    ),
+    (
         "Other fused operators",
         "ONNX Runtime's transformer optimizer writes these. FusedMatMul is a float layer.",
         [*fused_layers.MICROSOFT_TRANSLATORS, *fused_norms.MICROSOFT_TRANSLATORS],
@@ -152,6 +160,12 @@ SECTIONS = [
 ]
 # What the page says for each reason into which a value is formatted.
 IN_WORDS = {
+    "onnxopt has no … cell with the activation …": (
+        "an activation is not Sigmoid, Tanh, Relu or, outside RNN, HardSigmoid, LeakyRelu or Affine"
+    ),
+    "its state of over … units does not fit in shared memory": (
+        f"it has over {recurrent.MAX_HIDDEN} hidden units"
+    ),
     "its scale is …, and onnxopt needs a positive one": (
         "the scale of an activation is zero, negative or not finite"
     ),

@@ -118,7 +118,7 @@ def test_a_fallback_node_that_omits_its_first_output():
     def make(b):
         x = b.Reshape(b.dq(conv(b)), [20, 1, 5])
         weights = [b.random(np.float32, (1, 12, n)) / 9 for n in (5, 4)]
-        _, state = b.GRU(x, *weights, hidden_size=4, outputs=2)
+        _, state = b.GRU(x, *weights, hidden_size=4, activations=["Sigmoid", "Elu"], outputs=2)
         b.nodes[-1].output[0] = ""
         return conv(b, b.q(b.Reshape(state, [1, 4, 1, 1]), 0.01))
 

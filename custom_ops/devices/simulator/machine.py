@@ -11,6 +11,7 @@ from onnxopt.custom_ops.codegen.targets import newest_first
 from onnxopt.custom_ops.devices.device import MARKER, Bytes, Call
 from onnxopt.custom_ops.devices.simulator import scheduler
 from onnxopt.custom_ops.devices.simulator.async_mma import AsyncMmas
+from onnxopt.custom_ops.devices.simulator.clusters import ClusterRaces
 from onnxopt.custom_ops.devices.simulator.dependent_launch import DependentLaunch
 from onnxopt.custom_ops.devices.simulator.memory import Memory
 from onnxopt.custom_ops.devices.simulator.races import GlobalRaces, SharedRaces
@@ -23,6 +24,7 @@ from onnxopt.support.progress import Progress, silent
 _BATCH_THREADS = 1 << 14
 _BATCH_SHARED_BYTES = 8 << 20
 _MAX_THREADS, _MAX_SHARED_BYTES = 1024, 227 << 10  # of a block, on any GPU
+_MAX_CLUSTER = 8  # blocks, on every GPU that has clusters
 _SPARE_ITERATIONS = 10_000  # beyond one for each byte that a kernel is given
 
 
@@ -115,6 +117,9 @@ class Simulator:
         if constants is not None:
             observers.append(DependentLaunch({self.memory.find(address) for address in constants}))
         batch = min(_BATCH_THREADS // threads, _BATCH_SHARED_BYTES // max(shared_bytes, 1))
+        if (cluster := program.module.cluster) > 1:
+            observers.append(ClusterRaces())
+            batch = max(batch // cluster, 1) * cluster
         for first in range(0, blocks, batch):
             self._progress(f"Simulating {entry}", first, blocks)
             self.run_blocks(program, grid, range(first, min(first + batch, blocks)), observers)
@@ -147,6 +152,8 @@ def _check_launch(program: scheduler.Program, entry: str, grid: Grid) -> None:
         raise SimulationError(
             f"{entry} takes {len(module.parameters)} arguments, and is given {len(grid.arguments)}"
         )
+    if not 0 < module.cluster <= _MAX_CLUSTER or grid.blocks % module.cluster:
+        raise SimulationError(f"no GPU runs {grid.blocks} blocks in clusters of {module.cluster}")
     whole_warps = range(WARP, _MAX_THREADS + 1, WARP)
     if grid.threads not in whole_warps or module.threads not in (None, grid.threads):
         raise SimulationError(f"{entry} cannot run in blocks of {grid.threads} threads")

@@ -61,6 +61,7 @@ class Module:
     entry: str
     parameters: dict[str, int]  # the bytes of each
     threads: int | None  # of a block, where the kernel insists
+    cluster: int  # blocks that run together
     shared_symbols: list[str]  # which name the start of shared memory
     instructions: list[Instruction]
     labels: dict[str, int]
@@ -88,10 +89,12 @@ def parse(code: bytes) -> Module:
         raise SimulationError("a kernel's PTX is cut short, or holds no kernel")
     entry, signature, directives, body = kernel.groups()
     threads = re.search(r"\.reqntid\s+(\d+)", directives)
+    cluster = re.search(r"\.reqnctapercluster\s+(\d+)", directives)
     module = Module(
         entry=entry,
         parameters=dict(_parameter(part) for part in signature.split(",") if part.strip()),
         threads=int(threads[1]) if threads else None,
+        cluster=int(cluster[1]) if cluster else 1,
         shared_symbols=_SHARED.findall(text, 0, kernel.start()),
         instructions=[],
         labels={},

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxopt.custom_ops.devices.simulator import (
+    clusters,
     collectives,
     floats,
     integers,
@@ -18,10 +19,18 @@ from onnxopt.custom_ops.devices.simulator import (
 from onnxopt.custom_ops.devices.simulator.opcodes import Handler, nothing
 from onnxopt.custom_ops.devices.simulator.parser import Instruction, Module, parse
 from onnxopt.custom_ops.devices.simulator.threads import Threads
-from onnxopt.custom_ops.devices.simulator.values import BOOL, Mask, SimulationError, Values, both
+from onnxopt.custom_ops.devices.simulator.values import (
+    BOOL,
+    Mask,
+    SimulationError,
+    Values,
+    both,
+    select,
+)
 
 _BRANCHES = ("bra", "bra.uni")
 _JUMPS = (*_BRANCHES, "ret", "exit")
+_BARRIERS = (*collectives.BARRIERS, clusters.WAIT)
 _COLLECTIVES = ("bar", "shfl", "redux", "vote", "ldmatrix", "stmatrix", "mma", "wgmma")
 
 
@@ -49,9 +58,8 @@ class Program:
 def _handler(opcode: str) -> Handler | None:
     if opcode in _JUMPS:
         return nothing
-    tables = (
-        module.OPCODES for module in (integers, floats, memory_ops, collectives, tensor_cores)
-    )
+    modules = integers, floats, memory_ops, collectives, clusters, tensor_cores
+    tables = (module.OPCODES for module in modules)
     return next(filter(None, (table.find(opcode) for table in tables)), None)
 
 
@@ -70,8 +78,12 @@ def load(code: bytes) -> Program:
         handlers.append(handler)
         if instruction.opcode in _JUMPS:
             starts.add(pc + 1)
-        elif instruction.opcode in collectives.BARRIERS:
+        elif instruction.opcode in _BARRIERS:
             starts.add(pc)
+        if (instruction.opcode == clusters.WAIT) != (
+            instructions[pc - 1].opcode == clusters.ARRIVE
+        ):
+            raise SimulationError(f"{module.entry}: the simulator knows no split cluster barrier")
         for name in instruction.names():
             first_use.setdefault(name, pc)
             last_use[name] = pc
@@ -118,7 +130,7 @@ def run(program: Program, threads: Threads, max_iterations: int) -> None:
     iterations = 0
     with np.errstate(all="ignore"):
         while waiting:
-            pc, here = _take_next(program, waiting)
+            pc, here = _take_next(program, threads, waiting)
             basic_block = program.basic_blocks[pc]
             _run_basic_block(threads, pc, basic_block, here, is_alone=not waiting)
             last = basic_block.instructions[-1]
@@ -141,16 +153,21 @@ def _send(waiting: dict[int, Values], pc: int, moving: Values) -> None:
         waiting[pc] = waiting[pc] | moving if pc in waiting else moving
 
 
-def _take_next(program: Program, waiting: dict[int, Values]) -> tuple[int, Values]:
+def _take_next(
+    program: Program, threads: Threads, waiting: dict[int, Values]
+) -> tuple[int, Values]:
     """Remove and return threads that can go on. The earliest go first, so branches meet again."""
     if len(waiting) == 1:
         return waiting.popitem()
     for pc in sorted(waiting, key=lambda pc: (program.basic_blocks[pc].is_collective, pc)):
         here = waiting.pop(pc)
-        if program.basic_blocks[pc].instructions[0].opcode not in collectives.BARRIERS:
+        if (opcode := program.basic_blocks[pc].instructions[0].opcode) not in _BARRIERS:
             return pc, here
         elsewhere = functools.reduce(np.logical_or, waiting.values())
         is_incomplete = elsewhere.any(axis=1, keepdims=True)
+        if opcode == clusters.WAIT:
+            cluster = threads.blocks // threads.cluster
+            is_incomplete = np.isin(cluster, select(np.asarray(is_incomplete), cluster)[0])
         _send(waiting, pc, here & is_incomplete)
         if (ready := here & ~is_incomplete).any():
             return pc, ready

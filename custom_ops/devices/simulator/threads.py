@@ -77,6 +77,12 @@ class Observer:
     def on_barrier(self, threads: Threads) -> None:
         """The active blocks pass a barrier."""
 
+    def on_cluster_barrier(self, threads: Threads) -> None:
+        """That barrier was one of their whole clusters."""
+
+    def on_cluster_store(self, threads: Threads, rows: Values, addresses: Values) -> None:
+        """Words are about to be stored, from within the cluster, in these blocks of the batch."""
+
     def on_signal(
         self, threads: Threads, addresses: Values, releases: bool, acquires: bool
     ) -> None:
@@ -110,6 +116,7 @@ class Threads:
     ) -> None:
         self.grid, self.memory, self.observers = grid, memory, observers
         self.blocks = np.array(blocks, S64)[:, None]
+        self.cluster = module.cluster
         self.shape = len(blocks), grid.threads
         self.pc = 0  # the index of the current instruction
         self.active: Mask = None
@@ -117,7 +124,7 @@ class Threads:
         self.committed: Values = np.zeros((1, 1), S32)  # groups of copies
         self.fenced = False  # whether a memory fence has been passed
         self.operands: dict[tuple[int, ...], tuple[list[Values], Values]] = {}  # see `tensor_cores`
-        self._shared = np.full((len(blocks), -(-grid.shared_bytes // 16) * 16), MARKER, np.uint8)
+        self.shared = np.full((len(blocks), -(-grid.shared_bytes // 16) * 16), MARKER, np.uint8)
 
         thread = np.arange(grid.threads)[None, :]
         special = (
@@ -212,7 +219,7 @@ class Threads:
             )
         for observer in self.observers:
             observer.on_shared(self, access)
-        return self._shared.view(CHUNKS[width]), addresses >> (width.bit_length() - 1)
+        return self.shared.view(CHUNKS[width]), addresses >> (width.bit_length() - 1)
 
     def load_shared(self, access: Access) -> Values:
         """Return a chunk for each address."""

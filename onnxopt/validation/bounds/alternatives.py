@@ -62,7 +62,7 @@ def _of_a_maximum(replay: Replay, node: onnx.NodeProto) -> Iterator[Alternative]
     data, others = replay.value(node.input[0]), replay.operands(node)[1:]
     if data.dtype.kind != "f" or ((x := sign * data) > -np.inf).all():
         return
-    note = _nan_note(node)
+    note = nan_note(node)
 
     def reduced(values: Array) -> Array:
         return replay.first_result(node, [np.asarray(sign * values, data.dtype), *others])
@@ -86,10 +86,11 @@ def _of_a_dynamic_range(replay: Replay, node: onnx.NodeProto) -> Iterator[Altern
     if (is_nan := np.isnan(x := replay.value(node.input[0]))).any():
         values = replay.run(node, [np.where(is_nan, x.dtype.type(0), x)])  # every range holds 0
         values[node.output[0]] = np.where(is_nan, np.uint8(0), values[node.output[0]])
-        yield Alternative(values, _nan_note(node))
+        yield Alternative(values, nan_note(node))
 
 
-def _nan_note(node: onnx.NodeProto) -> str:
+def nan_note(node: onnx.NodeProto) -> str:
+    """Return what to tell the user where a NaN has reached a node that ORT runs erratically."""
     return (
         f"A NaN or an infinity reaches the {node.op_type} {label(node)!r}. ONNX Runtime is not "
         "consistent with itself there, so keeping it and skipping it both pass."

@@ -75,13 +75,15 @@ def _with_static_shapes(feeds: Outputs, model: Model) -> Model:
 
 
 def _remedies(
-    index: GraphIndex, feeds: Outputs, fallback_operators: Container[str]
+    index: GraphIndex, feeds: Outputs, fallback_operators: Container[str], threads: Settings
 ) -> Iterator[_Remedy]:
     """Yield what may matter for a graph. One that lets groups fuse comes before one for kernels."""
     dequantized = [node.input[0] for node in index.nodes if node.op_type == "DequantizeLinear"]
     activations = [name for name in dequantized if name not in index.stored]
     if any(element_type(index, name) == onnx.TensorProto.INT8 for name in activations):
         yield _Remedy("it runs some int8 QDQ groups in float", stock.FUSE_INT8)
+    if threads.threads > 1:
+        yield _Remedy("it quantizes the hidden states of several sequences together", threads)
     if stock.cpu_saturates():
         yield _Remedy(_SATURATION, Settings(config=(("session.x64quantprecision", "1"),)))
         # Some models do not load with that setting, such as those whose weights share a zero point.
@@ -122,8 +124,12 @@ def explain(
     default: Outputs,
     targets: Sequence[Outputs],
     fallback_operators: Container[str],
+    threads: Settings = stock.DEFAULT,
 ) -> tuple[list[DefaultCause], Outputs | None]:
-    """Return the settings that change `default`, and which of `targets` they make it, if any."""
+    """Return the settings that change `default`, and which of `targets` they make it, if any.
+
+    `threads` are those that the reference needed.
+    """
 
     def attempt(remedies: Sequence[_Remedy]) -> Outputs | None:
         model = index.model
@@ -139,7 +145,7 @@ def explain(
         """Add one remedy after another. One that changes nothing is idle."""
         kept: list[_Remedy] = []
         current = default
-        for remedy in _remedies(index, feeds, fallback_operators):
+        for remedy in _remedies(index, feeds, fallback_operators, threads):
             if (outputs := attempt([*kept, remedy])) is None:
                 continue
             is_idle = is_same({name: current[name] for name in targets[0]}, outputs)

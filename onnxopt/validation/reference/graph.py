@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -14,6 +15,10 @@ from onnxopt.validation.reference import float32, group_norms, stock
 from onnxopt.validation.reference.layouts import Layouts, name_nodes, watched_tensors
 from onnxopt.validation.reference.misreadings import integer_matmul_operands, misreads_a_bias
 from onnxopt.validation.reference.unsigned import unsigned, with_zero_points
+
+# It quantizes a hidden state in one piece for each thread. We follow a thread for each sequence.
+QUANTIZED_LSTM = "DynamicQuantizeLSTM"
+MAX_THREADS = 256  # of a session; a process may not get many more
 
 # Every QDQ group fuses, and no rewrite changes a result or hides one float operator in another.
 _FUSION = (
@@ -89,8 +94,14 @@ class Reference:
                 stock.add_outputs(model, watched_tensors(model))
             if is_empty:
                 stock.add_outputs(model, integer_matmul_operands(model))
+            sequences = [n.input[0] for n in model.proto.graph.node if n.op_type == QUANTIZED_LSTM]
+            stock.add_outputs(model, sequences)
             self.model = model
             self.values = {**given, **stock.run(model, given)}
+            self.lstm_batch = max((self.values[x].shape[1] for x in sequences), default=0)
+            if self.lstm_batch > 1:
+                settings = replace(stock.AS_WRITTEN, threads=min(self.lstm_batch, MAX_THREADS))
+                self.values |= stock.run(model, given, settings)
 
         written = _exact_on_any_cpu(piece)
         layouts = layouts or Layouts(index.model, given)
@@ -134,7 +145,9 @@ class Original:
         names = [value.name for value in index.model.proto.graph.output]
         whole = Reference(index, feeds, names, layouts=self._layouts)
         self.outputs = {name: whole.values[name] for name in names}
-        self.is_fused = whole.is_fused  # or else one group kept ORT from fusing any
+        # Whether one run of ORT can have our arithmetic: one group may keep it from fusing any.
+        self.has_our_arithmetic = whole.is_fused and whole.lstm_batch <= MAX_THREADS
+        self.threads = stock.Settings(threads=min(whole.lstm_batch, MAX_THREADS))
 
     def values(self, given: Mapping[str, Array], wanted: Sequence[str]) -> dict[str, Array]:
         """Return the tensors `wanted`, as they follow from `given`."""

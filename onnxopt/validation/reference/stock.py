@@ -29,6 +29,7 @@ class Settings:
     level: _Level = _Level.ORT_ENABLE_ALL
     config: tuple[tuple[str, str], ...] = ()
     disabled_optimizers: tuple[str, ...] = ()
+    threads: int = 0  # for each operator; 0 for ORT's default
 
     def plus(self, other: Settings) -> Settings:
         """Return both settings together."""
@@ -36,6 +37,7 @@ class Settings:
             min(self.level, other.level, key=int),
             self.config + other.config,
             self.disabled_optimizers + other.disabled_optimizers,
+            max(self.threads, other.threads),
         )
 
     def __str__(self) -> str:
@@ -44,6 +46,8 @@ class Settings:
             parts.append(f"graph_optimization_level={self.level.name}")
         if self.disabled_optimizers:
             parts.append(f"disabled_optimizers={list(self.disabled_optimizers)}")
+        if self.threads:
+            parts.append(f"intra_op_num_threads={self.threads}")
         return ", ".join(parts)
 
 
@@ -95,6 +99,7 @@ def _session(model: Model, settings: Settings, saved: Path | None = None) -> ort
     if any(node.op_type == "ScatterND" for node in model.proto.graph.node):
         options.intra_op_num_threads = 1  # its threads race where indices repeat
     options.graph_optimization_level = settings.level
+    options.intra_op_num_threads = settings.threads
     for key, value in settings.config:
         options.add_session_config_entry(key, value)
     if saved:

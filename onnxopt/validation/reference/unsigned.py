@@ -26,6 +26,7 @@ _GEMMS: dict[str, tuple[tuple[tuple[int, int], ...], int | None]] = {
     "MatMulInteger": (((0, 2), (1, 3)), None),
     "MatMulIntegerToFloat": (((0, 4), (1, 5)), None),
     "DynamicQuantizeMatMul": (((1, 3),), None),
+    "DynamicQuantizeLSTM": (((1, 9), (2, 11)), None),
     "QAttention": (((0, 6), (1, 7)), None),
 }
 

@@ -14,7 +14,7 @@ from onnx.reference import ReferenceEvaluator
 
 import onnxopt
 from onnxopt.passes.normalizing.decompose_to_qdq import DECOMPOSITIONS
-from onnxopt.passes.translation import float_layers
+from onnxopt.passes.translation import float_layers, recurrent
 from onnxopt.passes.translation.translator import OPSETS, TRANSLATORS
 from tests.builders import GraphBuilder
 from tests.passes.checks import run_stock
@@ -41,7 +41,7 @@ LIMITS = [
     "quantized in blocks", "type or the rank of its input", "optional outputs", "training mode",
     "inference-time", "dilated pool", "crops in the mode", "an empty axis",
     "'(tf_crop_and_resize|half_pixel_symmetric)' has no kernel", "antialiases",
-    "aspect ratio", "a remainder of floats", "one of its operands is not a matrix",
+    "batch-first", "aspect ratio", "a remainder of floats", "one of its operands is not a matrix",
     "mask is shorter than its keys",
     "its reduction is not add", "it reduces a type other than",
 ]  # fmt: skip
@@ -86,7 +86,12 @@ def load(test):
     for name in list(feeds)[count:]:
         model.graph.initializer.append(numpy_helper.from_array(np.asarray(feeds.pop(name)), name))
     del model.graph.input[count:]
-    if model.graph.node[0].op_type in (*float_layers.TRANSLATORS, "Attention", "Einsum"):
+    if model.graph.node[0].op_type in (
+        *float_layers.TRANSLATORS,
+        *recurrent.TRANSLATORS,
+        "Attention",
+        "Einsum",
+    ):
         add_a_quantized_product(model, feeds)
     if model.graph.node[0].op_type == "LayerNormalization":  # the statistics are for training
         del model.graph.output[1:], outputs[1:]
