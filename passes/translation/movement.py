@@ -86,8 +86,23 @@ def _inferred_size(site: Site, shape: Shape, others: Sequence[Dim]) -> Dim:
     return count // divisor
 
 
+def _keep_leading_axes(site: Site, shape: Shape, target: list[Dim]) -> None:
+    """Hold that a decoder's Reshape keeps the batch and the tokens where it says so by name.
+
+    PyTorch's exporter reads them off any input, and the number of heads would stay a formula.
+    """
+    for axis, (size, wanted) in enumerate(zip(shape, target, strict=False)):
+        if size != wanted:
+            if not site.values.are_declared_equal(size, wanted):
+                return
+            site.require_equal(size, wanted, "inputs differ in the size of an axis of one name")
+            target[axis] = size
+
+
 def _reshape_target(site: Site, shape: Shape) -> list[Dim]:
     target = site.sizes(1, "shape") or []
+    if site.values.kv_cache:
+        _keep_leading_axes(site, shape, target)
     zero_copies = not site.attribute("allowzero", 0)
     message = "its input does not have as many elements as its shape asks for"
     for axis, extent in enumerate(target):

@@ -15,7 +15,7 @@ import onnx_ir as ir
 
 from onnxopt.custom_ops.ir.expressions import Coordinate, Expr, apply, where
 from onnxopt.custom_ops.ir.ops import Requirement, SourceNode
-from onnxopt.custom_ops.ir.sizes import Dim, Formula, Shape, symbol, symbol_name
+from onnxopt.custom_ops.ir.sizes import Dim, Formula, Shape, evaluate, symbol, symbol_name, symbols
 from onnxopt.custom_ops.ir.tensor import FLOATS, INT64, Array, DType, Tensor
 from onnxopt.models.graph_index import is_name
 from onnxopt.passes.normalizing.normal_form import dtype_of
@@ -31,6 +31,7 @@ from onnxopt.passes.working_graph import WorkingGraph
 from onnxopt.samples.kv_cache import KvCache, find_kv_cache
 
 _SMALL_CONSTANT = 64  # elements; inference needs the values of shapes, axes and the like
+_SAMPLES = (1, 37, 100_003)  # sizes: below and above any limit that a formula may hold
 
 
 @dataclass(frozen=True)
@@ -112,6 +113,17 @@ class Values:
     def kv_cache(self) -> KvCache | None:
         """The cache of a decoder."""
         return find_kv_cache(self.graph.index)
+
+    def are_declared_equal(self, a: Dim, b: Dim) -> bool:
+        """Tell, from a few samples, whether two sizes are equal wherever axes of one name are."""
+        used = symbols(a, b)
+        if not used <= self.axis_names.keys():
+            return False
+        names = sorted({self.axis_names[key] for key in used})
+        samples = (
+            {key: least + names.index(self.axis_names[key]) for key in used} for least in _SAMPLES
+        )
+        return all(evaluate(a, sizes) == evaluate(b, sizes) for sizes in samples)
 
     def define(self, value: ir.Value, result: Tensor | Refusal) -> None:
         """Record a translated value, or why it could not be translated."""
