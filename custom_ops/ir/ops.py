@@ -24,7 +24,7 @@ from typing import Literal, NamedTuple, Self, TypeAlias
 from onnxopt.custom_ops.ir.anchors import Anchor, Concat, Movement, Reshape, Transpose
 from onnxopt.custom_ops.ir.expressions import Expr, Load
 from onnxopt.custom_ops.ir.notation import Notation
-from onnxopt.custom_ops.ir.sizes import Dim, Shape
+from onnxopt.custom_ops.ir.sizes import Dim, Shape, symbol_name
 from onnxopt.custom_ops.ir.tensor import Tensor
 
 PROLOGUES_APART, IN_TWO, SUMS_APART = "prologues apart", "in two", "sums apart"
@@ -356,6 +356,15 @@ class Region:
         for use in (*(use for op in self.ops for use in op.uses), *leaving):
             uses.setdefault(use.tensor, []).append(use)
         return uses
+
+    @functools.cached_property
+    def extends_a_cache(self) -> bool:
+        """Whether a Concat appends to a dynamic axis of an input, and an output is that long."""
+        given = {size for x in self.inputs for size in x.shape[1:] if symbol_name(size)}
+        returned = {size for y in self.outputs for size in y.shape[1:]}
+        joins = [(op, op.anchor.axis) for op in self.ops if isinstance(op.anchor, Concat)]
+        lengths = [(op.inputs[0].shape[axis], op.output.shape[axis]) for op, axis in joins]
+        return any(past in given and total in returned - {past} for past, total in lengths)
 
     def __repr__(self) -> str:
         notation = Notation()

@@ -222,6 +222,7 @@ class Plan:
     steps: tuple[Step, ...]
     kernel_revision: int
     zeroed: tuple[int, ...] = ()  # the pieces of scratch that start each run as zeros
+    grows: bool = False  # it extends a KV cache, so each run has a new shape and gets no CUDA graph
 
     def to_bytes(self) -> bytes:
         """Return the plan as it is stored in a model."""

@@ -89,6 +89,7 @@ def lower(
         steps=tuple(steps),
         kernel_revision=plan.KERNEL_REVISION,
         zeroed=memory.zeroed,
+        grows=region.extends_a_cache,
     )
     return Lowered(draft, builder.constants, candidates)
 

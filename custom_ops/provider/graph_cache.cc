@@ -12,7 +12,7 @@ Launcher& GraphCache::launcher_for(const std::vector<ShapeView>& shapes) {
     return *graph;
   }
   Schedule schedule(plan_, shapes);
-  if (schedule.launches.empty() || !deserves_graph(shapes)) {
+  if (schedule.launches.empty() || plan_.grows || !deserves_graph(shapes)) {
     return direct_.emplace(std::move(schedule), program_, /*uses_graph=*/false, dependent_launch_);
   }
   // The driver lets a graph that is still running finish before it destroys it.

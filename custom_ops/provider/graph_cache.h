@@ -2,6 +2,9 @@
 //
 // Instantiating a graph costs more than launching its kernels once, and text arrives in a new shape
 // almost every time. So a shape is launched directly until it repeats, and graphs are rationed.
+//
+// A decoding step gets none. Its lengths repeat in the next generation, but there are far more of
+// them than graphs are kept, and its cache lies at a new address each time.
 #pragma once
 
 #include <deque>

@@ -172,6 +172,7 @@ Plan Plan::read(std::string_view text) {
   if (const std::optional<Json> zeroed = json.find("zeroed")) {
     for (const Json& piece : zeroed->items()) plan.zeroed[below(piece, plan.scratch.size())] = true;
   }
+  if (const std::optional<Json> grows = json.find("grows")) plan.grows = grows->boolean();
   plan.faults = list_of(json["faults"], [](const Json& item) { return item.string(); });
   plan.buffers =
       list_of(json["buffers"], [&](const Json& item) { return read_buffer(item, plan); });

@@ -93,6 +93,7 @@ struct Plan {
   std::vector<Buffer> buffers;
   std::vector<Target> targets;
   std::vector<Launch> launches;  // of all steps, in order
+  bool grows = false;            // it extends a KV cache, so each run has a new shape
 };
 
 }  // namespace onnxopt

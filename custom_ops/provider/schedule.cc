@@ -66,6 +66,7 @@ std::vector<int64_t> evaluate(const Plan& plan, const std::vector<ShapeView>& sh
     }
   }
   std::vector<int64_t> sizes;
+  sizes.reserve(plan.sizes.size());
   for (const Plan::SizeRule& rule : plan.sizes) sizes.push_back(apply_rule(rule, sizes, shapes));
   for (size_t i = 0; i < plan.inputs.size(); ++i) {
     if (const Shape expected = shape_of(plan.inputs[i], sizes); !same_shape(expected, shapes[i])) {
@@ -171,16 +172,19 @@ Schedule::Schedule(const Plan& plan, const std::vector<ShapeView>& input_shapes)
   place_pieces(/*zeroed=*/false);
 
   std::vector<Extent> buffers;
+  buffers.reserve(plan.buffers.size());
   for (const Plan::Buffer& buffer : plan.buffers) {
     buffers.push_back(by_kind[buffer.kind][buffer.index]);
   }
 
+  launches.reserve(plan.launches.size());
   for (const Plan::Launch& launch : plan.launches) {
     const int64_t blocks = sizes[launch.blocks];
     if (blocks < 0) refuse_plan("a launch has a negative number of blocks");
     if (blocks == 0) continue;
     launches.push_back(
         {launch.kernel, static_cast<unsigned>(within_32_bits(blocks, "a grid")), {}});
+    launches.back().arguments.reserve(launch.arguments.size());
     for (const Plan::Argument& argument : launch.arguments) {
       launches.back().arguments.push_back(resolve(argument, sizes, buffers));
     }
