@@ -1,7 +1,7 @@
 """Estimate an optimized model's time on an H100, from its plans and its code. It needs no GPU.
 
     python benchmarks/estimate.py FAST.onnx [--dim 1 --dim 128] [--length 128] [--launches]
-                                  [--json OUT.json]
+                                  [--cached 127] [--json OUT.json]
 
 The file must hold code for sm_90. What this prints is an estimate, never a measurement. The plain
 one counts bytes to and from memory, bytes through each SM's port to the L2 cache,
@@ -32,6 +32,20 @@ def input_shapes(plan: Plan, dim: int, length: int | None = None) -> list[list[i
     ranks = (len(port.shape) for port in plan.inputs)
     sizes = plan.values([[dim, *[length or dim] * rank][:rank] for rank in ranks])
     return [[sizes[size] for size in port.shape] for port in plan.inputs]
+
+
+def step_shapes(plan: Plan, batch: int, new: int, cached: int, frames: int) -> list[list[int]]:
+    """Return those of a decoding step, whose inputs are known by their usual names."""
+    lengths = {"encoder": frames, "cross": frames, "mask": cached + new, "past": cached}
+    shapes = []
+    for port in plan.inputs:
+        length = next((n for word, n in lengths.items() if word in port.name), new)
+        rules = (plan.sizes[size] for size in port.shape)
+        known = (value if operator == "const" else None for operator, value, _ in rules)
+        batch_axis = int(len(port.shape) == 5)  # keys and values may be stacked before it
+        typical = (batch if axis == batch_axis else length for axis in range(len(port.shape)))
+        shapes.append([b if a is None else a for a, b in zip(known, typical, strict=True)])
+    return shapes
 
 
 def describe(terms: Terms) -> str:
@@ -100,18 +114,26 @@ def main() -> None:
     parser.add_argument("model", type=Path)
     parser.add_argument("--dim", type=int, action="append", help="the batch; 1 and 128 by default")
     parser.add_argument("--length", type=int, help="of other dynamic axes; by default the batch")
+    parser.add_argument("--cached", type=int, help="tokens before a decoding step of --length")
+    parser.add_argument("--frames", type=int, default=1500, help="that its cross attention reads")
     parser.add_argument("--launches", action="store_true", help="print each launch")
     parser.add_argument("--json", type=Path)
     options = parser.parse_args()
     if any(size is not None and size < 1 for size in (*(options.dim or ()), options.length)):
         parser.error("--dim and --length must be positive")
+    if min(options.cached or 0, options.frames) < 0:
+        parser.error("--cached and --frames must not be negative")
     if not (regions := read_regions(load(options.model))):
         raise InvalidInputError(f"{options.model} holds no region; optimize it first")
     report = {}
     for dim in options.dim or (1, 128):
         rows = []
         for region in regions:
-            shapes = input_shapes(region.plan, dim, options.length)
+            if options.cached is None:
+                shapes = input_shapes(region.plan, dim, options.length)
+            else:
+                new = options.length or 1
+                shapes = step_shapes(region.plan, dim, new, options.cached, options.frames)
             rows += estimate_plan(region.plan, region.blobs, shapes)
         if options.launches:
             for row in rows:

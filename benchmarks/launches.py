@@ -18,7 +18,7 @@ from onnxopt.cli.output import say
 from onnxopt.models.model_files import load
 from onnxopt.models.regions import restore
 
-_LAYER = re.compile("Conv|Gemm|MatMul|Attention|Einsum")  # with their quantized and fused forms
+_LAYER = re.compile("Conv|Gemm|MatMul|Attention|Einsum|LSTM|GRU")  # with their quantized forms
 _MOST_LAUNCHES_PER_LAYER = 2
 
 
