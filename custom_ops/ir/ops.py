@@ -220,6 +220,11 @@ class FusedOp:
         """Whether, given its anchor's inputs, its output is bit-identical to ONNX Runtime's."""
         return all(stage.exact for stage in self.stages)
 
+    @property
+    def is_stored_as_prologue(self) -> bool:
+        """`validate` must see whatever is not exact. A dynamic quantization may be shared."""
+        return not self.is_exact or bool(self.preamble)
+
     @functools.cached_property
     def loads(self) -> list[Load]:
         """The loads of its own stages."""
@@ -242,8 +247,7 @@ class FusedOp:
         return [
             *(Nested(op, is_stored=True) for op in self.siblings),
             *(self.anchor.nested if isinstance(self.anchor, Compound) else ()),
-            # `validate` must see whatever is not exact.
-            *(Nested(op, is_stored=not op.is_exact) for op in self.prologues),
+            *(Nested(op, op.is_stored_as_prologue) for op in self.prologues),
             *(Nested(op, is_stored=True) for op in self.preamble),
             *(Nested(side.op, is_stored=True, runs_after=True) for side in self.side_outputs),
         ]

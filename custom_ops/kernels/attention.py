@@ -19,13 +19,15 @@ from onnxopt.custom_ops.kernels.attention_tiles import (
     LOWEST,
     add_terms,
     add_values,
+    normalized,
     online_softmax_step,
+    queries_of,
     scores_at,
+    stream_keys,
     terms_of,
     weights_at,
 )
-from onnxopt.custom_ops.kernels.intrinsics import reciprocal
-from onnxopt.custom_ops.kernels.operands import block_position, load, result_of, zero_accumulators
+from onnxopt.custom_ops.kernels.operands import block_position, result_of, zero_accumulators
 from onnxopt.custom_ops.kernels.tiling import await_inputs, store
 
 
@@ -52,12 +54,8 @@ def attention(
     image, rows, columns = block_position(
         row_count, mixing.right.columns, BLOCK_ROWS, BLOCK_COLUMNS
     )
-    queries = rows
-    if scoring.ONE_STEP:
-        queries = load(
-            QUERY, scoring.left, image, rows, tl.arange(0, scoring.STEP)[None, :], arguments
-        )
-    block = (image, rows, columns, queries, arguments)
+    queries = queries_of(scoring, image, rows, arguments, QUERY)
+    block = (image, image, rows, columns, queries, arguments)
     KEYS: tl.constexpr = scoring.KEYS
     if scoring.BY_TABLE:
         largest = tl.full((BLOCK_ROWS, 1), -128, tl.int32)
@@ -67,16 +65,10 @@ def attention(
     sums = zero_accumulators(mixing, BLOCK_ROWS, BLOCK_COLUMNS)
 
     if WEIGHTS is None:
-        for start in range(0, mixing.loop_end, KEYS):
-            scores = scores_at(scoring, block, start, QUERY, KEY, SCORES)
-            weights, rescale, largest, total = online_softmax_step(softmax, scores, largest, total)
-            if GUARDED:  # a maximum skips NaN
-                weights, rescale = tl.maximum(weights, 0.0), tl.maximum(rescale, 0.0)
-            sums = add_values(
-                scoring, mixing, block, start, weights, (sums[0] * rescale, sums[1]), VALUE
-            )
-        is_weightless = ~(total > 0) if GUARDED else (total == 0) & (key_count == 0)
-        sums = (sums[0] * tl.where(is_weightless, 0.0, reciprocal(total)), sums[1])
+        weighted, largest, total = stream_keys(
+            scoring, mixing, softmax, block, 0, mixing.loop_end, QUERY, KEY, SCORES, VALUE, GUARDED
+        )
+        sums = (normalized(weighted, total, key_count, GUARDED), sums[1])
     elif KEPT_TILES:
         kept_scores, kept_terms = (), ()  # type: tuple[tl.tensor, ...], tuple[tl.tensor, ...]
         for tile in tl.static_range(KEPT_TILES):

@@ -1,6 +1,7 @@
 """What attention does with one tile of keys.
 
-A `block` is a block's image, rows, columns and queries, and the generated functions' arguments.
+A `block` is the image of a block's rows, the image of its keys and values, its rows, its columns,
+its queries, and the generated functions' arguments.
 """
 
 import triton
@@ -12,6 +13,7 @@ from onnxopt.custom_ops.kernels.intrinsics import (
     divide,
     lookup_float,
     power_of_two,
+    reciprocal,
 )
 from onnxopt.custom_ops.kernels.operands import (
     accumulate,
@@ -33,17 +35,29 @@ def _keys(scoring, start, columns):
 
 
 @triton.jit
+def queries_of(scoring, image, rows, arguments, QUERY: tl.constexpr):
+    """Return a block's queries, where one tile holds them. Otherwise each step loads its own."""
+    queries = rows
+    if scoring.ONE_STEP:
+        depth = tl.arange(0, scoring.STEP)[None, :]
+        queries = load(QUERY, scoring.left, image, rows, depth, arguments)
+    return queries
+
+
+@triton.jit
 def scores_at(scoring, block, start, QUERY: tl.constexpr, KEY: tl.constexpr, SCORES: tl.constexpr):
     """Return a tile of scores. Those beyond the last key are so low that their terms are zero."""
-    image, rows, _, queries, arguments = block
+    image, key_image, rows, _, queries, arguments = block
     keys = _keys(scoring, start, tl.arange(0, scoring.KEYS)[None, :])
     if scoring.ONE_STEP:
         depth = tl.arange(0, scoring.STEP)[:, None]
-        tile = load(KEY, scoring.right, image, depth, keys, arguments)
+        tile = load(KEY, scoring.right, key_image, depth, keys, arguments)
         sums = zero_accumulators(scoring, rows.shape[0], scoring.KEYS)
         product = result_of(scoring, accumulate(scoring, queries, tile, depth, sums))
     else:
-        product = tile_product(scoring, image, rows, keys, arguments, QUERY, KEY, scoring.STEP)
+        product = tile_product(
+            scoring, image, key_image, rows, keys, arguments, QUERY, KEY, scoring.STEP
+        )
     scores = SCORES(product, rows, keys, rows < scoring.left.rows, arguments, image)
     scores = tl.broadcast_to(scores, product.shape)
     if scoring.BY_TABLE:
@@ -87,7 +101,7 @@ def online_softmax_step(softmax, scores, largest, total):
 @triton.jit
 def weights_at(scoring, softmax, block, start, terms, total, WEIGHTS: tl.constexpr):
     """Return a tile of weights, given the whole sum of each row."""
-    image, rows, _, _, arguments = block
+    image, _, rows, _, _, arguments = block
     if softmax.exponentials is None:
         shares = terms * divide(softmax.gain, total)
     else:
@@ -104,8 +118,34 @@ def weights_at(scoring, softmax, block, start, terms, total, WEIGHTS: tl.constex
 @triton.jit
 def add_values(scoring, mixing, block, start, weights, sums, VALUE: tl.constexpr):
     """Add `weights @ values` for one tile of keys to the accumulators."""
-    image, _, columns, _, arguments = block
+    _, image, _, columns, _, arguments = block
     RUN: tl.constexpr = 32 // weights.dtype.primitive_bitwidth
     keys = _keys(scoring, start, fragments.operand_order(scoring.KEYS, RUN))
     values = load(VALUE, mixing.right, image, keys, columns, arguments)
     return accumulate(mixing, fragments.as_operand(weights, RUN), values, keys, sums)
+
+
+@triton.jit
+def stream_keys(
+    scoring, mixing, softmax, block, begin, end, QUERY, KEY, SCORES, VALUE, GUARDED: tl.constexpr
+):
+    """One pass, with an online softmax. Return the weighted values, the maximum and the sum."""
+    ROWS: tl.constexpr = block[2].shape[0]
+    largest, total = tl.full((ROWS, 1), LOWEST, tl.float32), tl.zeros((ROWS, 1), tl.float32)
+    sums = zero_accumulators(mixing, ROWS, block[3].shape[1])
+    for start in range(begin, end, scoring.KEYS):
+        scores = scores_at(scoring, block, start, QUERY, KEY, SCORES)
+        weights, rescale, largest, total = online_softmax_step(softmax, scores, largest, total)
+        if GUARDED:  # a maximum skips NaN
+            weights, rescale = tl.maximum(weights, 0.0), tl.maximum(rescale, 0.0)
+        sums = add_values(
+            scoring, mixing, block, start, weights, (sums[0] * rescale, sums[1]), VALUE
+        )
+    return sums[0], largest, total
+
+
+@triton.jit
+def normalized(result, total, key_count, GUARDED: tl.constexpr):
+    """Finish an online softmax."""
+    is_weightless = ~(total > 0) if GUARDED else (total == 0) & (key_count == 0)
+    return result * tl.where(is_weightless, 0.0, reciprocal(total))

@@ -82,6 +82,7 @@ def result_of(product, sums):
 def tile_product(
     product,
     image,
+    right_image,
     rows,
     columns,
     arguments,
@@ -94,7 +95,7 @@ def tile_product(
     for start in range(0, product.loop_end, STEP):
         depth = start + tl.arange(0, STEP)
         left = load(LEFT, product.left, image, rows, depth[None, :], arguments)
-        right = load(RIGHT, product.right, image, depth[:, None], columns, arguments)
+        right = load(RIGHT, product.right, right_image, depth[:, None], columns, arguments)
         sums = accumulate(product, left, right, depth[:, None], sums)
     return result_of(product, sums)
 

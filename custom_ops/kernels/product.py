@@ -22,5 +22,7 @@ def product(
     await_inputs(DEPENDENT)
     row_count, column_count = operands.left.rows, operands.right.columns
     image, rows, columns = block_position(row_count, column_count, BLOCK_ROWS, BLOCK_COLUMNS)
-    result = tile_product(operands, image, rows, columns, arguments, LEFT, RIGHT, BLOCK_DEPTH)
+    result = tile_product(
+        operands, image, image, rows, columns, arguments, LEFT, RIGHT, BLOCK_DEPTH
+    )
     store(EPILOGUE(result, rows, columns, rows < row_count, arguments, image))

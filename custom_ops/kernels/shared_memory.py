@@ -24,6 +24,13 @@ def load_word(addresses):
 
 
 @triton.jit
+def store_word(addresses, words):
+    """Write an int32 at each address."""
+    operands = [addresses, words]
+    tl.inline_asm_elementwise(assembly.STORE_SHARED, "=r,r,r", operands, tl.int32, False, 1)
+
+
+@triton.jit
 def fill_vectors(addresses, word):
     """Write `word` four times at each address."""
     _store_four(addresses, word, word, word, word)
@@ -42,8 +49,7 @@ def store_rows(addresses, tile):
     WORDS: tl.constexpr = tile.shape[1] // 16
     addresses += tl.arange(0, 4)[None, :] * (4 * WORDS)
     if WORDS == 1:
-        operands = [addresses, as_words(tl.reshape(tile, (ROWS, 4, 4)))]
-        tl.inline_asm_elementwise(assembly.STORE_SHARED, "=r,r,r", operands, tl.int32, False, 1)
+        store_word(addresses, as_words(tl.reshape(tile, (ROWS, 4, 4))))
     elif WORDS == 2:
         a, b = tl.split(as_words(tl.reshape(tile, (ROWS, 4, 2, 4))))
         operands = [addresses, a, b]

@@ -23,6 +23,16 @@ def split_position(split, DEPTH: tl.constexpr, STEP: tl.constexpr, SPLITS: tl.co
 
 
 @triton.jit
+def arrives_last(tickets, count):
+    """Publish this block's stores, and tell whether `count` blocks have now done so."""
+    tl.debug_barrier()  # one thread's ticket publishes the stores of all
+    is_last = tl.atomic_add(tickets, 1, sem="acq_rel") == count - 1
+    if is_last:
+        tl.atomic_xchg(tickets, 0, sem="relaxed")
+    return is_last
+
+
+@triton.jit
 def combine_splits(split, tile, total, SPLITS: tl.constexpr):
     """Return the whole accumulator, and whether this block is the last, and so has it."""
     is_last = split.is_on == 0
@@ -30,10 +40,8 @@ def combine_splits(split, tile, total, SPLITS: tl.constexpr):
         rows, columns = tl.arange(0, total.shape[0]), tl.arange(0, total.shape[1])
         partials = split.partials + (rows[:, None] * total.shape[1] + columns[None, :])
         tl.store(partials + tl.program_id(0) * total.numel, total)
-        tl.debug_barrier()  # one thread's ticket publishes the stores of all
-        is_last = tl.atomic_add(split.tickets + tile, 1, sem="acq_rel") == SPLITS - 1
+        is_last = arrives_last(split.tickets + tile, SPLITS)
         if is_last:
-            tl.atomic_xchg(split.tickets + tile, 0, sem="relaxed")
             total = tl.zeros_like(total)
             for part in tl.static_range(SPLITS):
                 start = (tile * SPLITS + part) * total.numel

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from onnxopt.custom_ops.ir import plan
@@ -33,6 +33,10 @@ class _Form:
     launches: tuple[tuple[KernelRecord, Schedule], ...]
     replacement: tuple[Task, Schedule] | None = None  # for the autotuner: how it differs
 
+    @property
+    def domain(self) -> Dim:
+        return product(record.domain for record, _ in self.launches)
+
 
 @dataclass(frozen=True)
 class Variants:
@@ -47,11 +51,15 @@ def lower_operator(context: Context, op: FusedOp, choose: Chooser) -> Variants:
     """Return a variant for each hinted shape's form, and one for each autotuning candidate."""
     work = sum(product(x.shape) for x in (*op.reads[:1], op.output))
     reachable: list[tuple[_Form, int]] = []  # each with the work from which it runs
+    special: dict[Dim, _Form] = {}  # by domain
     alternatives: list[_Form] = []
     before: Usage | None = None
     for amount, hint in sorted({evaluate(work, hint): hint for hint in context.hints}.items()):
         form, *others = _forms(context, op, hint, choose)
         alternatives += others
+        if form.domain != 1:
+            special.setdefault(form.domain, form)
+            continue
         record, schedule = form.launches[-1]
         usage = Usage(schedule, amount, at_least_one(record.drafted(schedule).blocks, hint))
         if not before:
@@ -61,13 +69,21 @@ def lower_operator(context: Context, op: FusedOp, choose: Chooser) -> Variants:
             reachable.append((form, min(least, amount)))
         before = usage
 
-    forms = _dispatch(reachable, work)
+    if not reachable:
+        general = _forms(context, op, hint, lambda task: (_general_default(context, task),))
+        reachable.append((general[0], 0))
+    forms: list[tuple[_Form, Dim]] = []
+    elsewhere: Dim = 1
+    for domain, form in special.items():
+        forms.append((form, elsewhere * domain))
+        elsewhere *= 1 - domain
+    forms += [(form, elsewhere * when) for form, when in _dispatch(reachable, work)]
     forms += [(form, 0) for form in alternatives]
     launches, candidates = [], []
     moved: Dim = 0
     for variant, (form, when) in enumerate(forms, start=1 if len(forms) > 1 else 0):
         for record, schedule in form.launches:
-            launches.append(launch(record, schedule, when, variant))
+            launches.append(launch(record, schedule, when, form.domain, variant))
             moved += registry.bytes_moved(context, record.op) * when
         if form.replacement:
             candidates.append(Candidate(*form.replacement, context.builder.step, variant))
@@ -90,14 +106,28 @@ def _records(context: Context, op: FusedOp) -> list[KernelRecord]:
     return context.once(op, lambda: [kind(context, op) for kind in registry.records_for(op)])
 
 
-def _task(context: Context, op: FusedOp, hint: Hint) -> Task:
+def _default(
+    context: Context, op: FusedOp, hint: Hint, records: Iterable[KernelRecord]
+) -> Schedule:
     """With no kernel that is worth it, the default is the split that takes the fewest launches."""
-    records, splits = _records(context, op), [Schedule.split(way) for way in op.splits]
-    default = next(filter(None, (record.default(hint) for record in records)), None) or min(
-        splits, key=lambda way: len(_forms_with(context, op, way, hint, by_rule)[0].launches)
+    return next(filter(None, (record.default(hint) for record in records)), None) or min(
+        map(Schedule.split, op.splits),
+        key=lambda way: len(_forms_with(context, op, way, hint, by_rule)[0].launches),
     )
-    others = itertools.chain(splits, *(record.candidates(hint) for record in records))
-    chosen = (record for record in records if record.name == default.kernel)
+
+
+def _general_default(context: Context, task: Task) -> Schedule:
+    """Return the default among the kernels that take any shape."""
+    records = (record for record in _records(context, task.op) if record.domain == 1)
+    return _default(context, task.op, task.hint, records)
+
+
+def _task(context: Context, op: FusedOp, hint: Hint) -> Task:
+    records, splits = _records(context, op), [Schedule.split(way) for way in op.splits]
+    default = _default(context, op, hint, records)
+    chosen = [record for record in records if record.name == default.kernel]
+    rivals = chosen if any(record.orders_its_own_sums for record in chosen) else records
+    others = itertools.chain(splits, *(record.candidates(hint) for record in rivals))
     alternatives = (each for record in chosen for each in record.alternatives(hint))
     return Task(op, hint, [record.details for record in records], default, others, alternatives)
 

@@ -22,6 +22,7 @@ class KernelRecord(abc.ABC):
 
     name: ClassVar[str]  # of its module in `kernels/`, and of the function there
     min_blocks: ClassVar[int] = 512  # that fill an H100: about four small ones for each SM
+    orders_its_own_sums: ClassVar[bool] = False  # so autotuning may not put another in its place
 
     def __init__(self, context: Context, op: FusedOp) -> None:
         self.context, self.op = context, op
@@ -50,6 +51,14 @@ class KernelRecord(abc.ABC):
     def weight_bytes(cls, op: FusedOp) -> int:
         """Return what such an operator reads besides its tensors."""
         return 0
+
+    @property
+    def domain(self) -> Dim:
+        """A size that is 1 at the shapes for which the kernel is made, and 0 at all others.
+
+        A form that has a smaller domain runs throughout that, and never beyond it.
+        """
+        return 1
 
     @abc.abstractmethod
     def default(self, hint: Hint) -> Schedule | None:

@@ -72,6 +72,17 @@ class Operands:
         }
 
     @property
+    def group(self) -> int:
+        """How many matrices in a row have the same right operand, as grouped heads do."""
+        x, shape = self.op.inputs[1], self._shape(1)
+        if len(shape) < 3 or not isinstance(count := shape[-3], int):
+            return 1
+        producer = self._producer(x)
+        sources = map(self.context.view, producer.side_inputs if producer else [x])
+        is_shared = all(view.expanded(shape).strides[-3] == 0 for view in sources)
+        return max(count, 1) if is_shared else 1
+
+    @property
     def _tiles(self) -> tuple[Tile, Tile]:
         return (self.rows, self.depth), (self.depth, self.columns)
 

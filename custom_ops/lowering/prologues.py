@@ -26,6 +26,8 @@ def takes_prologues(op: FusedOp) -> bool:
     conv = convolution_of(op)
     if not conv or not op.prologues:
         return conv is not None
+    if op.prologues[0].preamble:  # the epilogue would read a scale that another block stores
+        return False
     # One that stores its result must meet each element once.
     is_storable = is_pointwise(conv) or op.prologues[0].is_exact
     return conv.groups == 1 and has_one_zero(conv) and is_storable
@@ -56,7 +58,12 @@ def prologue_pays(context: Context, op: FusedOp, hint: Hint, tile: Schedule, blo
     cost = _GATHERED if gathers(context, op) else _IN_VECTORS
     elements = context.gpu.waves(blocks) * tile.rows * round_up(layer.depth, tile.depth)
     saved_bytes = _SAVED_TRIPS * at_least_one(prologue.output.length, hint)
-    return elements * cost < _SAVED_LAUNCH_US + saved_bytes / context.gpu.bytes_per_us
+    return saves_time(elements * cost - saved_bytes / context.gpu.bytes_per_us)
+
+
+def saves_time(prologue_us: float) -> bool:
+    """Tell whether a prologue that costs so much is better than a launch."""
+    return prologue_us < _SAVED_LAUNCH_US
 
 
 def staged_bytes(op: FusedOp) -> int:

@@ -16,7 +16,9 @@ from onnxopt.custom_ops.lowering.per_kernel.conv_window import ConvWindow
 from onnxopt.custom_ops.lowering.per_kernel.depthwise import Depthwise
 from onnxopt.custom_ops.lowering.per_kernel.direct import Direct
 from onnxopt.custom_ops.lowering.per_kernel.elementwise import Elementwise
+from onnxopt.custom_ops.lowering.per_kernel.flash_decoding import FlashDecoding
 from onnxopt.custom_ops.lowering.per_kernel.float_conv import FloatConv, FloatDirect
+from onnxopt.custom_ops.lowering.per_kernel.gemv import Gemv
 from onnxopt.custom_ops.lowering.per_kernel.norm import Norm
 from onnxopt.custom_ops.lowering.per_kernel.pool import Pool
 from onnxopt.custom_ops.lowering.per_kernel.product import Product
@@ -30,11 +32,13 @@ KERNELS: tuple[type[KernelRecord], ...] = (
     ConvWindow,
     ConvChain,
     Depthwise,
+    Gemv,
     Conv,
     Direct,
     FloatConv,
     FloatDirect,
     Product,
+    FlashDecoding,
     Attention,
     Norm,
     Pool,

@@ -1,5 +1,7 @@
 """A tiny model for each kernel, which the default rules give to that kernel."""
 
+from functools import partial
+
 import numpy as np
 
 from tests.builders import GraphBuilder
@@ -26,8 +28,9 @@ def product(b, x, y):
     return b.QLinearMatMul(x, *QUANTIZATION, y, *QUANTIZATION, 2.0, U8(120))
 
 
-def attention(b, x):
-    scores = product(b, x, b.Transpose(x, perm=[0, 1, 3, 2]))
+def attention(b, x, queries=None):
+    first = b.Slice(x, [0], [queries], [2]) if queries else x
+    scores = product(b, first, b.Transpose(x, perm=[0, 1, 3, 2]))
     weights = b.QLinearSoftmax(scores, 0.02, U8(120), 1 / 255, U8(0), opset=13)
     return b.QLinearMatMul(weights, 1 / 255, U8(0), x, *QUANTIZATION, *QUANTIZATION)
 
@@ -75,6 +78,7 @@ SAMPLES = {
     ),
     "depthwise": _sample((2, 24, 9, 9), lambda b, x: depthwise(b, x, 24)),
     "conv": _sample((2, 32, 9, 9), lambda b, x: b.qlinear_conv(x, 32, 48, (3, 3), pads=[1] * 4)),
+    "gemv": _sample((2, 100), lambda b, x: product(b, x, b.random(U8, (100, 40)))),
     "direct": _sample((1, 70, 3, 4, 4), lambda b, x: b.qlinear_conv(x, 70, 70, (2,) * 3, group=70)),
     "float_conv": _sample(
         (2, 16, 9, 9), lambda b, x: b.Conv(after_a_layer(b, x, 16), filters(b, 24, 16, 3, 3))
@@ -87,6 +91,7 @@ SAMPLES = {
         (2, 3, 20, 40), lambda b, x: product(b, x, b.Transpose(x, perm=[0, 1, 3, 2]))
     ),
     "attention": _sample((2, 3, 20, 32), attention),
+    "flash_decoding": _sample((1, 2, 300, 32), partial(attention, queries=2)),
     "norm": _sample((2, 5, 48), lambda b, x: b.LayerNormalization(b.dq(x), filters(b, 48))),
     "extreme": _sample((2, 21, 5, 5), lambda b, x: b.ArgMax(x, axis=1)),
     "pool": _sample((2, 16, 9, 9), lambda b, x: b.MaxPool(x, kernel_shape=[3, 3])),

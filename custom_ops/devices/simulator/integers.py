@@ -64,6 +64,11 @@ def _binary(name: str, kind: str) -> Handler:
     return each_thread(BINARY[name], type_of(kind), type_of(kind))
 
 
+@OPCODES.add("(min|max).relu.s32")
+def _not_below_zero(name: str) -> Handler:
+    return each_thread(lambda a, b: np.maximum(BINARY[name](a, b), np.int32(0)), S32, S32)
+
+
 @OPCODES.add("(neg|abs).(s16|s32|s64)")
 @OPCODES.add("(not|popc).(pred|b16|b32|b64)")
 def _unary(name: str, kind: str) -> Handler:

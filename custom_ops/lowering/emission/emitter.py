@@ -70,7 +70,7 @@ class Emitter:
         if not role.endswith("EPILOGUE"):
             if self._function.also_stores:
                 self._emit("side_store", *self._store_operands(value))
-            if role == "PROLOGUE" and not op.is_exact:
+            if role == "PROLOGUE" and op.is_stored_as_prologue:
                 pointers, stored, mask = self._store_operands(value)
                 self._emit("side_store", pointers, stored, self._emit("and", mask, "stores"))
             self._give(value)

@@ -21,8 +21,10 @@ _MAX_ROWS = 2**31 - 2**20  # row numbers are int32, and the last tile runs past 
 _Constant = int | tuple[int, ...] | None
 
 
-def launch(record: KernelRecord, schedule: Schedule, when: Dim, variant: int) -> plan.Launch:
-    """Return the launch of a kernel, which has blocks in runs where `when` is 1."""
+def launch(
+    record: KernelRecord, schedule: Schedule, when: Dim, domain: Dim, variant: int
+) -> plan.Launch:
+    """Return the launch of a kernel. It runs where `when` is 1, and could where `domain` is."""
     context, builder, draft = record.context, record.context.builder, record.drafted(schedule)
     kernel, arguments = _kernel(record, schedule)
     if kernel not in builder.kernels and kernel.constants in (k.constants for k in builder.kernels):
@@ -38,7 +40,7 @@ def launch(record: KernelRecord, schedule: Schedule, when: Dim, variant: int) ->
         rows=builder.size(draft.rows),
         arguments=arguments,
         variant=variant,
-        full_blocks=builder.size(draft.blocks),
+        full_blocks=builder.size(draft.blocks * domain),
         bytes_moved=builder.size(registry.bytes_moved(context, record.op)),
         operations=builder.size(registry.operations(record.op)),
     )

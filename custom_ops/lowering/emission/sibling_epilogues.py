@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from onnxopt.custom_ops.ir.plan import Instruction, Parameter
 from onnxopt.custom_ops.lowering.emission.program import Name, Program
@@ -33,9 +33,11 @@ def merge_epilogues(
     return {starts[0]: _merged(starts, [epilogues[start] for start in starts]) for starts in groups}
 
 
-def merged_starts(epilogue: Code) -> list[int]:
-    """Return the columns at which an epilogue changes from one MatMul to the next."""
-    return [int(x[2]) for x in epilogue if x[:2] == ("less", "first_column")]
+def sibling_starts(known: Mapping[str, Any]) -> list[int]:
+    """Return the columns at which a MatMul follows another, from a kernel's constants and code."""
+    code = (instruction for role in ROLES for instruction in known.get(role, ()))
+    merged = [int(x[2]) for x in code if x[:2] == ("less", "first_column")]
+    return [*merged, *(known[name] for name in known if name.endswith("_START"))]
 
 
 def _merged(starts: Sequence[int], epilogues: Sequence[Code]) -> Code:

@@ -13,7 +13,7 @@ from onnxopt.custom_ops.ir.ops import FusedOp
 from onnxopt.custom_ops.ir.sizes import Dim, Hint, ceil_div, is_multiple, power_of_two, round_up
 from onnxopt.custom_ops.ir.tensor import FLOAT32, FLOATS, Tensor
 from onnxopt.custom_ops.lowering.context import Context, at_least_one
-from onnxopt.custom_ops.lowering.emission.draft import Draft, Function, Member
+from onnxopt.custom_ops.lowering.emission.draft import Draft, Function, Member, Members
 from onnxopt.custom_ops.lowering.operands import Operands, stack_operations, stack_tiling
 from onnxopt.custom_ops.lowering.per_kernel.product import StackRecord
 from onnxopt.custom_ops.lowering.tiling.schedules import Schedule
@@ -134,11 +134,21 @@ class Attention(StackRecord):
             "EXACT_QUOTIENT": int(softmax.exact_quotient),
         }
 
+    def _operands(self, schedule: Schedule) -> tuple[Operands, Operands]:
+        """Return those of the queries' MatMul, and of the weights'."""
+        context, producers, (keys,) = self.context, self._attention.operands, schedule.window
+        return (
+            Operands(context, self._scoring, schedule.rows, keys, schedule.depth, producers),
+            Operands(context, self.op, schedule.rows, schedule.columns, keys, producers),
+        )
+
+    def _own_arguments(self, schedule: Schedule) -> Members:
+        kept = ceil_div(self._key_count, schedule.window[0]) if self._keeps_scores else 0
+        return {"KEPT_TILES": kept}
+
     def draft(self, schedule: Schedule) -> Draft:
         op, attention, (keys,) = self.op, self._attention, schedule.window
-        context, producers, count = self.context, attention.operands, self._key_count
-        scoring = Operands(context, self._scoring, schedule.rows, keys, schedule.depth, producers)
-        mixing = Operands(context, op, schedule.rows, schedule.columns, keys, producers)
+        scoring, mixing = self._operands(schedule)
 
         def function(ops: Sequence[FusedOp]) -> Function:
             *before, last = (Function(each, stack_tiling(each.output, keys)) for each in ops)
@@ -148,7 +158,7 @@ class Attention(StackRecord):
             "KEYS": keys,
             "STEP": schedule.depth,
             "ONE_STEP": int(self._takes_one_step(schedule.depth)),
-            "WHOLE_KEYS": int(is_multiple(count, keys)),
+            "WHOLE_KEYS": int(is_multiple(self._key_count, keys)),
             "BY_TABLE": int(attention.softmax.exponentials is not None),
         }
         return Draft(
@@ -157,7 +167,7 @@ class Attention(StackRecord):
                 "mixing": mixing.arguments(),
                 "softmax": self._softmax(),
                 "GUARDED": int(self._is_guarded),
-                "KEPT_TILES": ceil_div(count, keys) if self._keeps_scores else 0,
+                **self._own_arguments(schedule),
                 "BLOCK_ROWS": schedule.rows,
                 "BLOCK_COLUMNS": schedule.columns,
             },

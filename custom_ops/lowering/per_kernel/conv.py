@@ -21,7 +21,7 @@ from onnxopt.custom_ops.ir.tensor import INT8_TYPES, INT32
 from onnxopt.custom_ops.lowering.context import MAX_SPLIT_TILES, at_least_one
 from onnxopt.custom_ops.lowering.emission.draft import Draft, Members
 from onnxopt.custom_ops.lowering.emission.plan_builder import Integer, Pointer
-from onnxopt.custom_ops.lowering.emission.sibling_epilogues import ROLES, merged_starts
+from onnxopt.custom_ops.lowering.emission.sibling_epilogues import sibling_starts
 from onnxopt.custom_ops.lowering.horizontal_fusion import Siblings, can_run_siblings
 from onnxopt.custom_ops.lowering.kernel_record import taller_tiles
 from onnxopt.custom_ops.lowering.layers import (
@@ -205,8 +205,7 @@ class Conv(LayerRecord):
             depth = max(32, min(power_of_two(known["layer.WEIGHT_PITCH"]), longest))
         # Tiles merge only where they end as before, since masks and groups rely on that.
         column_tiles = blocks // -(-rows // known["BLOCK_ROWS"]) // known["layer.GROUPS"]
-        starts = [known[name] for name in known if name.endswith("_START")]
-        starts += [start for role in ROLES for start in merged_starts(known.get(role, ()))]
+        starts = sibling_starts(known)
         in_tiles = (n // known["BLOCK_COLUMNS"] for n in (_WIDEST_INTERPRETED, *starts))
         merged = math.gcd(column_tiles, *in_tiles)
         columns = known["BLOCK_COLUMNS"] * merged

@@ -24,11 +24,12 @@ from onnxopt.custom_ops.lowering.emission.plan_builder import Integer, Pointer
 from onnxopt.custom_ops.lowering.horizontal_fusion import Siblings, can_run_siblings
 from onnxopt.custom_ops.lowering.kernel_record import KernelRecord
 from onnxopt.custom_ops.lowering.memory.views import View
-from onnxopt.custom_ops.lowering.tiling.gemm_tiles import MIN_BLOCKS
+from onnxopt.custom_ops.lowering.tiling.gemm_tiles import FEW_ROWS, MIN_BLOCKS
 from onnxopt.custom_ops.lowering.tiling.schedules import Schedule
 from onnxopt.custom_ops.lowering.windows import Sliding
 
 _STEP = 32  # of the reduction on tensor cores
+_FEW_ROWS_STAGES = 6  # estimated: they keep enough weights in flight, as the step must stay short
 _NARROWEST = 16  # of their tiles
 # Elements of the direct kernel's tile: 32 accumulators a thread, or 8 where each has its own load.
 _DENSE_TILE, _GROUPED_TILE = 4096, 1024
@@ -141,7 +142,7 @@ class FloatConv(FloatLayerRecord):
     def takes(cls, op: FusedOp) -> bool:
         return super().takes(replace(op, siblings=())) and can_run_siblings(op)
 
-    def _schedules(self) -> list[Schedule]:
+    def _schedules(self, hint: Hint) -> list[Schedule]:
         """Return the tiles that fit the layer, the largest first."""
         groups = self._conv.groups
         widths = [
@@ -150,8 +151,12 @@ class FloatConv(FloatLayerRecord):
             if n <= self._siblings.widest
             if (n < 2 * self._columns if groups == 1 else self._columns // groups % n == 0)
         ]
-        tiles = itertools.product(widths or [_NARROWEST], (128, 64))
         num_stages = 3 if self._taps * self._channels > 2 * _STEP else 2
+        widths, rows = widths or [_NARROWEST], at_least_one(self._sliding.pixels, hint)
+        if isinstance(self._conv, FloatMatMul) and rows <= FEW_ROWS:  # a warp for 8 columns or more
+            stages = min(max(-(-self._channels // _STEP), 2), _FEW_ROWS_STAGES)
+            return [Schedule(self.name, FEW_ROWS, n, _STEP, min(n // 8, 4), stages) for n in widths]
+        tiles = itertools.product(widths, (128, 64))
         # A warp with more than 16 rows has no registers left for the split operands.
         return [Schedule(self.name, rows, n, _STEP, rows // 16, num_stages) for n, rows in tiles]
 
@@ -159,12 +164,12 @@ class FloatConv(FloatLayerRecord):
         """The largest tile that fills the GPU, or else the smallest."""
         if not self._suits_tensor_cores:
             return None
-        tiles = self._schedules()
+        tiles = self._schedules(hint)
         filling = (s for s in tiles if at_least_one(self._blocks(s), hint) >= self.enough_blocks)
         return next(filling, tiles[-1])
 
     def candidates(self, hint: Hint) -> Iterable[Schedule]:
-        return self._schedules() if self._suits_tensor_cores else ()
+        return self._schedules(hint) if self._suits_tensor_cores else ()
 
     @functools.cached_property
     def _layer(self) -> dict[str, Member]:

@@ -31,11 +31,11 @@ class StackRecord(KernelRecord):
     def schedules(self, hint: Hint) -> list[Schedule]:
         """Return the tiles that suit the matrices, the largest first."""
 
-    def default(self, hint: Hint) -> Schedule:
+    def default(self, hint: Hint) -> Schedule | None:
         """The largest tile that fills the GPU, or else the smallest."""
         tiles = self.schedules(hint)
         filling = (s for s in tiles if at_least_one(self.blocks(s), hint) >= self.enough_blocks)
-        return next(filling, tiles[-1])
+        return next(filling, tiles[-1] if tiles else None)
 
     def candidates(self, hint: Hint) -> Iterable[Schedule]:
         return self.schedules(hint)

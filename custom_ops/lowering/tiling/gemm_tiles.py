@@ -16,6 +16,7 @@ from onnxopt.custom_ops.lowering.tiling.gpu_spec import H100, GpuSpec
 from onnxopt.custom_ops.lowering.tiling.schedules import Schedule
 
 MIN_BLOCKS = 96  # timed: a smaller tile wins once a quarter of an H100's SMs would be idle
+FEW_ROWS = 16  # of the lowest tile, and of one `mma.sync`
 
 _SHORT_DEPTH = 64  # timed: a GEMM with K up to this is bound by its stores
 _LONG_DEPTH = 1024  # timed: from this K on, the loop is the time and longer steps pay
@@ -86,7 +87,7 @@ class Gemm:
                 columns = 64
             if columns >= 64:
                 rows = 64
-        if not self.fills_gpu(rows, columns):
+        if self.rows <= FEW_ROWS or not self.fills_gpu(rows, columns):
             split = self._split(16) if self.depth >= _SPLIT_DEPTH else None
             if split and split.split_k >= _MIN_SPLITS:
                 return split
@@ -138,7 +139,7 @@ class Gemm:
         """Return the split-K form that fills one wave, if there are few enough tiles for that."""
         if self.has_prologue or self.is_paired or columns not in self._widths():
             return None
-        rows = 16 if self.rows <= 16 else 64
+        rows = FEW_ROWS if self.rows <= FEW_ROWS else 64
         per_tile = self.gpu.sm_count // self.blocks(rows, columns)
         splits = min(per_tile, self.depth // _SPLIT_SHARE, _MAX_SPLITS)
         schedule = self._schedule(rows, columns, _STEP_OF_FEW_BLOCKS[rows, columns], 4)
@@ -163,7 +164,7 @@ class Gemm:
     def _for_few_blocks(self, widest: int) -> Schedule:
         widths = [n for n in self._widths() if n <= min(widest, 64)]
         columns = next((n for n in widths if self.fills_gpu(64, n)), 16)
-        rows = 16 if self.rows <= 16 else 64
+        rows = FEW_ROWS if self.rows <= FEW_ROWS else 64
         if self.has_prologue:
             tiles = [tile for tile in itertools.product((16, 32, 64), widths) if tile != (32, 16)]
             rows, columns = min(tiles, key=lambda tile: self._time_with_prologue(*tile))

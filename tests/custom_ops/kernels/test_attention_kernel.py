@@ -26,7 +26,7 @@ def run(executor, b, *outputs, **options):
     ("queries", "keys", "size", "zero"),
     [
         pytest.param(70, 97, 24, U8(120), id="kept tiles"),
-        pytest.param(5, 300, 16, I8(0), id="three passes"),
+        pytest.param(9, 300, 16, I8(0), id="three passes"),
         pytest.param(19, 33, 160, U8(3), id="wide heads", marks=pytest.mark.slow),
     ],
 )

@@ -121,7 +121,7 @@ def test_the_direct_sweep_names_the_best_tile_beside_tensor_cores():
 def test_split_k_is_timed_against_the_default():
     few_candidates()
     b = GraphBuilder()
-    x = b.input(np.int8, (1, 1024))
+    x = b.input(np.int8, (8, 1024))
     y = b.MatMulInteger(x, b.random(np.int8, (1024, 16)))
     comparison = time_alternatives(analyze(load(b.model(y))).regions[0], {})[0]
     assert (comparison.default.split_k, comparison.alternative.split_k) == (1, 2)
