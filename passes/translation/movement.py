@@ -24,6 +24,7 @@ from onnxopt.custom_ops.ir.sizes import (
 )
 from onnxopt.custom_ops.ir.tensor import Tensor
 from onnxopt.passes.refusal import Code, Refusal
+from onnxopt.passes.translation.intervals import Intervals
 from onnxopt.passes.translation.run_time import is_equal
 from onnxopt.passes.translation.site import Site, Translator, checked_axis
 from onnxopt.passes.translation.zero_copies import ZeroCopy
@@ -142,6 +143,8 @@ def _slice_bound(bound: Dim, extent: Dim, low: int, high: Dim) -> Dim:
     """Count a negative bound from the end, and limit it. On an empty axis `high` wins."""
     if isinstance(bound, int) and abs(bound) >= _ENDLESS:
         return high if bound > 0 else minimum(low, high)
+    if isinstance(high, int) and Intervals({}).of(bound).low >= max(high, 0):
+        return high  # as for a short constant that is cut to the length of a signal
     if is_nonnegative(bound):
         return minimum(bound, high)
     place = bound + extent * is_positive(-bound)

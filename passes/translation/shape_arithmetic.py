@@ -110,7 +110,8 @@ def _gather(site: Site) -> Array:
 
 
 def _slice(site: Site) -> Array:
-    data = _operand(site)
+    is_constant = site.values.graph.is_constant(site.node.inputs[0])  # and so may hold fractions
+    data = np.asarray(site.constant(0, "input")) if is_constant else _operand(site)
     part, counts = sliced(site, data.shape)
     axes = zip(_known(part.starts), part.steps, _known(counts), strict=True)
     return data[np.ix_(*(start + step * np.arange(count) for start, step, count in axes))]

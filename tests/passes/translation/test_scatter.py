@@ -133,3 +133,16 @@ def test_what_falls_back():
     found = reasons(scattered((2,), 1, np.float16, reduction="add"))
     assert found == {"ScatterND": "it reduces a type other than float32, int32 and int64"}
     assert reasons(scattered((2,), 1, np.float64)) == {"ScatterND": "its input is float64"}
+
+
+def test_the_end_of_an_inverse_stft_stays_in_the_region():
+    """It divides by the window wherever NonZero finds that, cut to the signal, to be above 0."""
+
+    def make(b):
+        x = b.Pad(b.input(F32, (9,), declared=["samples"]), [2, 2])
+        window = b.Slice(F32([0, 0.5, 0.7, 0]), [0], b.Shape(x))
+        indices = b.Transpose(b.NonZero(b.Greater(window, 1e-38)))
+        parts = (b.Reshape(b.Gather(y, indices), [-1]) for y in (x, window))
+        return b.ScatterND(b.Neg(x), indices, b.Div(*parts))
+
+    assert on_gpu(make).is_identical
