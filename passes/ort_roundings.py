@@ -1,4 +1,4 @@
-"""Ask the installed ORT how it rounds, where its releases differ."""
+"""Ask the installed ORT how it rounds, where its releases differ or no formula says."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from onnxopt.custom_ops.ir.tensor import Array
 from onnxopt.passes import stock
 
 _LAST_ATTENTION = 25  # the opset of its newest version
@@ -40,8 +41,21 @@ def attention_blocks_at_the_lowest_float(opset: int) -> bool:
     return _result("Attention", [one, one, one, mask], min(opset, _LAST_ATTENTION)) == 0
 
 
+@functools.lru_cache(maxsize=2)  # a model is translated several times
+def spectra_of_impulses(length: int, onesided: int) -> Array:
+    """Return ORT's DFT of each unit vector: samples, by bins, by the real and imaginary part."""
+    signal = np.zeros((1, 2 * length - 1, 1), np.float32)
+    signal[0, length - 1] = 1
+    inputs = [signal, np.int64(1), np.ones(length, np.float32)]
+    return _output("STFT", inputs, onesided=onesided)[0, ::-1]
+
+
 def _result(op_type: str, inputs: Sequence[Any], version: int = 23, **options: Any) -> int:
-    """Return the one whole number that a node of this opset makes of constants."""
+    return int(_output(op_type, inputs, version, **options).item())
+
+
+def _output(op_type: str, inputs: Sequence[Any], version: int = 23, **options: Any) -> Array:
+    """Return what a node of this opset makes of constants."""
     names = [f"x{position}" for position in range(len(inputs))]
     graph = onnx.helper.make_graph(
         [onnx.helper.make_node(op_type, names, ["y"], **options)],
@@ -53,4 +67,4 @@ def _result(op_type: str, inputs: Sequence[Any], version: int = 23, **options: A
     opsets = [onnx.helper.make_opsetid("", version), onnx.helper.make_opsetid("com.microsoft", 1)]
     model = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=10)
     (result,) = stock.default_session(model.SerializeToString()).run(None, {})
-    return int(result.item())
+    return np.asarray(result)

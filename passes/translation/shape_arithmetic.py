@@ -110,7 +110,8 @@ def _gather(site: Site) -> Array:
 
 
 def _slice(site: Site) -> Array:
-    is_constant = site.values.graph.is_constant(site.node.inputs[0])  # and so may hold fractions
+    source = site.node.inputs[0]
+    is_constant = source and site.values.graph.is_constant(source)  # and so may hold fractions
     data = np.asarray(site.constant(0, "input")) if is_constant else _operand(site)
     part, counts = sliced(site, data.shape)
     axes = zip(_known(part.starts), part.steps, _known(counts), strict=True)

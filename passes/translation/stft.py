@@ -2,11 +2,13 @@
 
 A strided convolution would need no frames in memory, but its one input channel leaves the tensor
 cores nearly idle.
+
+The matrix is ORT's, not the true one. Unless the length is a power of two, ORT's has errors of up
+to about `length * 2**-21`, and models come to rely on them: the imaginary part of the first bin,
+which should be 0, decides whether a vocoder takes its phase for pi or for minus pi.
 """
 
 from __future__ import annotations
-
-import math
 
 import numpy as np
 
@@ -14,6 +16,7 @@ from onnxopt.custom_ops.ir import anchors
 from onnxopt.custom_ops.ir.expressions import Coordinate, Expr, Load, Result, clip
 from onnxopt.custom_ops.ir.float_ops import FloatMatMul
 from onnxopt.custom_ops.ir.tensor import FLOAT32, FLOATS, Array, Tensor
+from onnxopt.passes.ort_roundings import spectra_of_impulses
 from onnxopt.passes.refusal import Refusal
 from onnxopt.passes.translation.float_sizes import float_floor
 from onnxopt.passes.translation.site import Site, Translator
@@ -21,13 +24,12 @@ from onnxopt.passes.translation.site import Site, Translator
 _LONGEST_FRAME = 4096  # the matrix grows with its square, and here takes 64 MiB if one-sided
 
 
-def _dft_matrix(length: int, bins: int, components: int) -> Array:
+def _dft_matrix(length: int, components: int, onesided: int) -> Array:
     """Return a row for each part of each bin, with a column for each part of each sample."""
-    angles = np.arange(length) * (math.tau / length)
-    cosines, sines = np.cos(angles).astype(FLOAT32), np.sin(angles).astype(FLOAT32)
-    rotations = np.array([[cosines, sines], [-sines, cosines]])[:, :components]
-    matrix = rotations[..., np.outer(np.arange(bins), np.arange(length)) % length]
-    return matrix.transpose(2, 0, 3, 1).reshape(2 * bins, length * components)
+    of_real = spectra_of_impulses(length, onesided)
+    of_imaginary = of_real[..., ::-1] * np.array([-1, 1], FLOAT32)
+    spectra = np.stack([of_real, of_imaginary][:components], axis=1)
+    return np.ascontiguousarray(spectra.reshape(length * components, -1).T)
 
 
 def _positive_number(site: Site, position: int, name: str) -> int:
@@ -68,10 +70,10 @@ def _stft(site: Site) -> Tensor:
         value = value * Load(window, (2,))
     frames = site.emit(value, FLOAT32, (batch, count, length, components))
     rows = site.reshape(frames, (batch, count, length * components))
-    bins = length // 2 + 1 if site.attribute("onesided", 1) else length
-    layer = FloatMatMul(_dft_matrix(length, bins, components)[..., None], anchors.POINT, 1, (1,))
-    spectra = site.emit(Result(), x.dtype, (batch, count, 2 * bins), layer, [rows])
-    return site.reshape(spectra, (batch, count, bins, 2))
+    matrix = _dft_matrix(length, components, site.attribute("onesided", 1))
+    layer = FloatMatMul(matrix[..., None], anchors.POINT, 1, (1,))
+    spectra = site.emit(Result(), x.dtype, (batch, count, len(matrix)), layer, [rows])
+    return site.reshape(spectra, (batch, count, len(matrix) // 2, 2))
 
 
 TRANSLATORS: dict[str, Translator] = {"STFT": _stft}

@@ -11,7 +11,7 @@ import onnx
 from onnxopt.models.survey import depth_axis
 from onnxopt.models.tracing import MOVEMENT, Array, attribute, producer, source
 from onnxopt.validation.agreement import largest
-from onnxopt.validation.bounds import norm_bounds, stft_bounds
+from onnxopt.validation.bounds import norm_bounds
 from onnxopt.validation.reference.replay import Replay
 
 RunNode = Callable[[onnx.NodeProto, Sequence[Array | None]], Array]
@@ -85,8 +85,6 @@ def slack(node: onnx.NodeProto, operands: Sequence[Array | None], y: Array, run:
         terms = largest(run(node, [np.ones_like(operand) for operand in operands]))
         relative = (sum_bound(terms) + SPLIT_TF32) * max(len(operands) - 1, 1)
         return np.asarray(relative * summed_magnitudes(node, operands, run).astype(np.float64))
-    if node.op_type == "STFT":
-        return stft_bounds.slack(operands, y, lambda terms: sum_bound(terms) + SPLIT_TF32)
     relative = sum_bound(_terms(node, operands, y))
     if node.op_type == "LogSoftmax":  # the sum's relative error is the logarithm's absolute one
         return np.asarray(relative + TRANSCENDENTAL * np.maximum(size, 1))
@@ -134,6 +132,8 @@ def _terms(node: onnx.NodeProto, operands: Sequence[Array | None], y: Array) -> 
             return others[0][0] * math.prod(others[0][2:])
         case "Gemm" | "MatMul" | "FusedMatMul" | "MatMulNBits":
             return x[depth_axis(node, len(x))]
+        case "STFT":  # the length of its window, or else of its frames
+            return others[1][0] if operands[2] is not None else np.asarray(operands[3]).item()
         case "AveragePool":
             return float(math.prod(attribute(node, "kernel_shape")))
         case "LogSoftmax":  # before opset 13 it sums over every axis from `axis` on
@@ -158,6 +158,9 @@ def summed_magnitudes(
     if node.op_type == "Resize" and attribute(node, "mode") == b"cubic":
         # Some of its weights are negative. Their magnitudes sum to less than 2.
         return np.asarray(2 * np.abs(np.asarray(operands[0])).max((-2, -1), keepdims=True))
+    if node.op_type == "STFT":  # the first bin is the sum of a frame
+        spectra = run(node, [x if x is None else np.abs(x) for x in operands])
+        return np.asarray(np.abs(spectra[:, :, :1]).sum(-1, keepdims=True))
     positive = onnx.NodeProto()
     positive.CopyFrom(node)
     for factor in positive.attribute:

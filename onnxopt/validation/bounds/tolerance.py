@@ -9,7 +9,7 @@ import numpy as np
 
 from onnxopt.models.tracing import Array
 from onnxopt.validation.agreement import differs, distance, largest, ulp
-from onnxopt.validation.bounds import float_bounds, norm_bounds, rotary_bounds, stft_bounds
+from onnxopt.validation.bounds import float_bounds, norm_bounds, rotary_bounds
 from onnxopt.validation.bounds.propagation import Branch, branches
 from onnxopt.validation.bounds.structure import Structure
 from onnxopt.validation.reference.graph import Reference
@@ -73,7 +73,6 @@ class Tolerance:
             float_bounds.GEMM_BOUND: operators & float_bounds.GEMMS,
             norm_bounds.CLAUSE: operators & norm_bounds.NORMS,
             rotary_bounds.CLAUSE: rotary_bounds.OPERATOR in operators,
-            stft_bounds.CLAUSE: "STFT" in operators,
         }
         return ", plus ".join(text for text, applies in clauses.items() if applies) or "no mismatch"
 

@@ -6,6 +6,7 @@ import pytest
 import onnxopt
 from onnxopt.errors import InvalidInputError
 from onnxopt.passes.translation import stft
+from onnxopt.validation.bounds.float_bounds import SPLIT_TF32, sum_bound
 from tests.passes.checks import build, on_gpu, reasons, run_stock
 
 F32 = np.float32
@@ -22,22 +23,41 @@ def transform(length, step=5, window="constant", parts=(1,), dtype=F32, **attrib
     return make
 
 
-@pytest.mark.parametrize("onesided", [0, 1])
-@pytest.mark.parametrize("parts", [(), (1,), (2,)])
-@pytest.mark.parametrize(("length", "step"), [(1, 1), (15, 20), (400, 160)])
-def test_it_is_within_its_bound_of_the_true_transform(length, step, parts, onesided):
-    if parts == (2,) and onesided:
-        pytest.skip("ONNX has no one-sided transform of a complex signal")
+@pytest.mark.parametrize(("parts", "onesided"), [((), 1), ((1,), 0), ((2,), 0)])
+@pytest.mark.parametrize(("length", "step"), [(1, 1), (15, 20), (64, 7)])
+def test_it_is_the_fourier_transform_of_each_frame(length, step, parts, onesided):
     model, feeds = build(transform(length, step, "input", parts, onesided=onesided))
     (ours,) = onnxopt.interpret(onnxopt.optimize(model, arch=()), feeds)
     x = np.atleast_3d(feeds["x0"]).astype(float)
     frames = np.lib.stride_tricks.sliding_window_view(x, length, 1)[:, ::step] * feeds["x1"]
     true = np.fft.fft(frames[:, :, 0] + 1j * frames[:, :, 1:].sum(2))
     true = true[..., : length // 2 + 1 if onesided else length]
-    relative = (4 + 4 * frames[0, 0].size ** 0.5) * 2.0**-24 + 2.0**-19
-    assert ours.shape == (*true.shape, 2)
-    bound = relative * abs(frames).sum((2, 3))[..., None]
-    assert (abs(ours[..., 0] + 1j * ours[..., 1] - true) <= bound).all()
+    np.testing.assert_allclose(ours, np.stack([true.real, true.imag], -1), atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    "length", [3, 20, 400, *(pytest.param(n, marks=pytest.mark.slow) for n in (511, 1024, 1200))]
+)
+def test_half_of_its_bound_covers_the_hardest_signals(length):
+    """Impulses, tones and chirps gather the errors of Bluestein's algorithm."""
+    n = np.arange(length)
+    angles = [0 * n, n, n * 2 / length, n * 0.77, n * n / length, n * n / length + 0.5]
+    signals = F32([*np.cos(np.pi * np.array(angles)), *np.eye(length)[:: length // 3] * 0.77])
+    model, feeds = build(
+        lambda b: b.STFT(b.input(F32, (*signals.shape, 1), data=signals), 1, None, length)
+    )
+    (ours,) = onnxopt.interpret(onnxopt.optimize(model, arch=()), feeds)
+    error = abs(ours - run_stock(model, feeds)[0]).max((1, 2, 3))
+    assert (error <= (sum_bound(length) + SPLIT_TF32) / 2 * abs(signals).sum(1)).all()
+
+
+def test_the_phase_of_a_real_bin_has_orts_sign():
+    """As in Kokoro. The true imaginary part is 0, which would make the phase -pi and not pi."""
+    signal = np.random.default_rng(0).normal(-0.03, 0.003, (1, 200, 1))
+    hann = F32(np.hanning(21)[:-1])
+    model, feeds = build(lambda b: b.STFT(b.input(F32, signal.shape, data=signal), 5, hann))
+    (ours,) = onnxopt.interpret(onnxopt.optimize(model, arch=()), feeds)
+    assert (run_stock(model, feeds)[0][..., 0, 1] > 0).all() and (ours[..., 0, 1] > 0).all()
 
 
 @pytest.mark.parametrize(
