@@ -1,4 +1,4 @@
-"""Put the results into the page, between its two markers."""
+"""Put the results into the page, between the markers of each table."""
 
 from __future__ import annotations
 
@@ -11,18 +11,36 @@ from onnxopt.support import atomic
 
 Results = Mapping[str, Mapping[str, Figures]]  # by model, then by step
 
-START, END = "<!-- Written by `python -m benchmarks.models`. -->\n", "<!-- End. -->\n"
+_START, _END = "<!-- {}, written by `python -m benchmarks.models`. -->\n", "<!-- End. -->\n"
 _FORMATS = {"cosine": ".3f", "top-1": ".0%", "error": ".1%"}
 
 
-def write_table(page: Path, results: Results) -> None:
-    """Replace the page's table, and keep its prose."""
-    before, rest = page.read_text("utf-8").split(START)
-    text = f"{before}{START}\n{_table(results)}\n{END}{rest.split(END)[1]}"
+def write_table(page: Path, title: str, table: str) -> None:
+    """Replace one of the page's tables, and keep its prose."""
+    start = _START.format(title)
+    before, rest = page.read_text("utf-8").split(start)
+    text = f"{before}{start}\n{table}\n{_END}{rest.partition(_END)[2]}"
     atomic.write_bytes(page, text.encode())
 
 
-def _table(results: Results) -> str:
+def generative_table(results: Results) -> str:
+    """Return how each speech or text-generation model runs."""
+    lines = ["| Model | Regions | Launches | Falls back | `validate` |", "|---|--:|--:|---|---|"]
+    for name, steps in results.items():
+        plan, fallback = steps["validate"], "Nothing"
+        if plan["fallback_nodes"]:
+            fallback = (
+                f"{plan['fallback_nodes']} nodes, for {', '.join(plan['fallback_operators'])}"
+            )
+        verdict = "passes" if plan["passed"] else "fails"
+        lines.append(
+            f"| {name} | {plan['regions']} | {plan['launches']} | {fallback} | {verdict} |"
+        )
+    return "\n".join(lines) + "\n"
+
+
+def quantized_table(results: Results) -> str:
+    """Return how well `quantize` and its baselines keep each model, and how ours runs."""
     first = next(iter(results.values()))
     baselines = f"ORT {first['ort']['version']} | NNCF {first['nncf']['version']}"
     lines = [

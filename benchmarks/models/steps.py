@@ -17,8 +17,10 @@ import onnx
 from onnxruntime import quantization
 
 import onnxopt
-from benchmarks.models import pretrained, scoring
+from benchmarks.models import decoders, pretrained, scoring
+from benchmarks.models.decoders import Generative
 from benchmarks.models.pretrained import Data, Pretrained
+from onnxopt.passes.refusal import Code
 
 Figures = dict[str, Any]
 
@@ -71,7 +73,12 @@ def validate(job: Job) -> Figures:
     int8, fast = job.folder / "int8.onnx", job.folder / "fast.onnx"
     count = _VALIDATED_SAMPLES[job.model.reads]
     data = {name: array[:count] for name, array in job.data("test").items()}
-    shape = {name: array.shape for name, array in data.items()}
+    return _validated(int8, fast, data)
+
+
+def _validated(int8: Path, fast: Path, data: Data | None) -> Figures:
+    """With no `data`, every command runs with no flags."""
+    shape = {name: array.shape for name, array in data.items()} if data else None
     onnx.save(onnxopt.optimize(int8, arch=ARCH, shape=shape), fast)
     plan = onnxopt.inspect(fast, shape=shape)
     report = onnxopt.validate(int8, fast, inputs=data)
@@ -79,6 +86,9 @@ def validate(job: Job) -> Figures:
         "regions": len(plan.regions),
         "launches": plan.launches,
         "fallback_nodes": len(plan.stock),
+        "fallback_operators": sorted(
+            {x for cause in plan.causes if cause.code != Code.FOLLOWER for x in cause.operators}
+        ),
         "passed": report.passed,
         "failures": report.failures,
         "executor": report.executor,
@@ -131,3 +141,15 @@ STEPS = {
     "ort": ort_default,
     "nncf": nncf_default,
 }
+
+
+def download_int8(model: Generative, folder: Path) -> Figures:
+    decoders.write_int8(model, folder / "int8.onnx")
+    return {"bytes": (folder / "int8.onnx").stat().st_size}
+
+
+def validate_int8(model: Generative, folder: Path) -> Figures:
+    return _validated(folder / "int8.onnx", folder / "fast.onnx", decoders.inputs(model))
+
+
+GENERATIVE_STEPS = {"download": download_int8, "validate": validate_int8}
