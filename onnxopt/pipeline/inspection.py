@@ -244,7 +244,7 @@ class _Inspection:
                     itemsize = onnx.helper.tensor_dtype_to_np_dtype(port.dtype).itemsize
                     found[port.name] = itemsize * math.prod(sizes[size] for size in port.shape)
         traffic = CacheTraffic(
-            cache.step(self.shapes, batch=1, total=1, new=1)[Role.PAST],
+            cache.step(self.shapes)[Role.PAST],
             sum(bytes_in.get(name, 0) for name in cache.inputs),
             sum(bytes_out.get(name, 0) for name in cache.outputs),
         )

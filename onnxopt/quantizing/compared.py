@@ -14,6 +14,7 @@ from onnxopt.models.model_files import Model
 from onnxopt.models.survey import nested_nodes
 from onnxopt.quantizing.layers import SHAPE_READERS, Layer
 from onnxopt.quantizing.ort_tools import Feeds
+from onnxopt.samples.kv_cache import Role, find_kv_cache
 
 _RANDOM = frozenset({
     "Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform",
@@ -56,6 +57,7 @@ class Compared:
             and node.op_type == "Concat"
         }
         self._padding_ids = dict(self._find_padding_ids())
+        self._kv_cache = find_kv_cache(index)
 
     def is_concatenated(self, name: str) -> bool:
         """Tell whether a tensor is put together from several."""
@@ -79,6 +81,10 @@ class Compared:
                     if rows == len(x)
                     and (x.max() == length or ("len" in name.lower() and x.max() < length))
                 ]
+        if self._kv_cache:  # its mask also covers the cached tokens, which have no logits
+            step = self._kv_cache.step({name: x.shape for name, x in feeds.items()})
+            past, total = step[Role.PAST], step[Role.TOTAL]
+            masks = [real[:, past:] for real in masks if real.shape[1] == total]
         # A mask that leaves nothing must mean something else.
         return [real for real in masks or others if real.any()]
 

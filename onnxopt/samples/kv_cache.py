@@ -70,7 +70,7 @@ class KvCache:
     lengths: Mapping[str, tuple[Role, int]]  # see _LENGTHS
 
     def step(
-        self, given: Mapping[str, Sequence[int]], *, batch: int, total: int, new: int
+        self, given: Mapping[str, Sequence[int]], *, batch: int = 1, total: int = 1, new: int = 1
     ) -> dict[Role, int]:
         """Return sizes that fit together. The model's and `given` shapes overrule the numbers."""
         known = dict(self.fixed)
