@@ -8,12 +8,15 @@ from pathlib import Path
 
 from onnxopt.workloads.case import Case
 from onnxopt.workloads.messages import located
-from onnxopt.workloads.reading.fields import Document, Field
-from onnxopt.workloads.reading.specs import SHIPPED, matches
+from onnxopt.workloads.reading.fields import SHIPPED, Document, Field
+from onnxopt.workloads.reading.specs import matches
 from onnxopt.workloads.reading.text import parse_json, read_text
 from onnxopt.workloads.results import CaseResult
 
 KNOWN_GAPS = SHIPPED / "known_gaps.json"
+_FILE = {"properties": ["version", "gaps"], "required": ["version", "gaps"]}
+_REQUIRED = ["name", "expect", "reason"]
+_GAP = {"properties": [*_REQUIRED, "spec", "message", "only"], "required": _REQUIRED}
 
 
 @dataclass(frozen=True)
@@ -40,13 +43,11 @@ def read_gaps(path: Path, *, on_gpu: bool) -> list[Gap]:
     """Return the gaps that hold on this kind of machine."""
     gaps = []
     with located(str(path)):
-        document = Field(parse_json(read_text(path)), "", Document())
-        root = document.record(("version", "gaps"), ["version", "gaps"])
+        root = Field(parse_json(read_text(path)), "", Document()).record(_FILE)
         if root["version"].value != 1:
             raise root["version"].expected("1")
         for entry in root["gaps"].items():
-            required = ("name", "expect", "reason")
-            keys = entry.record((*required, "spec", "message", "only"), required)
+            keys = entry.record(_GAP)
             if keys["expect"].choice(("fail", "skip")) == "fail" and "message" not in keys:
                 raise entry.error("an expected failure needs a part of its 'message'")
             only = keys.pop("only").choice(("gpu", "interpreter")) if "only" in keys else None

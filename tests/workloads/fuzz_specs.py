@@ -18,19 +18,20 @@ with atheris.instrument_imports(include=["onnxopt.workloads"]):
     from onnxopt.workloads.building.cutting import cut_down
     from onnxopt.workloads.building.operators import OPERATORS
     from onnxopt.workloads.case import DTYPES
+    from onnxopt.workloads.reading.fields import SCHEMAS
     from onnxopt.workloads.reading.fills import DATA_KINDS, DISTRIBUTIONS
-    from onnxopt.workloads.reading.json_specs import CASE_KEYS
     from onnxopt.workloads.reading.specs import parse_spec
-    from onnxopt.workloads.reading.tensors import INPUT_KEYS, OUTPUT_KEYS
     from onnxopt.workloads.reading.text import decode
 
 FIXTURES = Path(__file__).parent / "fixtures"
 PARAMETERS = {p.name for operator in OPERATORS.values() for p in operator.parameters}
-KEYS = {*CASE_KEYS, *INPUT_KEYS, *OUTPUT_KEYS, *DATA_KINDS, *DISTRIBUTIONS}
+KEYS = {key for schema in SCHEMAS.values() for key in schema.get("properties", ())}
 WORDS = [
     sorted(OPERATORS),
     sorted(PARAMETERS),
-    sorted({*DTYPES, *KEYS, "inf", "NaN", "args.rows", "$ref", "#/cases"}),
+    sorted(
+        {*DTYPES, *KEYS, *DATA_KINDS, *DISTRIBUTIONS, "inf", "NaN", "args.rows", "$ref", "#/cases"}
+    ),
 ]
 NUMBERS = ["0", "1", "2", "3", "-1", "0.5", "1e999", "2147483647", "1099511627776", "9" * 25]
 SHAPES = ["[]", "[0]", "[1]", "[2, 3]", "[[1]]", "{}", "null", "None", "true", "True"]

@@ -17,7 +17,8 @@ from onnxopt.pipeline import analysis
 from onnxopt.workloads.building.chains import build_chain
 from onnxopt.workloads.case import Case
 from onnxopt.workloads.gaps import Gap, read_gaps
-from onnxopt.workloads.reading.specs import SHIPPED, read_specs, select, shipped_specs
+from onnxopt.workloads.reading.fields import SHIPPED
+from onnxopt.workloads.reading.specs import read_specs, select, shipped_specs
 from onnxopt.workloads.results import CaseResult, MetricValue
 from onnxopt.workloads.running import pytorch, references
 from onnxopt.workloads.running.subjects import make_subject

@@ -12,11 +12,11 @@ from onnxopt.workloads.building.cutting import cut_down
 from onnxopt.workloads.building.operators import OPERATORS
 from onnxopt.workloads.case import DTYPES, KNOBS, METRIC_UNITS
 from onnxopt.workloads.gaps import KNOWN_GAPS, find_gap, read_gaps
-from onnxopt.workloads.reading import fields, fills, json_specs, tensors, work
-from onnxopt.workloads.reading.specs import SHIPPED, read_specs, select, shipped_specs
+from onnxopt.workloads.reading import fields, fills
+from onnxopt.workloads.reading.specs import read_specs, select, shipped_specs
 from tests.workloads.specs import FIXTURES, WORKLOADS, changed, conv_case, needs_workloads
 
-SCHEMA = json.loads((SHIPPED / "schema.json").read_text())
+SCHEMA = json.loads((fields.SHIPPED / "schema.json").read_text())
 
 
 @pytest.fixture(scope="module")
@@ -31,28 +31,17 @@ def validator():
     return jsonschema.Draft202012Validator(SCHEMA)
 
 
-def test_the_schema_has_the_keys_that_the_reader_has():
+def test_the_schema_has_the_choices_that_the_reader_has():
     parts = SCHEMA["$defs"]
-    for schema, keys in [
-        (SCHEMA["properties"], json_specs.SPEC_KEYS),
+    for schema, words in [
         (parts["knobs"]["properties"], KNOBS),
-        (parts["case"]["properties"], json_specs.CASE_KEYS),
-        (parts["link"]["properties"], work.LINK_KEYS),
-        (parts["input"]["properties"], tensors.INPUT_KEYS),
         (parts["input"]["properties"]["dist"]["anyOf"][0]["enum"], fills.DISTRIBUTIONS),
-        (parts["output"]["properties"], tensors.OUTPUT_KEYS),
         (parts["metric"]["properties"]["type"]["enum"], METRIC_UNITS),
         (parts["dtype"]["anyOf"][0]["enum"], DTYPES),
         (parts["operator"]["anyOf"][0]["enum"], [op for op in OPERATORS if op.startswith("aten.")]),
     ]:
-        assert set(schema) == set(keys)
+        assert set(schema) == set(words)
     assert list(parts["case"]["patternProperties"]) == [f"^({'|'.join(fields.FOREIGN_KEYS)})$"]
-    data_keys = {}
-    for form in parts["data"]["anyOf"]:
-        kind, *keys = form["properties"]
-        kinds = form["properties"][kind]
-        data_keys |= dict.fromkeys(kinds.get("enum") or [kinds["const"]], tuple(keys))
-    assert data_keys == fills.DATA_KINDS
 
 
 def test_the_schema_accepts_our_specs_and_no_misspelling(validator):

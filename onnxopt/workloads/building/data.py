@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import zlib
-from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 
+from onnxopt.custom_ops.ir.tensor import Array
 from onnxopt.workloads.case import Fill, TensorSpec
-
-Array = npt.NDArray[Any]
 
 # Random data repeats after this many elements. It is a prime, so no tile or row lines up with it.
 _PERIOD = 4_194_301

@@ -13,7 +13,8 @@ import onnx_ir as ir
 import onnxscript
 from onnx import numpy_helper
 
-from onnxopt.workloads.building.data import Array, generate
+from onnxopt.custom_ops.ir.tensor import Array
+from onnxopt.workloads.building.data import generate
 from onnxopt.workloads.building.inference import IR_VERSION, infer
 from onnxopt.workloads.building.schemas import USUAL_OPSET
 from onnxopt.workloads.building.views import Strided

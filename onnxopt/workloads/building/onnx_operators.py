@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnxopt.custom_ops.ir.tensor import Array
 from onnxopt.errors import InvalidInputError
 from onnxopt.workloads.building import geometry, onnx_layers, transformers
-from onnxopt.workloads.building.data import Array, integer_range
+from onnxopt.workloads.building.data import integer_range
 from onnxopt.workloads.building.graph import Graph, Operand
 from onnxopt.workloads.building.onnx_parameters import LAYERS, input_parameter, parameters
 from onnxopt.workloads.building.schemas import Schema, all_schemas

@@ -5,13 +5,19 @@ from __future__ import annotations
 import json
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
+from onnxopt import cases
 from onnxopt.errors import InvalidInputError
 from onnxopt.workloads.messages import located, probably_meant, unknown
 from onnxopt.workloads.reading import expressions, limits
+
+SHIPPED = Path(cases.__file__).parent
+# The JSON Schema of each object in a spec. Editors and this reader share the one list of its keys.
+SCHEMAS: dict[str, Any] = json.loads((SHIPPED / "schema.json").read_bytes())["$defs"]
 
 _NON_FINITE = {"nan": math.nan, "inf": math.inf, "-inf": -math.inf}
 _NON_FINITE |= {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
@@ -102,13 +108,13 @@ class Field:
         members = {key: self._child(item, f"{prefix}{key:.60}") for key, item in self.value.items()}
         return {key: member for key, member in members.items() if member.value is not None}
 
-    def record(self, keys: Collection[str], required: Collection[str] = ()) -> dict[str, Field]:
-        """Return the members of an object that has no other keys than `keys`."""
-        members = self.entries()
+    def record(self, schema: Mapping[str, Any]) -> dict[str, Field]:
+        """Return the members of an object that has the keys of a JSON Schema, and no others."""
+        members, keys = self.entries(), schema["properties"]
         for key in self.value:
             if key not in keys and not self.document.excuses(key, keys):
                 raise self.error(unknown("key", key, keys))
-        for key in required:
+        for key in schema.get("required", ()):
             if key not in members:
                 raise self.error(f"the key {key!r} is missing")
         return {key: member for key, member in members.items() if key in keys}
@@ -134,6 +140,11 @@ class Field:
             return float(value)
         raise self.expected("a number")
 
+    def amount(self) -> float:
+        if not 0 <= self.number() < math.inf:
+            raise self.expected("a finite number that is not negative")
+        return self.number()
+
     def boolean(self) -> bool:
         if not isinstance(self.value, bool):
             raise self.expected("true or false")
@@ -149,3 +160,6 @@ class Field:
         if self.text() not in options:
             raise self.error(unknown("value", self.value, options))
         return self.text()
+
+
+Keys = Mapping[str, Field]  # the members of an object

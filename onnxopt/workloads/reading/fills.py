@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 
 import numpy as np
 
 from onnxopt.workloads.building.data import integer_range
 from onnxopt.workloads.case import Fill
-from onnxopt.workloads.reading.fields import Field
+from onnxopt.workloads.reading.fields import SCHEMAS, Field, Keys
 
-Keys = Mapping[str, Field]
-
-# The keys that each distribution takes beside its seed, and each kind of data beside its kind.
+# The keys that each distribution takes beside its seed.
 DISTRIBUTIONS = {
     "randint": ("min", "max"),
     "uniform": ("min", "max", "scale", "offset", "signed"),
@@ -23,15 +20,10 @@ DISTRIBUTIONS = {
     "linearMod": ("step", "mod", "offset"),
     "empty": (),
 }
-DATA_KINDS = {
-    "constant": ("value",),
-    "values": ("values",),
-    "cycle": ("values",),
-    "linspace": ("start", "end"),
-    "fillFloat32": ("sinStep", "cosStep", "scale", "offset"),
-}
-PARAMETERS = tuple(dict.fromkeys(key for keys in DISTRIBUTIONS.values() for key in keys))
-_DATA_KEYS = ("kind", *dict.fromkeys(key for keys in DATA_KINDS.values() for key in keys))
+_PARAMETERS = dict.fromkeys(key for keys in DISTRIBUTIONS.values() for key in keys)
+_DATA_FORMS = [form for form in SCHEMAS["data"]["anyOf"] if "properties" in form]
+DATA_KINDS = {kind: form for form in _DATA_FORMS for kind in form["properties"]["kind"]["enum"]}
+_ANY_DATA = {"properties": [k for f in _DATA_FORMS for k in f["properties"]], "required": ["kind"]}
 _LARGEST_HALF = 65504
 _LARGEST_STEP = 2**31
 
@@ -41,7 +33,7 @@ def read_fill(tensor: Field, keys: Keys, dtype: str, size: int) -> Fill | None:
     if "data" in keys and "dist" in keys:
         raise tensor.error("expected either data or dist, got both")
     dist = keys["dist"].choice(DISTRIBUTIONS) if "dist" in keys else _implied_dist(keys)
-    for key in PARAMETERS:
+    for key in _PARAMETERS:
         if key in keys and key not in DISTRIBUTIONS.get(dist, ()):
             if not tensor.document.is_published:
                 takers = " or ".join(name for name, taken in DISTRIBUTIONS.items() if key in taken)
@@ -62,9 +54,8 @@ def _implied_dist(keys: Keys) -> str:
 
 def read_data(field: Field, dtype: str, size: int) -> Fill:
     """Read the value of a key `data`."""
-    kind = field.record(_DATA_KEYS, ["kind"])["kind"].choice(DATA_KINDS)
-    required = () if kind == "fillFloat32" else DATA_KINDS[kind]
-    keys = field.record(("kind", *DATA_KINDS[kind]), required)
+    kind = field.record(_ANY_DATA)["kind"].choice(DATA_KINDS)
+    keys = field.record(DATA_KINDS[kind])
     match kind:
         case "constant":
             return Fill("cycle", (_element(keys["value"], dtype),))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,23 +12,13 @@ from onnxopt.errors import InvalidInputError
 from onnxopt.workloads.case import KNOBS, METRIC_UNITS, Case, Metric, Spec, Tile
 from onnxopt.workloads.messages import located, probably_meant, unknown
 from onnxopt.workloads.reading import expressions, limits
-from onnxopt.workloads.reading.fields import Document, Field
+from onnxopt.workloads.reading.fields import SCHEMAS, Document, Field
 from onnxopt.workloads.reading.grids import Grid, Variables, fill_name
-from onnxopt.workloads.reading.tensors import TOLERANCE_KEYS
 from onnxopt.workloads.reading.work import read_operator, read_work
 
 VERSION = 1
-SPEC_KEYS = (
-    *("$schema", "version", "description", "provenance"),
-    *("op", "tunableSpace", "fixtureArrays", "cases"),
-)
 # These are read as they stand. In the other keys of a case, strings may be expressions.
 _LITERAL_KEYS = ("name", "description", "provenance", "vars", "grid", "tunableSpace", "bench")
-CASE_KEYS = (
-    *_LITERAL_KEYS,
-    *("preset", "tags", "op", "inputs", "attrs", "then", "model", "outputs"),
-    *TOLERANCE_KEYS,
-)
 
 Knobs = dict[str, list[int]]
 _DEFAULT_KNOBS: Knobs = dict(zip(KNOBS, ([8, 16], [8, 16], [16, 32, 64]), strict=True))
@@ -77,7 +66,7 @@ def read_json_spec(
             f"has format version {data['version']}, and this onnxopt reads {VERSION}; "
             "upgrade onnxopt"
         )
-    keys = root.record(SPEC_KEYS, ["cases"])
+    keys = root.record(SCHEMAS["spec"])
     if "op" in keys:
         op = keys["op"].text() if is_published else read_operator(keys["op"])
     knobs = _knobs(keys.get("tunableSpace"), _DEFAULT_KNOBS)
@@ -93,11 +82,8 @@ def read_json_spec(
                 case_name = fill_name(template.keys["name"], variables)
             with located(f"case {case_name!r}"):
                 if case_name in cases:
-                    hint = (
-                        "; put the grid's variables in it, in braces"
-                        if "grid" in template.keys
-                        else ""
-                    )
+                    has_grid = "grid" in template.keys
+                    hint = "; put the grid's variables in it, in braces" if has_grid else ""
                     raise InvalidInputError(f"name: an earlier case has this name{hint}")
                 case = Case(name, case_name, (), tiles=template.tiles)
                 cases[case_name] = template.expand(case, variables, folder, op)
@@ -122,7 +108,7 @@ class _Template:
         root = replace(field, where="")
         with located(label):
             try:
-                keys = root.record(CASE_KEYS, ["name"])
+                keys = root.record(SCHEMAS["case"])
                 grid = Grid(keys.get("vars"), keys.get("grid"))
                 tiles = _tiles(_knobs(keys.get("tunableSpace"), knobs))
             except InvalidInputError as error:
@@ -143,7 +129,7 @@ class _Template:
         }
         keys = {key: field for key, field in resolved.items() if field.value is not None}
         tags = [tag.text() for tag in keys["tags"].items()] if "tags" in keys else []
-        bench = self.keys["bench"].record(("primary", "metrics")) if "bench" in self.keys else {}
+        bench = self.keys["bench"].record(SCHEMAS["bench"]) if "bench" in self.keys else {}
         if "primary" in bench and bench["primary"].boolean():
             tags.append("primary")
         preset = keys["preset"].text() if "preset" in keys else ""
@@ -176,12 +162,10 @@ def _metrics(fields: list[Field], scope: expressions.Scope) -> Iterator[Metric]:
 
 
 def _metric(field: Field, scope: expressions.Scope) -> Metric:
-    keys = field.record(("type", "name", "value"), ["type", "value"])
+    keys = field.record(SCHEMAS["metric"])
     kind, value = keys["type"].choice(METRIC_UNITS), keys["value"]
     if isinstance(value.value, str):
         value.document.spend(len(value.value) // 8)
         with located(value.where):
             value = replace(value, value=expressions.evaluate(value.value, scope))
-    if not 0 <= value.number() < math.inf:
-        raise value.expected("a finite number that is not negative")
-    return Metric(keys["name"].text() if "name" in keys else kind, kind, value.number())
+    return Metric(keys["name"].text() if "name" in keys else kind, kind, value.amount())

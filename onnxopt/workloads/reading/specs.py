@@ -8,17 +8,16 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from onnxopt import cases as shipped
 from onnxopt.errors import InvalidInputError
 from onnxopt.workloads.building.operators import operator_named
 from onnxopt.workloads.case import Case, ModelFile, Spec
 from onnxopt.workloads.messages import located, unknown
+from onnxopt.workloads.reading.fields import SHIPPED
 from onnxopt.workloads.reading.json_specs import DEFAULT_TILES, read_json_spec
 from onnxopt.workloads.reading.names import is_published, operator_in
 from onnxopt.workloads.reading.operator_logs import looks_like_log, read_log
 from onnxopt.workloads.reading.text import has_json, parse_json, read_text
 
-SHIPPED = Path(shipped.__file__).parent
 _LOG_SUFFIXES = (".txt", ".log", ".csv", ".tsv")
 
 

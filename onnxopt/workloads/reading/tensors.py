@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from dataclasses import replace
 
 from onnxopt.workloads.building.views import Strided
 from onnxopt.workloads.case import DTYPES, Shape, StatedOutput, TensorSpec
 from onnxopt.workloads.messages import located
 from onnxopt.workloads.reading import fills, limits
-from onnxopt.workloads.reading.fields import Field
+from onnxopt.workloads.reading.fields import SCHEMAS, Field, Keys
 
-INPUT_KEYS = ("dtype", "shape", "strides", "data", "dist", "seed", *fills.PARAMETERS)
-TOLERANCE_KEYS = ("tolerance", "relTolerance", "allowNaN")
-OUTPUT_KEYS = ("dtype", "shape", "dist", "data", *TOLERANCE_KEYS)
 # Where a spec gives none: values in a file are rounded, and so is the arithmetic that made them.
 _USUAL_TOLERANCES = {"float16": 1e-3, "float32": 1e-5, "float64": 1e-5}
 
 
 def read_input(field: Field, default_dtype: str) -> TensorSpec:
     """Read an input. With no `default_dtype` it must name its own."""
-    keys = field.record(INPUT_KEYS, ["shape"] if default_dtype else ["shape", "dtype"])
+    keys = field.record(SCHEMAS["input"])
+    if not default_dtype and "dtype" not in keys:
+        raise field.error("the key 'dtype' is missing")
     dtype = keys["dtype"].choice(DTYPES) if "dtype" in keys else default_dtype
     shape = _shape(keys["shape"])
     strides = _strides(keys["strides"], shape) if "strides" in keys else None
@@ -33,7 +31,7 @@ def read_input(field: Field, default_dtype: str) -> TensorSpec:
 
 def read_output(field: Field) -> TensorSpec:
     """Read a declared output, and its values if it states them."""
-    keys = field.record(OUTPUT_KEYS, ["dtype", "shape"])
+    keys = field.record(SCHEMAS["output"])
     is_strict = not field.document.is_published
     if "dist" in keys and is_strict:
         keys["dist"].choice(["empty"])
@@ -49,20 +47,14 @@ def read_output(field: Field) -> TensorSpec:
     return tensor
 
 
-def read_stated(field: Field, tensor: TensorSpec, case: Mapping[str, Field]) -> StatedOutput:
+def read_stated(field: Field, tensor: TensorSpec, case: Keys) -> StatedOutput:
     """Give an output its own tolerances, or else those among the keys of its `case`."""
     keys = {**case, **field.entries()}
     if "allowNaN" in keys:
         keys["allowNaN"].boolean()  # a NaN is right just where one is stated, with or without it
-    given = {key: _tolerance(keys[key]) for key in ("tolerance", "relTolerance") if key in keys}
+    given = {key: keys[key].amount() for key in ("tolerance", "relTolerance") if key in keys}
     usual = 0 if given else _USUAL_TOLERANCES.get(tensor.dtype, 0)
     return StatedOutput(tensor, given.get("tolerance", usual), given.get("relTolerance", usual))
-
-
-def _tolerance(field: Field) -> float:
-    if not 0 <= field.number() < math.inf:
-        raise field.expected("a finite number that is not negative")
-    return field.number()
 
 
 def _shape(field: Field) -> Shape:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,13 +12,9 @@ from onnxopt.workloads.case import Call, ModelFile, Shape, StatedOutput, TensorS
 from onnxopt.workloads.messages import located, unknown
 from onnxopt.workloads.reading import limits
 from onnxopt.workloads.reading.calls import read_call
-from onnxopt.workloads.reading.fields import Field
+from onnxopt.workloads.reading.fields import SCHEMAS, Field, Keys
 from onnxopt.workloads.reading.names import infer_operator, match_names
 from onnxopt.workloads.reading.tensors import read_input, read_output, read_stated
-
-LINK_KEYS = ("op", "inputs", "attrs")
-
-Keys = Mapping[str, Field]
 
 
 @dataclass(frozen=True)
@@ -100,7 +95,7 @@ def _chain(
 
 
 def _link(link: Field) -> Call:
-    keys = {"op": link} if isinstance(link.value, str) else link.record(LINK_KEYS, ["op"])
+    keys = {"op": link} if isinstance(link.value, str) else link.record(SCHEMAS["link"])
     call, _ = read_call(read_operator(keys["op"]), *_arguments(link, keys), chained=True)
     return call
 

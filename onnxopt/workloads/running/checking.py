@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from onnxopt.benchmark.direct_sweep import sweep_direct
+from onnxopt.custom_ops.ir.tensor import Array
 from onnxopt.errors import InvalidInputError, OnnxOptError
 from onnxopt.models.external_data import byte_count
 from onnxopt.models.model_files import Model
@@ -13,7 +14,6 @@ from onnxopt.models.regions import read_regions
 from onnxopt.pipeline import optimizer
 from onnxopt.pipeline.analysis import analyze
 from onnxopt.pipeline.inspection import InspectReport
-from onnxopt.workloads.building.data import Array
 from onnxopt.workloads.case import METRIC_UNITS, Case, ModelFile, TensorSpec
 from onnxopt.workloads.messages import unknown
 from onnxopt.workloads.results import CaseResult, MetricValue

@@ -11,12 +11,13 @@ import numpy as np
 
 from onnxopt.benchmark.report import Latency
 from onnxopt.benchmark.timing import measure
+from onnxopt.custom_ops.ir.tensor import Array
 from onnxopt.errors import UnavailableError
 from onnxopt.workloads.building import geometry
 from onnxopt.workloads.building.aten_elementwise import ATEN_ELEMENTWISE
 from onnxopt.workloads.building.aten_embedding import ATEN_EMBEDDING, INT8_TABLE_SCALE
 from onnxopt.workloads.building.aten_int8 import ATEN_INT8
-from onnxopt.workloads.building.data import Array, generate
+from onnxopt.workloads.building.data import generate
 from onnxopt.workloads.building.graph import Graph
 from onnxopt.workloads.building.operators import OPERATORS
 from onnxopt.workloads.case import Call

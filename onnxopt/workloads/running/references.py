@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from onnxopt.custom_ops.devices.executors import Executor, open_device
+from onnxopt.custom_ops.ir.tensor import Array
 from onnxopt.models.model_files import Model
 from onnxopt.validation.interpretation import run_on
 from onnxopt.validation.on_gpu import run_provider
@@ -14,7 +15,6 @@ from onnxopt.validation.reference.graph import Reference
 from onnxopt.validation.reference.stock import StockError
 from onnxopt.validation.report import MOSTLY_SATURATED, NOTHING_COMPARED, ValidationReport
 from onnxopt.validation.validator import validate
-from onnxopt.workloads.building.data import Array
 from onnxopt.workloads.case import StatedOutput
 from onnxopt.workloads.running import pytorch, stated
 from onnxopt.workloads.running.subjects import Subject

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxopt.workloads.building.data import Array, generate
+from onnxopt.custom_ops.ir.tensor import Array
+from onnxopt.workloads.building.data import generate
 from onnxopt.workloads.case import StatedOutput
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import onnx
 
+from onnxopt.custom_ops.ir.tensor import Array
 from onnxopt.errors import InvalidInputError
 from onnxopt.models.external_data import byte_count
 from onnxopt.models.graph_index import GraphIndex
@@ -17,7 +18,7 @@ from onnxopt.samples.generated import make_inputs
 from onnxopt.validation.reference.graph import with_values
 from onnxopt.workloads.building.chains import build_chain
 from onnxopt.workloads.building.cutting import MOST_ELEMENTS, cut_down, describe_cut
-from onnxopt.workloads.building.data import Array, generate
+from onnxopt.workloads.building.data import generate
 from onnxopt.workloads.building.graph import Graph
 from onnxopt.workloads.case import Call, Case, ModelFile, TensorSpec
 from onnxopt.workloads.messages import unknown
