@@ -15,13 +15,10 @@ from typing import Any, NoReturn
 
 import onnxruntime as ort
 
-from benchmarks.catalog import CONVOLUTIONAL, ENCODERS, TRANSFORMERS
+from benchmarks.catalog import CNN, CONVOLUTIONAL, SEQUENTIAL, TRANSFORMERS, family
 from benchmarks.gpu_check import bench_reports, journal
 from benchmarks.gpu_check.job import ROOT, Job, Outcome
-from benchmarks.gpu_check.network_jobs import (
-    Network,
-    Row,
-)
+from benchmarks.gpu_check.network_jobs import Network, Row
 from benchmarks.gpu_check.order import PARTS, rounds
 from benchmarks.gpu_check.scheduler import Scheduler
 from benchmarks.gpu_check.tables import Tables
@@ -38,7 +35,7 @@ def check_everything() -> NoReturn:
     """Check and time everything that needs a GPU, the most valuable first."""
     parser = _parser("scripts/gpu-check", check_everything.__doc__)
     parser.set_defaults(
-        networks=(*CONVOLUTIONAL, *TRANSFORMERS),
+        networks=(*CONVOLUTIONAL, *TRANSFORMERS, *SEQUENTIAL),
         minutes=8,
         timeout=240,
         models=ROOT / "build/gpu-check-models",
@@ -75,18 +72,18 @@ def _parser(program: str | None, description: str | None) -> argparse.ArgumentPa
         program, description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add, count, amount = parser.add_argument, _positive(int), _positive(float)
-    add("networks", nargs="*", help=f"timm's names, or {' and '.join(TRANSFORMERS)}")
+    add("networks", nargs="*", help=f"timm's names, or {', '.join(TRANSFORMERS + SEQUENTIAL)}")
     add("--out", type=Path, metavar="FOLDER", help="write results here, and go on from any there")
     add("--only", choices=PARTS, action="append", help="run only this part; repeatable")
     add("--retry", action="store_true", help="run again what did not pass")
     add("--minutes", type=amount, help="stop after this time (default: %(default)s)")
     add("--timeout", type=amount, help="seconds for a job, half for a test (default: %(default)s)")
     add("--jobs", type=count, default=min(16, len(os.sched_getaffinity(0))), help="at one time")
-    add("--batch", type=count, action="append", help="repeatable; by default 1 and 128, or 32")
+    add("--batch", type=count, action="append", help="repeatable; by default 1 and a large one")
     add(
         "--format",
         choices=FORMATS,
-        help="by default qoperator, or for transformers qdq and dynamic",
+        help="by default qoperator for a CNN, qdq and dynamic for an encoder, and else dynamic",
     )
     add("--tune", action="store_true", help="measure kernels while optimizing")
     add("--torch-compile", action="store_true", help="add the part torch-compile")
@@ -115,10 +112,10 @@ def _exit(options: argparse.Namespace, default_parts: Sequence[str]) -> NoReturn
 def _networks(options: argparse.Namespace) -> Iterator[Network]:
     folder = options.models.absolute()
     for name in dict.fromkeys(options.networks):
-        formats, large = (("qdq", "dynamic"), 32) if name in ENCODERS else (("qoperator",), 128)
+        formats, large = family(name).formats, family(name).large_batch
         batches = tuple(sorted({*(options.batch or (1, large))}))
-        # `onnxopt quantize` makes the transformers, and writes no QOperator form.
-        is_possible = options.format and (options.format in formats or name not in ENCODERS)
+        # Only the CNNs are made in every format.
+        is_possible = options.format and (options.format in formats or family(name) is CNN)
         for int8_format in [options.format] if is_possible else formats:
             yield Network(
                 name, folder, int8_format, batches, options.tune, options.seconds, options.timeout

@@ -6,22 +6,24 @@ import contextlib
 import functools
 import hashlib
 import importlib
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from benchmarks.catalog import ENCODERS, TOKENS
-from benchmarks.estimate import input_shapes
+from benchmarks import catalog
 from benchmarks.estimation import estimate_plan
+from benchmarks.gpu_check import generation
 from benchmarks.gpu_check.job import Job, Stop, wait_for_turn
 from onnxopt.benchmark import baselines, providers
 from onnxopt.benchmark.launches import profile_launches
 from onnxopt.benchmark.report import Latency, Provider, Timing
-from onnxopt.benchmark.timing import time_model
+from onnxopt.benchmark.timing import Opener, time_model
 from onnxopt.custom_ops.devices.cuda_device import require_gpus
 from onnxopt.custom_ops.ir.tensor import Array
 from onnxopt.custom_ops.tuning.alternatives import Comparison, time_alternatives
 from onnxopt.errors import UnavailableError
+from onnxopt.models.graph_index import GraphIndex
 from onnxopt.models.model_files import Model, load, save
 from onnxopt.models.regions import read_regions
 from onnxopt.pipeline.analysis import analyze
@@ -30,6 +32,7 @@ from onnxopt.pipeline.shape_hints import symbol_values
 from onnxopt.runtime import open_optimized
 from onnxopt.samples.declared import declared_type, required_inputs
 from onnxopt.samples.generated import make_inputs
+from onnxopt.validation.reference.graph import with_values
 from onnxopt.validation.report import ValidationReport
 from onnxopt.validation.validator import validate
 
@@ -55,43 +58,40 @@ OTHER_BASELINES: list[tuple[str, Provider]] = [
 
 @dataclass(frozen=True)
 class Network:
-    """One of timm's networks or of `ENCODERS`, with the options of this run."""
+    """One of timm's networks or of the catalog's, with the options of this run."""
 
     name: str
     folder: Path
     format: str
-    batches: tuple[int, ...]
-    tune: bool
-    seconds: float  # spent on each figure
-    timeout: float
+    batches: tuple[int, ...] = (1,)
+    tune: bool = False
+    seconds: float = 0  # spent on each figure, but for a decoder's, which has a number of steps
+    timeout: float = 0
 
     @property
-    def is_transformer(self) -> bool:
-        return self.name in ENCODERS
+    def family(self) -> catalog.Family:
+        return catalog.family(self.name)
 
     @property
     def title(self) -> str:
-        """What jobs and tables call it. One run may have a transformer in two formats."""
-        return f"{self.name} {self.format}" if self.is_transformer else self.name
-
-    @property
-    def extent(self) -> int:
-        """The size of a dynamic axis other than the batch."""
-        return TOKENS if self.is_transformer else 224
+        """What jobs and tables call it. One run may have an encoder in two formats."""
+        return self.name if self.family is catalog.CNN else f"{self.name} {self.format}"
 
     @property
     def forms(self) -> tuple[str, ...]:
-        """Those that must give the same bits. Attention sums in another order once it is split."""
-        return (FUSED,) if self.is_transformer else (FUSED, UNFUSED)
+        """Those that must give the same bits. Float sums have another order once they are split."""
+        return (FUSED, UNFUSED) if self.family is catalog.CNN else (FUSED,)
 
     @property
     def target_baselines(self) -> list[tuple[str, Provider]]:
-        """The baselines, of which the faster is the one to beat."""
-        is_dynamic = self.is_transformer and self.format == "dynamic"
-        return SAME_FILE_BASELINES if is_dynamic else [FIRST_BASELINE]
+        """The stock baselines that its targets name."""
+        is_dynamic = self.family is not catalog.CNN and self.format == "dynamic"
+        return [FIRST_BASELINE, *(SAME_FILE_BASELINES if is_dynamic else ())]
 
     def feeds(self, model: Model, batch: int) -> dict[str, Array]:
-        return make_inputs(model, batch=batch, extent=self.extent)
+        if decoder := catalog.DECODERS.get(self.name):
+            return generation.step_feeds(model, batch, decoder.cached)
+        return make_inputs(model, batch=batch, extent=self.family.extent)
 
     def file(self, kind: str) -> Path:
         """Return the path of the "float", "fp16", "int8", "fused" or "unfused" model."""
@@ -100,14 +100,14 @@ class Network:
         return self.folder / f"{self.name.replace('/', '_')}.{endings.get(kind, kind)}.onnx"
 
     def exporting(self) -> Job:
-        return Job(f"{self.title}/export", self._export, self.timeout)
+        return Job(f"{self.title}/export", self.export, self.timeout)
 
     def optimizing(self, form: str) -> Job:
         work = functools.partial(self._optimize, form)
         timeout = self.timeout + TUNE_SECONDS * self.tune
         return Job(f"{self.title}/optimize {form}", work, timeout, (self.exporting(),))
 
-    def _export(self) -> None:
+    def export(self) -> None:
         """Files that an earlier run left, or that were brought along, are kept."""
         if not (self.file("int8").exists() and self.file("fp16").exists()):
             from benchmarks import exporting
@@ -186,6 +186,8 @@ class Row:
 
     def _load(self, kind: str) -> tuple[Model, dict[str, Array]]:
         model = load(self.network.file(kind))
+        if self.network.family is catalog.DECODER:  # whose fp16 form has an fp16 cache, and no mask
+            return model, self.network.feeds(model, self.batch)
         feeds = self.network.feeds(load(self.network.file("int8")), self.batch)
         # The transformer optimizer turns int64 inputs into int32.
         types = {value.name: declared_type(value) for value in required_inputs(model)}
@@ -202,11 +204,21 @@ class Row:
         fast, feeds = self._load(form)
         open_session = functools.partial(open_optimized, dependent_launch=launch == DEPENDENT)
         wait_for_turn()
-        seconds = self.network.seconds
-        timing = time_model(fast, "onnxopt", feeds, seconds=seconds, open_ours=open_session)
+        timing = self._measure(fast, "onnxopt", feeds, open_session)
         outputs = b"".join(array.tobytes() for array in open_session(fast).run(None, feeds))
         file = self.network.file("int8").read_bytes()
         return OurTiming(timing, _hash(file), _hash(outputs))
+
+    def _measure(
+        self,
+        model: Model,
+        provider: Provider,
+        feeds: dict[str, Array],
+        open_ours: Opener = open_optimized,
+    ) -> Timing:
+        if decoder := catalog.DECODERS.get(self.network.name):
+            return generation.time_steps(model, provider, self.batch, decoder, open_ours)
+        return time_model(model, provider, feeds, seconds=self.network.seconds, open_ours=open_ours)
 
     def _profile(self) -> dict[str, object]:
         (fast, feeds), original = self._load(FUSED), load(self.network.file("int8"))
@@ -219,31 +231,42 @@ class Row:
         analysis = analyze(model)
         (hint,) = symbol_values(analysis, _shapes(feeds))
         wait_for_turn()
-        return [each for region in analysis.regions for each in time_alternatives(region, hint)]
+        with warnings.catch_warnings(record=True) as caught:
+            found = [
+                each for region in analysis.regions for each in time_alternatives(region, hint)
+            ]
+        # The autotuner only drops such a schedule, but here it is a fault that must be seen.
+        if wrong := [str(w.message) for w in caught if "gives wrong results" in str(w.message)]:
+            raise Stop("failed", wrong[0], found)
+        return found
 
     def _estimate(self) -> list[dict[str, float]]:
         if require_gpus()[0].arch != "sm_90":
             raise Stop("skipped", "the estimate is that of an H100")
+        (fast, feeds), original = self._load(FUSED), GraphIndex(load(self.network.file("int8")))
+        launches = []
+        for region in read_regions(fast):
+            names = [port.name for port in region.plan.inputs]
+            values = with_values(original, feeds, names)
+            shapes = [list(values[name].shape) for name in names]
+            launches += estimate_plan(region.plan, region.blobs, shapes)
         return [
             {"estimate": launch.plain.microseconds, "cautious": launch.cautious.microseconds}
-            for region in read_regions(load(self.network.file(FUSED)))
-            for launch in estimate_plan(
-                region.plan,
-                region.blobs,
-                input_shapes(region.plan, self.batch, self.network.extent),
-            )
+            for launch in launches
         ]
 
     def _time_baseline(self, kind: str, provider: Provider) -> Timing:
+        if provider == "tensorrt" and self.network.family is catalog.DECODER:
+            raise Stop("skipped", "TensorRT would build an engine for each step's new shape")
         load_cuda_libraries(provider)
         try:
             providers.require(provider)
             # TensorRT cannot read ONNX Runtime's fused operators, and picks fp16 by itself.
-            is_fused = kind == "fp16" and self.network.is_transformer
+            is_fused = kind == "fp16" and self.network.family is catalog.ENCODER
             is_unreadable = is_fused and provider == "tensorrt"
             model, feeds = self._baseline_model("float" if is_unreadable else kind)
             wait_for_turn()
-            return time_model(model, provider, feeds, seconds=self.network.seconds)
+            return self._measure(model, provider, feeds)
         except UnavailableError as error:
             raise Stop("skipped", str(error)) from error
 

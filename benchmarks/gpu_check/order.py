@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from benchmarks import catalog
 from benchmarks.gpu_check import kernel_jobs, serving_jobs, suite
 from benchmarks.gpu_check.job import ROOT, Job, Outcome
 from benchmarks.gpu_check.network_jobs import (
     DEPENDENT,
-    FIRST_BASELINE,
     FUSED,
     LAUNCHES,
     OTHER_BASELINES,
@@ -52,8 +52,8 @@ def rounds(
     ]
 
     # A transformer takes minutes to export, for which no other network's figure should wait.
-    for are_transformers in (False, True):
-        group = [row for row in rows if row.network.is_transformer == are_transformers]
+    for families in ([catalog.CNN], [catalog.ENCODER], [catalog.DECODER, catalog.CRNN]):
+        group = [row for row in rows if row.network.family in families]
         yield part("networks", _ours(group, [DEPENDENT]) + _stock_baselines(group))
         profiles = [job for row in group for job in (row.estimating(), row.profiling())]
         yield part("profiles", profiles) + torch_compile(group)
@@ -90,8 +90,4 @@ def _serving(rows: Sequence[Row]) -> list[Job]:
 
 
 def _stock_baselines(rows: Sequence[Row]) -> list[Job]:
-    return [
-        row.baseline(*baseline)
-        for row in rows
-        for baseline in (FIRST_BASELINE, *row.network.target_baselines)
-    ]
+    return [row.baseline(*baseline) for row in rows for baseline in row.network.target_baselines]

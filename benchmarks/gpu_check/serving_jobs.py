@@ -37,7 +37,7 @@ def starting(network: Network) -> Job:
 
 def takes_text(network: Network) -> bool:
     """Tell whether `serving_traffic` applies."""
-    return network.is_transformer and ENCODERS[network.name].kind == "bert"
+    return network.name in ENCODERS and ENCODERS[network.name].kind == "bert"
 
 
 def serving_traffic(network: Network, contender: str) -> Job:

@@ -16,6 +16,7 @@ from benchmarks.gpu_check.network_jobs import (
     FUSED,
     MAX_AUTOTUNE,
     OTHER_BASELINES,
+    SAME_FILE_BASELINES,
     TORCH_COMPILE,
     VARIANTS,
     Network,
@@ -125,18 +126,24 @@ class Tables:
 
     def _targets(self, row: Row) -> Iterator[tuple[float, _Latencies]]:
         """Yield each ratio to reach, and the baselines of which the fastest is the one to beat."""
-        network, stock = row.network, self._stock(row, row.network.target_baselines)
-        if not network.is_transformer:
+        network, same_file = row.network, self._stock(row, SAME_FILE_BASELINES)
+        if network.family is catalog.CNN:
             if network.name in catalog.CONVOLUTIONAL and row.batch in catalog.CNN_TARGETS_OVER_FP16:
-                yield catalog.CNN_TARGETS_OVER_FP16[row.batch], stock
+                yield catalog.CNN_TARGETS_OVER_FP16[row.batch], self._stock(row, [FIRST_BASELINE])
                 yield catalog.CNN_TARGETS_OVER_TORCH[row.batch], self._torch(row)
+        elif network.family is not catalog.ENCODER:
+            yield catalog.SEQUENTIAL_TARGET, same_file
+            yield catalog.SEQUENTIAL_TARGET_OVER_FP16, self._fp16(row)
         elif network.format == "dynamic":
-            yield catalog.DYNAMIC_TARGET, stock
-        elif self._status(row.baseline(*FIRST_BASELINE)) == "skipped":
-            torch = self._torch(row)
-            yield catalog.STATIC_TARGET, {f"{n} (no stock CUDA here)": torch[n] for n in torch}
+            yield catalog.DYNAMIC_TARGET, same_file
         else:
-            yield catalog.STATIC_TARGET, stock
+            yield catalog.STATIC_TARGET, self._fp16(row)
+
+    def _fp16(self, row: Row) -> _Latencies:
+        """Return the fp16 model on stock CUDA, or where that did not run, in torch."""
+        if self._status(row.baseline(*FIRST_BASELINE)) != "skipped":
+            return self._stock(row, [FIRST_BASELINE])
+        return {f"{name} (no stock CUDA here)": time for name, time in self._torch(row).items()}
 
     def variants(self) -> str:
         lines = []

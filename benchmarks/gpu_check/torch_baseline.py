@@ -9,6 +9,7 @@ import torch
 import torch._inductor.config
 
 from benchmarks import exporting
+from benchmarks.catalog import DECODERS
 from benchmarks.gpu_check.job import wait_for_turn
 from onnxopt.benchmark.report import Latency
 from onnxopt.benchmark.timing import measure
@@ -19,18 +20,20 @@ def compiled(model: Any, before_first_run: Callable[[], None]) -> Any:
     """Return `model` from float32 or token ids to float32. Call it under `torch.no_grad`.
 
     Compiling takes a minute and hardly uses the GPU. Only the first run has cuDNN pick its
-    algorithms and Inductor its tiles, and `before_first_run` is called between the two.
+    algorithms and Inductor its tiles, and `before_first_run` is called between the two. That
+    happens once for each graph: an LSTM is left to cuDNN, and splits the model.
     """
     torch.backends.cudnn.benchmark = True
     torch._inductor.config.freezing = True  # the tracer reads it too, so it is no mere option
     model = model.half().to(memory_format=torch.channels_last)
 
     def narrowed(x: Any) -> Any:
-        is_image = x.is_floating_point()
+        is_image = x.dtype == torch.float32
         return x.half().contiguous(memory_format=torch.channels_last) if is_image else x
 
     def forward(*inputs: Any) -> Any:
-        return model(*map(narrowed, inputs)).float()
+        outputs = model(*map(narrowed, inputs))
+        return (outputs[0].float(), *outputs[1:]) if isinstance(outputs, tuple) else outputs.float()
 
     def backend(graph: Any, examples: list[Any]) -> Any:
         function = torch._inductor.compile(graph, examples)
@@ -47,7 +50,10 @@ def eager(name: str) -> Callable[[Mapping[str, Array]], object]:
 
 
 def time_network(name: str, batch: int, seconds: float, *, max_autotune: bool) -> Latency:
-    """Compile beside other jobs, unless compiling times kernels too, and do the rest alone."""
+    """Compile beside other jobs, unless compiling times kernels too, and do the rest alone.
+
+    A decoder repeats its middle step, as a static KV cache would let it replay one graph.
+    """
     model = exporting.network(name)
     if max_autotune:
         torch._inductor.config.max_autotune = True
@@ -55,6 +61,8 @@ def time_network(name: str, batch: int, seconds: float, *, max_autotune: bool) -
         wait_for_turn()
     run = compiled(model.cuda(), (lambda: None) if max_autotune else wait_for_turn)
     inputs = [x.cuda() for x in exporting.samples(name, batch).values()]
+    if name in DECODERS:
+        inputs = [x.half() if x.is_floating_point() else x for x in inputs]
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.no_grad():

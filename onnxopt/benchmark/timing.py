@@ -26,13 +26,20 @@ from onnxopt.validation.on_gpu import open_session
 _GRAPH_SETTINGS = {"enable_cuda_graph", "trt_cuda_graph_enable"}
 _PARTS = 5
 
+Opener = Callable[[Model], ort.InferenceSession]  # of a session with our provider
+
 
 def measure(run: Callable[[], object], seconds: float) -> Latency:
     """Time `run`, which must wait for its results, for about `seconds` and five times at least."""
     if not 0 <= seconds < math.inf:
         raise InvalidInputError(f"the time for each figure is {seconds}, expected 0 s or more")
     _sample(run, seconds / 5, 1)  # lets clocks rise and caches fill
-    times = 1000 * np.array(_sample(run, seconds, _PARTS))
+    return latency_of(_sample(run, seconds, _PARTS))
+
+
+def latency_of(seconds: Sequence[float]) -> Latency:
+    """Summarize the times of five or more consecutive runs."""
+    times = 1000 * np.array(seconds)
     medians = [np.median(part) for part in np.array_split(times, _PARTS)]
     median, p99 = np.percentile(times, [50, 99])
     return Latency(float(median), float(p99), float(np.ptp(medians)) / 2, len(times))
@@ -53,7 +60,7 @@ def time_model(
     feeds: Mapping[str, Array],
     *,
     seconds: float = 1.0,
-    open_ours: Callable[[Model], ort.InferenceSession] = open_session,
+    open_ours: Opener = open_session,
 ) -> Timing:
     """Time `model` at the provider's best settings, spending about `seconds` on each figure.
 
@@ -77,7 +84,8 @@ def time_model(
 
 
 @contextlib.contextmanager
-def _as_unavailable() -> Iterator[None]:
+def as_unavailable() -> Iterator[None]:
+    """Take an error of ONNX Runtime's to mean that the provider cannot run the model."""
     try:
         yield
     except OnnxOptError:
@@ -85,6 +93,21 @@ def _as_unavailable() -> Iterator[None]:
     except Exception as error:  # the runtime's exceptions share no narrower base
         raise_machine_fault(error)
         raise UnavailableError(" ".join(str(error).split())) from error
+
+
+def nodes_on_cpu(session: ort.InferenceSession, provider: Provider) -> int:
+    """Count them. Raises UnavailableError if a stock provider for the GPU takes no node at all."""
+    placed = Counter(
+        part.ep_name
+        for part in session.get_provider_graph_assignment_info()
+        for node in part.get_nodes()
+        if not node.op_type.startswith("Memcpy")
+    )
+    if provider in ("cuda", "tensorrt"):
+        name = providers.STOCK_PROVIDERS[provider][0]
+        if not placed[name]:
+            raise UnavailableError(f"{name} takes no node of this model")
+    return placed[providers.CPU]
 
 
 class _Trials:
@@ -96,7 +119,7 @@ class _Trials:
         provider: Provider,
         feeds: Mapping[str, Array],
         seconds: float,
-        open_ours: Callable[[Model], ort.InferenceSession],
+        open_ours: Opener,
     ) -> None:
         self.open_ours = open_ours
         self.model, self.provider, self.seconds = model, provider, seconds
@@ -104,7 +127,7 @@ class _Trials:
         self.results: list[Array] = []  # of the latest plain run
 
     def on_cpu(self) -> Timing:
-        with _as_unavailable():
+        with as_unavailable():
             session, startup, cpu_nodes = self._open(())
             (first_run,) = _sample(lambda: session.run(None, self.feeds), 0, 1)
             latency = measure(lambda: session.run(None, self.feeds), self.seconds)
@@ -116,7 +139,7 @@ class _Trials:
         """Return the timing with `settings`, or `best` if that is faster."""
         gc.collect()  # an earlier session must have given its memory back
         free = device.free_memory()
-        with _as_unavailable(), contextlib.ExitStack() as cleanup:
+        with as_unavailable(), contextlib.ExitStack() as cleanup:
             session, startup, cpu_nodes = self._open(settings)
 
             def plain_run() -> None:
@@ -149,17 +172,7 @@ class _Trials:
         else:
             session = providers.open_stock(self.model, self.provider, settings, self.feeds)
         startup = 1000 * (time.perf_counter() - start)
-        placed = Counter(
-            part.ep_name
-            for part in session.get_provider_graph_assignment_info()
-            for node in part.get_nodes()
-            if not node.op_type.startswith("Memcpy")
-        )
-        if self.provider in ("cuda", "tensorrt"):
-            name = providers.STOCK_PROVIDERS[self.provider][0]
-            if not placed[name]:
-                raise UnavailableError(f"{name} takes no node of this model")
-        return session, startup, placed[providers.CPU]
+        return session, startup, nodes_on_cpu(session, self.provider)
 
 
 class _Binding:

@@ -9,12 +9,12 @@ import numpy as np
 import onnx
 import pytest
 
-from benchmarks.gpu_check import suite
-from benchmarks.gpu_check.job import ROOT
+from benchmarks.gpu_check import network_jobs, suite
+from benchmarks.gpu_check.job import ROOT, Stop
 from benchmarks.gpu_check.journal import Journal
 from benchmarks.gpu_check.scheduler import Scheduler
 from onnxopt.benchmark.report import BenchReport
-from onnxopt.custom_ops.devices.cuda_device import gpus
+from onnxopt.custom_ops.devices.cuda_device import CudaDevice, gpus
 from onnxopt.custom_ops.lowering.registry import KERNELS
 from onnxopt.support import records
 from tests.builders import GraphBuilder
@@ -176,6 +176,27 @@ def test_every_variant_and_baseline_and_the_estimate(tmp_path):
     for column in ("unfused, ordinary launch", "int8 on cpu", "Estimated for an H100"):
         assert f"| {column} |" in page
     assert "## Launches of tiny at batch 2" in page
+
+
+def time_alternatives_of_a_deep_matmul(folder):
+    """Real replays take minutes on the simulator."""
+    network_jobs.wait_for_turn = lambda: None
+    CudaDevice.time = lambda *arguments, **keywords: [1.0]
+    network, b = network_jobs.Network("deep", folder, "qoperator"), GraphBuilder()
+    x = b.input(np.int8, (1, 1024), declared=["n", 1024])
+    onnx.save(b.model(b.MatMulInteger(x, b.random(np.int8, (1024, 16)))), network.file("int8"))
+    try:
+        return records.to_json(network_jobs.Row(network, 32).timing_alternatives().work())
+    except Stop as stop:
+        return stop.outcome.detail
+
+
+@pytest.mark.slow
+def test_an_alternative_is_timed_unless_its_results_are_wrong(tmp_path):
+    first, *_ = mock_cuda.run(time_alternatives_of_a_deep_matmul, tmp_path)
+    assert (first["default"]["split_k"], first["alternative"]["split_k"]) == (1, 2)
+    failure = mock_cuda.run(time_alternatives_of_a_deep_matmul, tmp_path, skips_kernels=True)
+    assert "gives wrong results" in failure
 
 
 @pytest.mark.slow

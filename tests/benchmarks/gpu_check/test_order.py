@@ -9,6 +9,7 @@ from benchmarks.gpu_check.job import ROOT, Outcome
 from benchmarks.gpu_check.network_jobs import Network, Row
 
 NETWORKS = {"resnet50": "qoperator", "rexnet_100": "qoperator", "bert-base": "qdq"}
+NETWORKS |= {"gpt2": "dynamic", "crnn": "dynamic"}
 ROWS = [
     Row(Network(name, Path(), int8_format, (1, 8), False, 0, 1), batch)
     for name, int8_format in NETWORKS.items()
@@ -41,6 +42,12 @@ def test_the_first_network_waits_for_no_other_and_for_no_torch(has_stock_cuda, m
     torch = [f"resnet50/batch {batch}/torch.compile fp16" for batch in (1, 8)]
     assert second == {f"test/{PROVIDER_TEST}", *(() if has_stock_cuda else torch)}
     assert len(last) == len(ROWS) and all("max-autotune" in name for name in last)
+
+
+def test_no_other_network_waits_for_the_decoder_or_the_crnn():
+    timed = [{name.split()[0].split("/")[0] for name in names} for names in rounds(["networks"])]
+    groups = [{"resnet50"}, {"rexnet_100"}, {"bert-base"}, {"gpt2", "crnn"}]
+    assert list(filter(None, timed))[:4] == groups
 
 
 def test_the_parts_together_are_the_whole_and_each_has_jobs():

@@ -120,6 +120,17 @@ def test_without_stock_cuda_a_transformer_is_judged_against_the_faster_torch_com
     assert line.endswith("max-autotune (no stock CUDA here) | 1.25x | 1.5x | no |")
 
 
+@pytest.mark.parametrize("name", ["gpt2", "crnn"])
+def test_a_sequential_network_has_a_target_over_its_own_file_and_one_over_fp16(name):
+    row = Row(Network(name, Path(), "dynamic"), 1)
+    times = {("int8", "cpu"): 12, ("int8", "cuda"): 11, ("fp16", "cuda"): 1.9}
+    outcomes = {row.baseline(*key): Outcome("passed", value=timing(t)) for key, t in times.items()}
+    assert targets(row, outcomes) == [
+        f"| {name} dynamic | 1 | int8 on cuda | 5.50x | 5x | yes |",
+        f"| {name} dynamic | 1 | fp16 on cuda | 0.95x | 1x | no |",
+    ]
+
+
 def test_a_cnn_has_a_target_over_each_baseline():
     row = Row(Network("resnet50", Path(), "qoperator", (1, 128), False, 0, 1), 128)
     outcomes = {

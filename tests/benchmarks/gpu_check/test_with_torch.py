@@ -1,13 +1,18 @@
 """The parts of `gpu-check` that need torch and timm, as far as a CPU can run them."""
 
+from unittest import mock
+
 import numpy as np
 import onnx
 import pytest
 
 import onnxopt
 from benchmarks.catalog import ENCODERS
+from benchmarks.gpu_check import serving_jobs
 from benchmarks.gpu_check.network_jobs import Network, Row
 from onnxopt.models.graph_index import GraphIndex
+from onnxopt.models.model_files import load
+from onnxopt.samples.declared import declared_type
 from onnxopt.validation.reference import stock
 from onnxopt.validation.reference.graph import Original
 from tests.passes.checks import build
@@ -57,6 +62,36 @@ def test_a_transformer_and_its_baselines_give_about_the_same_logits(name, int8_f
         assert np.linalg.norm(found - expected.numpy()) < error * np.linalg.norm(expected)
 
 
+@pytest.mark.parametrize("name", ["gpt2-test", "crnn-test"])
+def test_a_sequential_network_and_its_baselines_give_about_the_same_logits(name, tmp_path):
+    torch = pytest.importorskip("torch")
+    from benchmarks import exporting
+
+    network = Network(name, tmp_path, "dynamic")
+    network.export()
+    assert onnxopt.inspect(network.file("int8")).full_gpu
+    int8, fp16 = (
+        [node.op_type for node in onnx.load(network.file(kind)).graph.node]
+        for kind in ("int8", "fp16")
+    )
+    if name == "gpt2-test":
+        assert (int8.count("MatMulInteger"), fp16.count("MultiHeadAttention")) == (9, 2)
+    else:
+        assert (int8.count("DynamicQuantizeLSTM"), fp16.count("LSTM")) == (2, 2)
+
+    data = exporting.samples(name, 2)
+    expected = exporting.network(name)(*data.values())
+    expected = expected if isinstance(expected, tuple) else (expected,)
+    for kind, error in (("float", 1e-5), ("fp16", 0.01), ("int8", 0.3)):
+        model = load(network.file(kind))
+        feeds = {
+            x.name: data[x.name].numpy().astype(declared_type(x)) for x in model.proto.graph.input
+        }
+        found = Original(GraphIndex(model), feeds).outputs  # which never saturates
+        for output, y in zip(model.proto.graph.output, expected, strict=True):
+            assert torch.dist(torch.tensor(found[output.name]), y) < error * y.norm()
+
+
 def test_a_baseline_whose_attention_does_not_fuse_is_an_error(tmp_path):
     pytest.importorskip("torch")
     from benchmarks import exporting
@@ -86,11 +121,53 @@ def test_torch_compiles_before_its_turn_and_runs_only_after(monkeypatch):
 
     note(GraphLowering, "compile_to_module", "compile")
     note(CompiledFxGraph, "__call__", "run")
-    monkeypatch.setattr(torch._inductor.config, "fx_graph_cache", False)
     layers = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 1), torch.nn.BatchNorm2d(4)).eval()
     x = torch.randn(1, 3, 2, 2)
-    with torch.no_grad():
+    with torch.no_grad(), torch._inductor.config.patch(fx_graph_cache=False):
         expected = layers(x)
         run = torch_baseline.compiled(layers, lambda: events.append("turn"))
         torch.testing.assert_close([run(x), run(x)], [expected] * 2, atol=0.02, rtol=0.02)
     assert events == ["compile", "turn", "run", "run"]
+
+
+@pytest.fixture
+def torch_on_the_cpu(monkeypatch):
+    """Keep tensors where they are, and mock streams and graphs. Returns the mock of a graph."""
+    torch = pytest.importorskip("torch")
+    from torch._inductor import config
+
+    for owner in (torch.Tensor, torch.nn.Module):
+        monkeypatch.setattr(owner, "cuda", lambda self: self)
+    for name in ("CUDAGraph", "Stream", "current_stream", "graph", "stream", "synchronize"):
+        monkeypatch.setattr(torch.cuda, name, mock.MagicMock())
+    torch.compiler.reset()
+    with config.patch(freezing=False, max_autotune=False, coordinate_descent_tuning=False):
+        yield torch.cuda.CUDAGraph.return_value  # and the baseline's settings end with the test
+
+
+@pytest.mark.parametrize(
+    ("name", "max_autotune", "layer"),
+    [("gpt2-test", False, "linear"), ("crnn-test", False, "conv2d"), ("bert-test", True, "linear")],
+)
+def test_torch_compiles_the_layers_and_is_timed_in_its_turn(
+    name, max_autotune, layer, torch_on_the_cpu, monkeypatch
+):
+    import torch
+
+    from benchmarks.gpu_check import torch_baseline
+
+    turn, compile_graph = mock.Mock(), mock.Mock(wraps=torch._inductor.compile)
+    monkeypatch.setattr(torch_baseline, "wait_for_turn", turn)
+    monkeypatch.setattr(torch._inductor, "compile", compile_graph)
+    latency = Row(Network(name, None, "dynamic"), 2).torch_compile(max_autotune=max_autotune).work()
+    assert turn.called and torch_on_the_cpu.replay.call_count > latency.runs
+    assert any(layer in call.args[0].code for call in compile_graph.call_args_list)
+    assert torch._inductor.config.max_autotune == max_autotune
+
+
+def test_eager_torch_takes_the_requests_of_mixed_traffic(torch_on_the_cpu, tmp_path, monkeypatch):
+    monkeypatch.setattr(serving_jobs, "wait_for_turn", lambda: None)
+    network = Network("bert-test", tmp_path, "dynamic", seconds=0.02)
+    network.export()
+    latency = serving_jobs.serving_traffic(network, serving_jobs.EAGER).work()
+    assert 0 < latency["median_ms"] <= latency["p99_ms"]

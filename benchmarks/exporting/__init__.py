@@ -1,11 +1,13 @@
-"""Build classifiers with seeded weights, as int8 and fp16 ONNX files, with no download."""
+"""Build networks with seeded weights, as int8 and fp16 ONNX files, with no download."""
 
 from __future__ import annotations
 
+import importlib
 import logging
 import math
 import tempfile
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -15,8 +17,8 @@ import torch
 from onnxruntime import quantization
 from onnxruntime.transformers.optimizer import optimize_model
 
-from benchmarks import encoders
-from benchmarks.catalog import ENCODERS, Encoder
+from benchmarks.catalog import CRNN, CRNNS, DECODERS, ENCODERS, Decoder, Encoder
+from benchmarks.exporting import crnn, encoders, gpt2
 from onnxopt.benchmark.baselines import fp16_copy
 from onnxopt.custom_ops.ir.tensor import Array
 from onnxopt.errors import OnnxOptError
@@ -26,11 +28,13 @@ from onnxopt.quantizing.quantizer import quantize
 OUTPUT = "logits"
 _IMAGE = (224, 224)
 
+_Axes = dict[str, dict[int, str]]  # the names of each tensor's dynamic axes
 
-def _images(count: int) -> Any:
+
+def _images(count: int, channels: int = 3, size: tuple[int, int] = _IMAGE) -> Any:
     """Return noise with structure at every scale, which is what photographs have."""
-    levels = (torch.randn(count, 3, side, side) for side in (2, 7, 28, 224))
-    return sum(torch.nn.functional.interpolate(x, _IMAGE, mode="bilinear") for x in levels) / 1.5
+    levels = (torch.randn(count, channels, side, side) for side in (2, 7, 28, 224))
+    return sum(torch.nn.functional.interpolate(x, size, mode="bilinear") for x in levels) / 1.5
 
 
 def _reads_text(name: str) -> bool:
@@ -39,6 +43,10 @@ def _reads_text(name: str) -> bool:
 
 def samples(name: str, count: int) -> dict[str, Any]:
     """Return a batch for each input of a network."""
+    if name in DECODERS:
+        return gpt2.step(name, count)
+    if name in CRNNS:
+        return {"input": _images(count, 1, (crnn.HEIGHT, CRNN.extent))}
     return encoders.tokens(count) if _reads_text(name) else {"input": _images(count)}
 
 
@@ -46,10 +54,11 @@ def network(name: str) -> Any:
     """Return a network whose activations keep a useful range from the first layer to the last."""
     if name in ENCODERS:
         return encoders.network(name)
-    import timm
-
+    if name in DECODERS:
+        return gpt2.network(name)
+    create = crnn.network if name in CRNNS else importlib.import_module("timm").create_model
     torch.manual_seed(0)
-    model = timm.create_model(name).eval().requires_grad_(False)
+    model = create(name).eval().requires_grad_(False)
     for layer in model.modules():
         if isinstance(layer, torch.nn.BatchNorm2d):
             # timm starts residual branches at zero, where no fault in them would show.
@@ -58,7 +67,7 @@ def network(name: str) -> Any:
             layer.bias.normal_(0.3, 0.2)
             layer.momentum = 1.0
             layer.train()
-    model(_images(8))  # sets the statistics of every batch norm
+    model(*samples(name, 8).values())  # sets the statistics of every batch norm
     return model.eval()
 
 
@@ -68,7 +77,14 @@ def build(name: str, int8_format: str) -> dict[str, Model]:
     logging.disable(logging.WARNING)
     with tempfile.TemporaryDirectory() as folder:
         exported, prepared = Path(folder, "exported.onnx"), Path(folder, "prepared.onnx")
-        _export(name, exported)
+        _export(name, network(name), exported)
+        if name in DECODERS:
+            _export(name, gpt2.network(name, is_fused=True), prepared)
+            return {
+                "float": Model(onnx.load(exported)),
+                "fp16": _fp16_decoder(prepared, DECODERS[name]),
+                "int8": _quantized_transformer(exported, None, int8_format),
+            }
         # Symbolic inference gives up at the slice of positions.
         quantization.quant_pre_process(exported, prepared, skip_symbolic_shape=_reads_text(name))
         plain = Model(onnx.load(prepared))
@@ -80,16 +96,26 @@ def build(name: str, int8_format: str) -> dict[str, Model]:
         return {"float": plain, "fp16": fp16_copy(plain), "int8": int8}
 
 
-def _export(name: str, path: Path) -> None:
-    model, example = network(name), samples(name, 1)
-    axes = {0: "batch", 1: "sequence"} if _reads_text(name) else {0: "batch"}
+def _dynamic_axes(name: str, inputs: Iterable[str]) -> tuple[_Axes, _Axes]:
+    """Return those of the inputs and of the outputs, but for the batch."""
+    if name in DECODERS:
+        return gpt2.input_axes(name), gpt2.output_axes(name)
+    if name in CRNNS:
+        return {"input": {3: "width"}}, {OUTPUT: {1: "columns"}}
+    axes = {1: "sequence"} if _reads_text(name) else {}
+    return dict.fromkeys(inputs, axes), {OUTPUT: {}}
+
+
+def _export(name: str, model: Any, path: Path) -> None:
+    example = samples(name, 1)
+    inputs, outputs = _dynamic_axes(name, example)
     torch.onnx.export(
         model,
         tuple(example.values()),
         path,
-        input_names=list(example),
-        output_names=[OUTPUT],
-        dynamic_axes={**dict.fromkeys(example, axes), OUTPUT: {0: "batch"}},
+        input_names=list(inputs),
+        output_names=list(outputs),
+        dynamic_axes={tensor: {0: "batch"} | axes for tensor, axes in (inputs | outputs).items()},
         opset_version=17 if name in ENCODERS else 18,
         dynamo=False,  # many times faster, and it gives the same layers
     )
@@ -109,7 +135,15 @@ def fused_fp16(source: Path, size: Encoder) -> Model:
     return Model(fused.model)
 
 
-def _quantized_transformer(source: Path, data: dict[str, Array], int8_format: str) -> Model:
+def _fp16_decoder(source: Path, size: Decoder) -> Model:
+    """Return a decoder at the stock runtime's best: fused, and with its cache in fp16 too."""
+    fused = optimize_model(str(source), "gpt2", size.heads, size.width, opt_level=0)
+    fused.convert_float_to_float16(keep_io_types=[OUTPUT])
+    fused.topological_sort()
+    return Model(fused.model)
+
+
+def _quantized_transformer(source: Path, data: dict[str, Array] | None, int8_format: str) -> Model:
     """With `quantize`'s recipe, since ONNX Runtime's own ruins a pretrained transformer.
 
     Seeded weights cannot show that a layer must stay in float, nor that attention need not.
