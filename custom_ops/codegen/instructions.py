@@ -105,13 +105,18 @@ def {name}(result, rows, columns, live, arguments, images=0, earlier=0, stores=0
 """
 
 
+def function_name(role: str) -> str:
+    """Return what the function for a kernel's parameter, or for a member of one, is called."""
+    return role.lower().replace(".", "_")
+
+
 def source(programs: Mapping[str, Sequence[Instruction]]) -> str:
-    """Return the source of a module with a function for each program, named in lower case."""
+    """Return the source of a module with a function for each program, named by its role."""
     lines = [_HEADER]
     for role, program in programs.items():
-        if not re.fullmatch("[A-Z_]+", role):
+        if not re.fullmatch(r"[A-Z_]+(\.[0-9]+\.[A-Z_]+)?", role):
             raise InvalidInputError(f"the plan holds an unknown function: {role!r:.80}")
-        lines.append(_FUNCTION.format(name=role.lower()))
+        lines.append(_FUNCTION.format(name=function_name(role)))
         for number, instruction in enumerate(program):
             if not _is_valid(instruction):
                 message = f"the plan holds an unknown instruction: {instruction!r:.80}"

@@ -37,7 +37,7 @@ def _generated_function(role: str, program: tuple[Instruction, ...]) -> Any:
     linecache.cache[name] = (len(text), None, text.splitlines(keepends=True), name)
     module = sys.modules[name] = types.ModuleType(name)
     exec(compile(text, name, "exec"), module.__dict__)
-    return getattr(module, role.lower())
+    return getattr(module, instructions.function_name(role))
 
 
 def bind(

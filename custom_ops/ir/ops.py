@@ -8,7 +8,7 @@ A fused operator may nest others, in five ways:
 | `preamble` | Computes a scalar for the stages |
 | `anchor` | Of a composite or of attention: runs first, and its output stays on the chip |
 | `side_outputs` | Runs after the stages, and stores more |
-| `siblings` | Is another MatMul of the same input (horizontal fusion) |
+| `siblings` | Is another MatMul of the same input, or like it has no anchor (horizontal fusion) |
 
 Only the pass that makes one kind, and the kernels that run it, need to know it. All other code asks
 what the operator `reads`, `computes` and `writes`, and visits or rebuilds its `parts`.
@@ -162,7 +162,7 @@ class FusedOp:
     side_outputs: tuple[SideOutput, ...] = ()
     # Each makes one number, with no anchor. Every block computes it, and the first stores it.
     preamble: tuple[FusedOp, ...] = ()
-    siblings: tuple[FusedOp, ...] = ()  # MatMuls of the same input, as this one is
+    siblings: tuple[FusedOp, ...] = ()  # MatMuls of its input, or independent elementwise ops
 
     def __repr__(self) -> str:
         return self.text(Notation())
@@ -188,7 +188,9 @@ class FusedOp:
         """What reports call this operator."""
         if isinstance(self.anchor, Composite):
             return f"{self.anchor.first.kind}+{self.anchor.second.kind}"
-        kind = self.anchor.kind if self.anchor else "elementwise"
+        if not self.anchor:
+            return f"{len(self.siblings) + 1} elementwise" if self.siblings else "elementwise"
+        kind = self.anchor.kind
         return f"{len(self.siblings) + 1} {kind}s" if self.siblings else kind
 
     @property

@@ -20,6 +20,25 @@ def elementwise(
 ):
     await_inputs(DEPENDENT)
     row_tile, column_tile = tile_position(column_count, BLOCK_COLUMNS)
+    run_tile(
+        row_tile, column_tile, row_count, arguments,
+        EPILOGUE, ONLY_READS, LONG_COLUMNS, BLOCK_ROWS, BLOCK_COLUMNS,
+    )  # fmt: skip
+
+
+@triton.jit
+def run_tile(
+    row_tile,
+    column_tile,
+    row_count,
+    arguments,
+    EPILOGUE: tl.constexpr,
+    ONLY_READS: tl.constexpr,
+    LONG_COLUMNS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+):
+    """Do one block's work."""
     if LONG_COLUMNS:
         column_tile = column_tile.to(tl.int64)
     rows = row_tile * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]

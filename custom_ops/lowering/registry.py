@@ -15,7 +15,7 @@ from onnxopt.custom_ops.lowering.per_kernel.conv_chain import ConvChain
 from onnxopt.custom_ops.lowering.per_kernel.conv_window import ConvWindow
 from onnxopt.custom_ops.lowering.per_kernel.depthwise import Depthwise
 from onnxopt.custom_ops.lowering.per_kernel.direct import Direct
-from onnxopt.custom_ops.lowering.per_kernel.elementwise import Elementwise
+from onnxopt.custom_ops.lowering.per_kernel.elementwise import Elementwise, ElementwiseGroup
 from onnxopt.custom_ops.lowering.per_kernel.flash_decoding import FlashDecoding
 from onnxopt.custom_ops.lowering.per_kernel.float_conv import FloatConv, FloatDirect
 from onnxopt.custom_ops.lowering.per_kernel.gemv import Gemv
@@ -50,6 +50,7 @@ KERNELS: tuple[type[KernelRecord], ...] = (
     Recurrent,
     Softmax,
     Elementwise,
+    ElementwiseGroup,
 )
 """Of those that take an operator, the first that has a default runs it."""
 

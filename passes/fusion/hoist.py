@@ -10,8 +10,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from onnxopt.custom_ops.ir import anchors
+from onnxopt.custom_ops.ir.expressions import Load
 from onnxopt.custom_ops.ir.ops import FusedOp, Region, Stage
 from onnxopt.custom_ops.ir.sizes import Dim, Shape, product
 from onnxopt.custom_ops.ir.tensor import Tensor
@@ -21,6 +23,8 @@ from onnxopt.passes.fusion.rewriting import (
     is_pointwise,
     movement,
     replacing,
+    stages_on,
+    with_changed_stages,
     with_loads_from,
 )
 
@@ -32,13 +36,21 @@ def hoist(region: Region) -> Region:
     rewriter, pending = Rewriter(region), list(reversed(region.ops))
     while pending:
         op = pending.pop()
-        chains = (_chain(x, rewriter) for x in op.reads if is_pointwise(op))
+        chains = [_chain(x, rewriter) for x in op.reads if is_pointwise(op)]
+        # Only a decoder's elementwise operators share launches, so only there are parts free.
+        narrower = (c for c in chains if region.extends_a_cache and _can_widen(c, op, rewriter))
         if chain := next((chain for chain in chains if _can_merge(chain, op)), None):
             rewriter.remove(*chain)
             if isinstance(chain[0].anchor, anchors.Concat):  # each part may go on to its own kernel
                 pending += reversed(_merged(chain, op))
             else:
                 rewriter.add(*_merged(chain, op))
+        elif chain := next(narrower, None):
+            rewriter.remove(*chain)
+            *before, wide = _widened(chain[0], op.output.shape)
+            replacements = {chain[0].output: wide.output}
+            reader = with_changed_stages(op, partial(_loading_from, replacements=replacements))
+            pending += [reader, replacing(chain, wide), *reversed(before)]
         else:
             rewriter.add(op)
     return rewriter.finish()
@@ -82,7 +94,7 @@ def sink_past_views(chain: Sequence[FusedOp]) -> list[FusedOp]:
             assert view.anchor
             result.append(movement(view.anchor, view.output.shape, result[-1].output))
         replacements[x] = result[-1].output
-    *earlier, last = _stages_on(op, replacements, y.shape)
+    *earlier, last = stages_on(op, replacements, y.shape)
     return [*result, replacing(chain, FusedOp(None, (), (*earlier, replace(last, output=y))))]
 
 
@@ -130,6 +142,39 @@ def _can_merge(chain: Sequence[FusedOp], op: FusedOp) -> bool:
     return fits and (keeps_axes or not sides)
 
 
+def _can_widen(chain: Sequence[FusedOp], op: FusedOp, rewriter: Rewriter) -> bool:
+    """Tell whether `op` broadcasts a Concat of views, or a part of one, along dynamic axes alone.
+
+    A rotary embedding does, since ORT accepts a 1 for either size of its positions.
+    """
+    if len(chain) != 1 or chain[0].output.rank != op.output.rank:
+        return False
+    (head,), sizes = chain, enumerate(zip(chain[0].output.shape, op.output.shape, strict=True))
+    axes = {axis: pair for axis, pair in sizes if pair[0] != pair[1]}
+    if not axes or any(isinstance(size, int) for pair in axes.values() for size in pair):
+        return False
+    if not isinstance(head.anchor, anchors.Concat):
+        return is_pointwise(head)
+    producers = filter(None, map(rewriter.producer, head.inputs))
+    return head.anchor.axis not in axes and all(p.is_view or not p.anchor for p in producers)
+
+
+def _widened(op: FusedOp, shape: Shape) -> list[FusedOp]:
+    """Return operators whose last gives the output of `op`, broadcast to `shape`."""
+    if not isinstance(op.anchor, anchors.Concat):
+        return [FusedOp(None, (), stages_on(op, {}, shape))]
+    axis, copies = op.anchor.axis, []
+    for x in op.inputs:
+        part = Tensor(x.dtype, (*shape[:axis], x.shape[axis], *shape[axis + 1 :]))
+        copies.append(FusedOp(None, (), (Stage(part, Load(x), exact=True),)))
+    return [*copies, movement(op.anchor, shape, *(copy.output for copy in copies))]
+
+
+def _loading_from(stage: Stage, replacements: dict[Tensor, Tensor]) -> Stage:
+    expression = with_loads_from(stage.expression, replacements)
+    return Stage(stage.output, expression, exact=stage.exact)
+
+
 def _merges_axes(view: FusedOp) -> bool:
     """Tell whether a view splits no axis, so that its opposite is a view of any layout."""
 
@@ -157,7 +202,7 @@ def _merged(chain: Sequence[FusedOp], op: FusedOp) -> list[FusedOp]:
     if isinstance(head.anchor, anchors.Concat):
         result += _on_each_part(head, op, main, sides)
     else:
-        stages = _stages_on(op, {main: head.output, **sides}, head.output.shape)
+        stages = stages_on(op, {main: head.output, **sides}, head.output.shape)
         result.append(replace(head, stages=(*head.stages, *stages)))
     result[-1] = replacing([*chain, op], result[-1])
     for view in views:
@@ -181,20 +226,10 @@ def _on_each_part(
         for side, whole in sides.items():
             result.append(movement(anchors.Slice(starts, (1,) * x.rank), x.shape, whole))
             replacements[side] = result[-1].output
-        result.append(FusedOp(None, (), _stages_on(op, replacements, x.shape)))
+        result.append(FusedOp(None, (), stages_on(op, replacements, x.shape)))
         parts.append(result[-1].output)
         start += x.shape[concat.anchor.axis]
     return [*result, movement(concat.anchor, concat.output.shape, *parts)]
-
-
-def _stages_on(op: FusedOp, replacements: dict[Tensor, Tensor], shape: Shape) -> tuple[Stage, ...]:
-    """Return the stages of `op` in another shape, with each tensor replaced."""
-    stages = []
-    for stage in op.stages:
-        replacements[stage.output] = Tensor(stage.output.dtype, shape)
-        expression = with_loads_from(stage.expression, replacements)
-        stages.append(Stage(replacements[stage.output], expression, exact=stage.exact))
-    return tuple(stages)
 
 
 def _opposite(view: FusedOp) -> anchors.Movement:

@@ -14,7 +14,8 @@
    goes first: a whole tensor (`compose`), a pass over one (`sum_early`, `add_prologues`), a launch
    (`fuse_horizontally`), and one read (`compose_kept`). Each asks `has_kernel` about the operator
    as it will finally be, so nothing may be added to an epilogue afterwards.
-   `quantize_in_matmuls` serves only a few rows, so it must take nothing from the others.
+   `add_shared_prologues` saves only a launch, so it must take nothing from the others.
+   `group_elementwise` gathers whatever is left.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ from onnxopt.custom_ops.ir.anchors import Movement
 from onnxopt.custom_ops.ir.ops import Region
 from onnxopt.models.graph_index import GraphIndex
 from onnxopt.passes.fusion.attention import add_operands, gather_attention
-from onnxopt.passes.fusion.dynamic_prologues import quantize_in_matmuls
+from onnxopt.passes.fusion.elementwise_groups import group_elementwise
 from onnxopt.passes.fusion.float16 import keep_float32
 from onnxopt.passes.fusion.fuse import fuse
 from onnxopt.passes.fusion.growing_concats import reuse_concats
@@ -45,6 +46,7 @@ from onnxopt.passes.fusion.preambles import add_preambles
 from onnxopt.passes.fusion.properties import EPILOGUES_ONLY, IN_ORDER, ONE_STAGE_EACH
 from onnxopt.passes.fusion.regroup_norms import regroup_norms
 from onnxopt.passes.fusion.rewriting import HasKernel
+from onnxopt.passes.fusion.shared_prologues import add_shared_prologues
 from onnxopt.passes.fusion.shorten_gelus import shorten_gelus
 from onnxopt.passes.fusion.side_outputs import add_side_outputs
 from onnxopt.passes.fusion.stacks import regroup_stacks
@@ -82,7 +84,8 @@ def fusion_passes(index: GraphIndex, has_kernel: HasKernel) -> list[Pass[Region]
         _keeping(launchable, add_prologues, has_kernel=has_kernel),
         _keeping(launchable, fuse_horizontally, has_kernel=has_kernel),
         _keeping(launchable, compose_kept, has_kernel=has_kernel),
-        _keeping(launchable, quantize_in_matmuls, has_kernel=has_kernel),
+        _keeping(launchable, add_shared_prologues, has_kernel=has_kernel),
+        _keeping(launchable, group_elementwise),
     ]
 
 

@@ -100,6 +100,11 @@ def movement(anchor: anchors.Anchor, shape: Shape, *inputs: Tensor) -> FusedOp:
     return FusedOp(anchor, inputs, (Stage(Tensor(inputs[0].dtype, shape), Result()),))
 
 
+def whole(x: Tensor, shape: Shape) -> FusedOp:
+    """Return all of `x` with other formulas for its sizes. A reshape might be a copy."""
+    return movement(anchors.Slice((0,) * x.rank, (1,) * x.rank), shape, x)
+
+
 def with_changed_stages(op: FusedOp, change: Callable[[Stage], Stage]) -> FusedOp:
     """Change each stage that the output needs, the last one first, and drop the others."""
     needed, stages = {op.output}, []
@@ -125,3 +130,13 @@ def with_loads_from(expression: Expr, replacements: Mapping[Tensor, Tensor]) -> 
         return term
 
     return substituted(expression, redirected)
+
+
+def stages_on(op: FusedOp, replacements: dict[Tensor, Tensor], shape: Shape) -> tuple[Stage, ...]:
+    """Return the stages of `op` in another shape, with each tensor replaced."""
+    stages = []
+    for stage in op.stages:
+        replacements[stage.output] = Tensor(stage.output.dtype, shape)
+        expression = with_loads_from(stage.expression, replacements)
+        stages.append(Stage(replacements[stage.output], expression, exact=stage.exact))
+    return tuple(stages)

@@ -61,6 +61,13 @@ def scatter(b, x, **attributes):
     return b.ScatterND(x, indices, b.input(np.float32, (150, 6)), **attributes)
 
 
+def extended_cache():
+    b = GraphBuilder()
+    past = b.input(U8, (2, 3, 5, 32), declared=(2, 3, "past", 32))
+    new = b.q(b.input(np.float32, (2, 3, 1, 32)))
+    return b.model(b.Concat(past, new, axis=2)), b.feeds
+
+
 def _sample(shape, make, dtype=U8):
     def build():
         b = GraphBuilder()
@@ -104,5 +111,6 @@ SAMPLES = {
     "scatter_reduce": _sample((40, 6), lambda b, x: scatter(b, x, reduction="add"), np.float32),
     "softmax": _sample((3, 50), lambda b, x: b.Softmax(x), np.float32),
     "elementwise": _sample((2, 8, 9), lambda b, x: b.q(x), np.float32),
+    "elementwise_group": extended_cache,
 }
 """By kernel: a function that returns the model and its inputs."""

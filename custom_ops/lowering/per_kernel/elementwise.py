@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from onnxopt.custom_ops.ir.anchors import Range
 from onnxopt.custom_ops.ir.expressions import Coordinate, Load
@@ -19,7 +21,7 @@ from onnxopt.custom_ops.ir.sizes import (
 from onnxopt.custom_ops.lowering.context import Context
 from onnxopt.custom_ops.lowering.emission.draft import Draft, Function, Tiling, column_reach
 from onnxopt.custom_ops.lowering.emission.plan_builder import Integer
-from onnxopt.custom_ops.lowering.kernel_record import KernelRecord
+from onnxopt.custom_ops.lowering.kernel_record import INTERPRETED_ELEMENTS, KernelRecord
 from onnxopt.custom_ops.lowering.memory.views import merge_axes
 from onnxopt.custom_ops.lowering.ranges import reading_pass
 from onnxopt.custom_ops.lowering.tiling.schedules import Schedule
@@ -109,3 +111,38 @@ class Elementwise(KernelRecord):
             ceil_div(rows, schedule.rows) * ceil_div(columns, schedule.columns),
             rows,
         )
+
+
+class ElementwiseGroup(KernelRecord):
+    name = "elementwise_group"
+
+    @classmethod
+    def takes(cls, op: FusedOp) -> bool:
+        return op.anchor is None and bool(op.siblings)
+
+    def default(self, hint: Hint) -> Schedule:
+        """Each part has the tile that it would have alone."""
+        return Schedule(self.name, 1, TILE, 1)
+
+    def draft(self, schedule: Schedule) -> Draft:
+        records = [Elementwise(self.context, op) for op in self.op.unfused()]
+        drafts = [record.draft(record.default(self.context.hints[0])) for record in records]
+        roles = ["EPILOGUE", *(f"LATER.{index}.EPILOGUE" for index in range(len(drafts) - 1))]
+        return Draft(
+            {"parts": {str(index): draft.arguments for index, draft in enumerate(drafts)}},
+            {role: draft.functions["EPILOGUE"] for role, draft in zip(roles, drafts, strict=True)},
+            sum(draft.blocks for draft in drafts),
+            functools.reduce(maximum, (draft.rows for draft in drafts)),
+        )
+
+    @classmethod
+    def for_interpreter(
+        cls, known: Mapping[str, Any], rows: int, blocks: int
+    ) -> tuple[dict[str, Any], int]:
+        changes, blocks = {}, 0
+        for part in (name.removesuffix("row_count") for name in known if "row_count" in name):
+            rows, width = known[f"{part}row_count"], known[f"{part}BLOCK_COLUMNS"]
+            height = min(power_of_two(rows), INTERPRETED_ELEMENTS // width)
+            changes[f"{part}BLOCK_ROWS"] = height
+            blocks += -(-rows // height) * -(-known[f"{part}column_count"] // width)
+        return changes, blocks

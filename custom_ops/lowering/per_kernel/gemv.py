@@ -24,7 +24,8 @@ from onnxopt.custom_ops.lowering.tiling.schedules import Schedule
 # All estimated.
 _MAX_ROWS = 4  # each reads the weights again, from the L2 cache; tensor cores take 16 at once
 _MAX_REREAD_BYTES = 16 << 20  # more take longer than the launch that a prologue saves
-_MIN_DEPTH = 65  # the narrowest tile then has a vector for each thread of a warp
+_MIN_DEPTH = 64  # a shorter row leaves most of a warp idle
+_SHORTEST_TILE = 128  # the narrowest then has a vector for each thread of a warp
 _THREAD_BYTES = 256  # of weights: 64 registers
 _MAX_WARPS = 8
 _WIDTHS = (64, 32, 16, 8, 4)  # four outputs are a word of int8, and a vector of floats
@@ -64,7 +65,7 @@ class Gemv(LayerRecord):
 
     def _schedules(self) -> list[Schedule]:
         """Return the tiles that fit the registers, the widest first."""
-        depth, tiles = power_of_two(self.layer.depth), []
+        depth, tiles = max(power_of_two(self.layer.depth), _SHORTEST_TILE), []
         for width in _WIDTHS:
             if width <= self._siblings.widest and width * self.layer.depth <= _BLOCK_BYTES:
                 warps = min(width * depth // (32 * VECTOR_BYTES), _MAX_WARPS)

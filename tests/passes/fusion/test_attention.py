@@ -299,7 +299,8 @@ def test_an_encoder_layer_takes_few_launches_and_linear_memory(is_dynamic, most)
     steps = on_gpu(make, opset=20).report.regions[0].steps
     kinds = [step.kind for step in steps for _ in range(step.launches)]
     first, second = (place for place, kind in enumerate(kinds) if kind == "attention")
-    assert second - first == most and kinds.count("3 matmuls") == 2
+    assert second - first == most
+    assert [step.kind for step in steps].count("3 matmuls") == 2
 
     plan = lowered(build(make, opset=20)[0], form=by_rule).plan
 
