@@ -1,4 +1,4 @@
-"""Anchor ops that turn ScatterND into a gather, whose result depends on no order of threads.
+"""Anchor ops that turn a scatter into a gather, whose result depends on no order of threads.
 
 A *place* is what one row of the indices names: a slice of the data, counted in row-major order.
 """

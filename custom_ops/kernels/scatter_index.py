@@ -1,4 +1,4 @@
-"""Invert ScatterND's indices, into zeroed memory. The epilogue only says where an entry lies.
+"""Invert a scatter's indices, into zeroed memory. The epilogue only says where an entry lies.
 
 The last update of a place has the largest number, so an atomic maximum finds it. Links need an
 order: one block takes the tiles in turn, and compares the places within each.

@@ -1,4 +1,4 @@
-"""ScatterND with a reduction. Each row is a place, and walks the linked list of its updates."""
+"""A scatter with a reduction. Each row is a place, and walks the linked list of its updates."""
 
 import triton
 import triton.language as tl

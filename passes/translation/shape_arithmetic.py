@@ -109,6 +109,16 @@ def _gather(site: Site) -> Array:
     return data.take(indices.astype(np.int64), axis)
 
 
+def _scatter(site: Site) -> Array:
+    data, indices, updates = (_operand(site, position).copy() for position in range(3))
+    is_plain = data.ndim == indices.ndim == 1 and site.attribute("reduction", "none") == "none"
+    if not is_plain or indices.shape != updates.shape:
+        raise Refusal("it does not replace sizes in a vector")
+    for index, size in zip(_known(list(indices)), updates, strict=True):
+        data[checked_axis(index, len(data))] = size
+    return data
+
+
 def _slice(site: Site) -> Array:
     source = site.node.inputs[0]
     is_constant = source and site.values.graph.is_constant(source)  # and so may hold fractions
@@ -192,6 +202,7 @@ OPERATORS: dict[str, Callable[[Site], Array]] = {
     "Shape": _shape,
     "Size": lambda site: np.asarray(product(_shape(site).flat), object),
     "Gather": _gather,
+    "ScatterElements": _scatter,
     "Slice": _slice,
     "Concat": _concat,
     "Cast": _cast,

@@ -1,4 +1,4 @@
-"""ScatterND's two kernels: the inversion of its indices, and its reductions."""
+"""A scatter's two kernels: the inversion of its indices, and its reductions."""
 
 from __future__ import annotations
 

@@ -53,7 +53,7 @@ def is_exact(node: onnx.NodeProto) -> bool:
     """Tell whether a float operator only moves or selects values."""
     if node.op_type == "Resize":
         return bool(attribute(node, "mode", b"nearest") == b"nearest")
-    if node.op_type == "ScatterND":
+    if node.op_type in ("ScatterElements", "ScatterND"):
         return attribute(node, "reduction") not in (b"add", b"mul")
     return node.op_type in EXACT
 

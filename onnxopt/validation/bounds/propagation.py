@@ -198,10 +198,13 @@ class _Walk:
 def _at_the_corners(
     node: onnx.NodeProto, replay: Replay, known: dict[str, Interval]
 ) -> dict[str, Interval]:
-    """Run a node that rises or falls with each operand, with each at either end."""
+    """Run a node that rises or falls with each operand, with each at either end.
+
+    A square or a magnitude turns at zero, so that is tried too.
+    """
     values = dict(zip(node.input, replay.operands(node), strict=True))
     ends = {
-        name: [end.astype(np.asarray(value).dtype) for end in known[name]]
+        name: [x.astype(np.asarray(value).dtype) for x in _extremes(node, name, known[name])]
         for name, value in values.items()
         if name in known
     }
@@ -213,6 +216,11 @@ def _at_the_corners(
         name: Interval.around(replay.values[name], [result[name] for result in results])
         for name in results[0]
     }
+
+
+def _extremes(node: onnx.NodeProto, name: str, x: Interval) -> list[Array]:
+    turns = node.op_type in ("Abs", "Pow") or list(node.input) == [name, name]
+    return [*x, np.clip(0, *x)] if turns else [*x]
 
 
 def _roots(node: onnx.NodeProto, branch: Branch) -> set[str]:

@@ -9,7 +9,7 @@ from tests.custom_ops.kernels.test_forms_on_every_target import GENERATIONS
 from tests.passes.checks import assert_same_but_for_rounding, build
 from tests.passes.translation.test_einsum import einsum
 from tests.passes.translation.test_grid_sample import sampled
-from tests.passes.translation.test_scatter import scattered
+from tests.passes.translation.test_scatter import elements, scattered
 from tests.passes.translation.test_stft import transform
 
 F32 = np.float32
@@ -36,6 +36,8 @@ RARER = {
     "GridSample, reflected": sampled(mode="bicubic", padding_mode="reflection", align_corners=1),
     "GridSample, nearest": sampled(mode="nearest", padding_mode="border"),
     "ScatterND at constant indices": scattered((9,), 2, constant=True),
+    "ScatterElements of one row": elements((5, 1, 3), 1),
+    "ScatterElements, added": elements((9, 4, 2), 0, reduction="add"),
 }
 ROUNDED = {"STFT": transform(16), "Einsum": einsum("bhld,lrd->bhlr"), "Atan": arctangent}
 ALL = {**EXACT, **RARER, **ROUNDED}

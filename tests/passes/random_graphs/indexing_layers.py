@@ -41,7 +41,11 @@ def scatter(g, x):
         places = g.pick(g.Div(sources, 3), g.Sub(-1, sources))
     reduction = g.pick(None, None, None, "add", "mul", "min", "max")
     updates = g.Neg(g.Gather(data, sources))
-    y = g.ScatterND(data, g.Unsqueeze(places, [1]), updates, reduction=reduction)
+    if g.chance(0.3):
+        indices = g.Expand(g.Reshape(places, [-1] + [1] * (rank - 1)), g.Shape(updates))
+        y = g.ScatterElements(data, indices, updates, reduction=reduction)
+    else:
+        y = g.ScatterND(data, g.Unsqueeze(places, [1]), updates, reduction=reduction)
     return g.Transpose(y, perm=[order.index(axis) for axis in range(rank)])
 
 

@@ -28,7 +28,7 @@ DATA_INPUTS = {
     **dict.fromkeys(["Concat", "Einsum", "Max", "Min", "Sum", "Where"], None),
     **dict.fromkeys(["Add", "Sub", "Mul", "Div", "PRelu", "Gather", "And", "Or", "Xor"], 2),
     **dict.fromkeys(["Mod", "GatherElements", "GatherND", "GridSample"], 2),
-    "ScatterND": 3,
+    **dict.fromkeys(["ScatterElements", "ScatterND"], 3),
     "Attention": 3,
     "TensorScatter": 3,
     **dict.fromkeys(["Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal"], 2),

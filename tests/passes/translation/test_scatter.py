@@ -1,4 +1,4 @@
-"""ScatterND gives what one thread of ORT does."""
+"""ScatterND and ScatterElements give what one thread of ORT does."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,7 @@ import pytest
 import onnxopt
 from onnxopt.errors import InvalidInputError, OnnxOptError
 from onnxopt.passes.translation import scatter
-from tests.passes.checks import assert_same_bits, build, on_gpu, reasons, run_stock
+from tests.passes.checks import assert_same_bits, build, like_default, on_gpu, reasons, run_stock
 
 F32, I64 = np.float32, np.int64
 SHAPE = (5, 4, 3)
@@ -52,9 +52,62 @@ def test_a_reduction_takes_the_updates_in_order(axes, dtype, reduction):
     assert on_gpu(scattered((2, 70), axes, dtype, reduction=reduction)).is_identical
 
 
+def elements(shape, axis, dtype=F32, declared=None, **attributes):
+    def make(b):
+        given = b.rng.integers(-SHAPE[axis], SHAPE[axis], shape)
+        x, indices = b.input(dtype, SHAPE), b.input(I64, shape, declared=declared, data=given)
+        updates = b.input(dtype, shape, declared=declared)
+        return b.ScatterElements(x, indices, updates, axis=axis, **attributes)
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("make", "launches"),
+    [
+        (elements((5, 3, 3), 1), 1),
+        (elements((1, 4, 3), 0, np.float16), 1),
+        (elements((2, 3, 9), -1, np.uint8), 3),
+        (elements((9, 4, 2), 0, reduction="add"), 3),
+        (elements((5, 1, 3), 1, I64, reduction="max"), 3),
+    ],
+)
+def test_scatter_elements(make, launches):
+    outcome = on_gpu(make)
+    assert outcome.is_identical and len(outcome.kernels) == launches
+
+
+@pytest.mark.parametrize("reduction", ["none", "mul"])
+def test_scatter_elements_of_a_dynamic_shape(reduction):
+    shapes = (5, 70, 3), (1, 1, 1), (2, 0, 3)
+    runs = [[None, np.random.default_rng(0).integers(-4, 4, shape), shape] for shape in shapes]
+    like_default(elements((2, 2, 2), 1, declared=[None] * 3, reduction=reduction), runs)
+
+
+@pytest.mark.parametrize("count", [1, 9])
+def test_an_element_out_of_range_fails_the_run(count):
+    model, feeds = build(elements((5, count, 3), 1))
+    feeds["x1"][1, 0, 1] = 4
+    with pytest.raises(OnnxOptError, match="an index is out of range"):
+        onnxopt.interpret(onnxopt.optimize(model, arch=()), feeds)
+
+
+def test_index_copy_as_exporters_write_it():
+    """It scatters into a shape too."""
+
+    def make(b):
+        cache, new = b.input(F32, (2, 9, 4)), b.input(F32, (2, 3, 4), declared=[2, "t", 4])
+        positions = b.input(I64, [3], declared=["t"], data=[5, 6, 7])
+        shape = b.ScatterElements(b.Shape(cache), [1], b.Shape(positions))
+        return b.ScatterElements(cache, b.Expand(b.Unsqueeze(positions, [1]), shape), new, axis=1)
+
+    assert on_gpu(make).is_identical
+
+
 @pytest.mark.parametrize("reduction", ["min", "max"])
-def test_an_update_replaces_a_nan_and_a_nan_replaces_a_value(reduction):
-    model, feeds = build(scattered((12,), 1, reduction=reduction))
+@pytest.mark.parametrize(("kind", "sizes"), [(scattered, ((12,), 1)), (elements, ((9, 4, 3), 0))])
+def test_an_update_replaces_a_nan_and_a_nan_replaces_a_value(kind, sizes, reduction):
+    model, feeds = build(kind(*sizes, reduction=reduction))
     feeds["x0"].flat[::2] = feeds["x2"].flat[::5] = np.nan
     fast = onnxopt.optimize(model, arch=())
     assert_same_bits(onnxopt.interpret(fast, feeds), run_stock(model, feeds))

@@ -74,6 +74,14 @@ def test_it_validates(make):
     assert on_gpu(make).kernels == ["elementwise", "float matmul"]
 
 
+@pytest.mark.parametrize(
+    "magnitude", [lambda b, y: b.Pow(y, 2.0), lambda b, y: b.Mul(y, y), lambda b, y: b.Abs(y)]
+)
+def test_the_magnitude_of_a_bin_that_is_rounding_noise_validates(magnitude):
+    """Ours may be nearer to 0 than ORT's, and than either end of its interval."""
+    assert len(on_gpu(lambda b: magnitude(b, transform(20)(b))).kernels) == 2
+
+
 @pytest.mark.parametrize("step", [1, 4, 5, 160])
 def test_it_counts_frames_as_ort_does(step):
     """Beyond 2**24 samples that is in float32."""
