@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -46,11 +47,13 @@ class Fill:
     """A tensor's data.
 
     `values` are those to repeat (cycle), the two ends (linspace, randint, uniform), the mean and
-    the deviation (normal, edges), two frequencies, a scale and an offset (wave), or a step, a
-    modulus and an offset (ramp).
+    the deviation (normal, edges), two frequencies, a scale and an offset (wave), a step, a
+    modulus and an offset (ramp), or the sizes of the axes into which distinct `coordinates` point.
     """
 
-    kind: Literal["cycle", "linspace", "randint", "uniform", "normal", "edges", "wave", "ramp"]
+    kind: Literal[
+        "cycle", "linspace", "randint", "uniform", "normal", "edges", "wave", "ramp", "coordinates"
+    ]
     values: tuple[float, ...]
 
 
@@ -63,6 +66,7 @@ class TensorSpec:
     strides: Shape | None = None  # in elements; None where it is dense and row-major
     fill: Fill | None = None
     seed: int | None = None
+    is_fed: bool | None = None  # whether it is an input of the model, and else a constant
 
     @property
     def size(self) -> int:
@@ -87,7 +91,7 @@ class StatedOutput:
     relative_tolerance: float
 
 
-Attribute = bool | int | float | str | tuple[float, ...]
+Attribute = bool | int | float | str | tuple[float, ...] | tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -143,6 +147,6 @@ class Spec:
     ignored: tuple[str, ...] = ()  # what the files hold for another runtime
 
 
-def shape_text(shape: tuple[float, ...]) -> str:
+def shape_text(shape: Iterable[object]) -> str:
     """Return a shape as names and reports show it."""
     return "x".join(map(str, shape)) or "scalar"

@@ -260,7 +260,9 @@ def test_every_shipped_case_passes(path):
     executor = "gpu" if gpus() else "interpreter"  # which spares a thousand compilations
     report = run(read_specs([path]).cases, seconds=0.01, executor=executor)
     assert unsuccessful(report) == {}
-    floats = [
-        r for r in report.results if not {"conv", "depthwise", "direct", "reduce"} & {*r.kernels}
-    ]
-    assert [result.name for result in floats if len(result.kernels) != 1] == []
+    for result in report.results:
+        tags, kernels = {*result.tags}, {*result.kernels}
+        assert "recurrent" not in tags or result.kernels.count("recurrent") == 1, result.name
+        has_layer = kernels & {"conv", "gemv", "depthwise", "direct", "reduce"}
+        if not (has_layer or tags & {"dynamic", "recurrent", "kv_cache", "stft", "scatter"}):
+            assert len(result.kernels) == 1, result.name

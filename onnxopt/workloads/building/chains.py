@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from onnxopt.errors import InvalidInputError
@@ -41,9 +40,12 @@ def _build(calls: Sequence[Call], graph: Graph) -> Graph:
                     if operator.reads_quantized
                     else graph.dequantize(graph.result)
                 )
-            arguments |= _sources(graph, call)
+            sources = _sources(graph, call)
             counted = graph.operations
-            graph.link_results.append(operator.build(graph, arguments))
+            graph.link_results.append(operator.build(graph, arguments | sources))
+        for parameter in operator.inputs_of(call):  # last, since building may have chosen better
+            if source := sources.get(parameter.name):
+                graph.fill_unless_given(source, parameter.fill_for(source.dtype))
         graph.operations = max(graph.operations, counted + graph.result.size)
         if operator.reads_quantized or graph.result.quantization or call.op == "Cast":
             quantization = graph.result.quantization
@@ -58,9 +60,9 @@ def _sources(graph: Graph, call: Call) -> dict[str, Operand]:
     operands, names = {}, {}
     for parameter in OPERATORS[call.op].inputs_of(call):
         if tensor := call.inputs.get(parameter.name):
-            filled = replace(tensor, fill=tensor.fill or parameter.fill_for(tensor.dtype))
+            is_fed = parameter.is_fed if tensor.is_fed is None else tensor.is_fed
             name = names[parameter.name] = graph.unique(parameter.name)
-            operands[parameter.name] = graph.source(name, filled, constant=not parameter.is_fed)
+            operands[parameter.name] = graph.source(name, tensor, constant=not is_fed)
     graph.link_sources.append(names)
     return operands
 
@@ -72,9 +74,10 @@ def _requantized(graph: Graph, quantization: tuple[Operand, Operand] | None) -> 
 
 
 def _name_outputs(graph: Graph, call: Call, results: list[Operand]) -> None:
-    """The model's outputs are those that the case declares, and those that are not optional."""
+    """The model's outputs are those that the case declares, the required ones, and a KV cache."""
     schema = OPERATORS[call.op].schema
-    optional = [i for i, formal in enumerate(schema.outputs if schema else ()) if formal.optional]
+    formals = enumerate(schema.outputs if schema else ())
+    optional = [i for i, formal in formals if formal.optional and not formal.is_present]
     declared = {position: name for name, position in call.outputs.items()}
     for position, result in enumerate(results):
         if position in declared:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import zlib
 
 import numpy as np
@@ -20,7 +21,7 @@ def generate(name: str, tensor: TensorSpec) -> Array:
     fill = tensor.fill or _usual_fill(tensor.dtype)
     seed = zlib.crc32(name.encode(errors="replace")) if tensor.seed is None else tensor.seed
     random = np.random.default_rng(seed)
-    count = tensor.size if fill.kind == "linspace" else min(tensor.size, _PERIOD)
+    count = tensor.size if fill.kind in ("linspace", "coordinates") else min(tensor.size, _PERIOD)
     data = np.resize(
         _converted(_draw(fill, count, tensor.dtype, random), tensor.dtype), tensor.size
     )
@@ -63,6 +64,11 @@ def _draw(fill: Fill, count: int, dtype: str, random: np.random.Generator) -> Ar
     if fill.kind == "ramp":
         step, modulus, offset = fill.values
         return (np.arange(count) * step + offset) % modulus
+    if fill.kind == "coordinates":
+        sizes = [max(int(size), 1) for size in fill.values]
+        places, rows = math.prod(sizes), math.ceil(count / len(sizes))
+        chosen = random.choice(places, rows, replace=rows > places)
+        return np.stack(np.unravel_index(chosen, sizes), axis=-1)
     first, second = fill.values
     if fill.kind == "linspace":
         return np.linspace(first, second, count)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,12 +14,14 @@ import onnxscript
 from onnx import numpy_helper
 
 from onnxopt.custom_ops.ir.tensor import Array
+from onnxopt.errors import InvalidInputError
+from onnxopt.passes.shape_inference import infer_outputs, onnx_defines
 from onnxopt.workloads.building.data import generate
-from onnxopt.workloads.building.inference import IR_VERSION, infer
 from onnxopt.workloads.building.schemas import USUAL_OPSET
 from onnxopt.workloads.building.views import Strided
-from onnxopt.workloads.case import Fill, Shape, TensorSpec
+from onnxopt.workloads.case import DTYPES, Fill, Shape, TensorSpec
 
+_IR_VERSION = 10
 _MOST_KNOWN_ELEMENTS = 1024  # of a tensor that may hold sizes, axes or pads
 
 
@@ -126,15 +128,21 @@ class Graph:
         bounds = ([0] * len(axes), [view.ends[i] for i in axes], axes, [steps[i] for i in axes])
         return self.node("Slice", storage, *(self.literal(bound, "int64") for bound in bounds))
 
-    def keep_below(self, indices: Operand, size: int) -> None:
-        """Make indices that have no data of their own fit an axis of `size`."""
-        value = self._values[indices.name]
+    def fill_unless_given(self, operand: Operand | None, fill: Fill | None) -> None:
+        """Choose the data of an input or a constant, or of a view of one, that has none yet."""
+        if operand is None:
+            return
+        value = self._values[operand.name]
         while (view := value.producer()) and (storage := view.inputs[0]):
             value = storage
         name = str(value.name)
-        if name in self.inputs and not self.inputs[name].fill:
-            fill = Fill("randint", (0, max(size - 1, 0)))
-            self.inputs[name] = replace(self.inputs[name], fill=fill)
+        for sources in (self.inputs, self.constants):
+            if name in sources and not sources[name].fill:
+                sources[name] = replace(sources[name], fill=fill)
+
+    def keep_below(self, indices: Operand | None, size: int) -> None:
+        """Make indices that have no data of their own fit an axis of `size`."""
+        self.fill_unless_given(indices, Fill("randint", (0, max(size - 1, 0))))
 
     def literal(self, data: Any, dtype: str) -> Operand:
         """Add a small constant."""
@@ -167,16 +175,18 @@ class Graph:
         self._opsets.setdefault(domain, 1)
         self._tape.call_op(op_type, values, attributes, domain=domain, outputs=names, name=label)
         node = self.nodes[-1]
-        stated = [operand.name for operand in inputs if operand and self._is_known(operand)]
-        known = {name: numpy_helper.from_array(self._data(name), name) for name in stated}
-        inferred = zip(node.outputs, infer(node, self._opsets, known), strict=True)
+        stated = {operand.name: self.stated_data(operand) for operand in inputs if operand}
+        known = {n: numpy_helper.from_array(x, n) for n, x in stated.items() if x is not None}
+        inferred = zip(node.outputs, _infer(node, self._opsets, known), strict=True)
         return [self._declare(value, tensor.dtype, tensor.shape) for value, tensor in inferred]
 
-    def _is_known(self, operand: Operand) -> bool:
+    def stated_data(self, operand: Operand) -> Array | None:
+        """Return the data of a short list that the case states, and else None."""
         source = self.inputs.get(operand.name) or self.constants.get(operand.name)
         if source is None:
-            return operand.name in self._literals
-        return source.is_stated and len(source.shape) <= 1 and source.size <= _MOST_KNOWN_ELEMENTS
+            return self._literals.get(operand.name)
+        is_short = len(source.shape) <= 1 and source.size <= _MOST_KNOWN_ELEMENTS
+        return self._data(operand.name) if source.is_stated and is_short else None
 
     def _data(self, name: str) -> Array:
         if name in self._literals:
@@ -215,4 +225,40 @@ class Graph:
             [numpy_helper.from_array(self._data(name), name) for name in used],
         )
         imports = [onnx.helper.make_opsetid(*opset) for opset in self._opsets.items()]
-        return onnx.helper.make_model(graph, opset_imports=imports, ir_version=IR_VERSION)
+        return onnx.helper.make_model(graph, opset_imports=imports, ir_version=_IR_VERSION)
+
+
+def _infer(
+    node: ir.Node, opsets: Mapping[str, int], known: Mapping[str, onnx.TensorProto]
+) -> list[TensorSpec]:
+    """Describe each output. `known` holds the data on which a shape may depend."""
+    proto = ir.serde.serialize_node(node)
+    types = {str(x.name): ir.serde.serialize_value(x).type for x in node.inputs if x}
+    # ONNX Runtime, which infers its own operators, gives a scalar no shape.
+    needs_shape = onnx_defines(proto, opsets)
+    try:
+        outputs = infer_outputs(proto, opsets, types, known).values()
+        return [_described(output.tensor_type, needs_shape=needs_shape) for output in outputs]
+    except InvalidInputError as error:
+        given = ", ".join(_describe(value) for value in node.inputs if value)
+        cause = str(error).strip().partition("\n")[0].split("] ")[-1]
+        raise InvalidInputError(f"{node.op_type} does not take {given}: {cause}") from error
+
+
+def _describe(value: ir.Value) -> str:
+    assert value.dtype is not None and value.shape is not None
+    return f"{value.dtype.numpy().name} {list(value.shape)}"
+
+
+def _described(tensor: onnx.TypeProto.Tensor, *, needs_shape: bool) -> TensorSpec:
+    if not tensor.elem_type:
+        raise InvalidInputError("its result is no tensor of a known type")
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name
+    if dtype not in DTYPES:
+        raise InvalidInputError(f"no case has a result of type {dtype}")
+    shape = tuple(dim.dim_value for dim in tensor.shape.dim if dim.HasField("dim_value"))
+    if len(shape) < len(tensor.shape.dim) or (needs_shape and not tensor.HasField("shape")):
+        raise InvalidInputError("the shape of its result depends on data that is not stated")
+    if min(shape, default=0) < 0:
+        raise InvalidInputError(f"its result would have the shape {list(shape)}")
+    return TensorSpec(dtype, shape)

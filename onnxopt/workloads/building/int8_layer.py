@@ -13,7 +13,7 @@ _SCALE = 2.0**-4
 # Off centre, as in real networks, so that wrong padding or a forgotten zero point shows.
 _ZERO_POINTS = {"uint8": 121, "int8": -7}
 _CHANNEL_SPREAD = (0.8, 1.0, 1.2, 0.9, 1.1)
-_INT8_DEVIATION = 256 / math.sqrt(12)
+INT8_DEVIATION = 256 / math.sqrt(12)
 _OUTPUT_DEVIATION = 40  # LSBs: the output fills its range, and almost none of it saturates
 
 
@@ -24,7 +24,7 @@ class Int8Layer:
         if x.dtype not in _ZERO_POINTS or w.dtype != "int8":
             raise UnsupportedFormError(f"on {x.dtype} with {w.dtype} weights")
         self._graph, self._x, self._w = graph, x, w
-        self._gain = _OUTPUT_DEVIATION / (_INT8_DEVIATION**2 * math.sqrt(depth))
+        self._gain = _OUTPUT_DEVIATION / (INT8_DEVIATION**2 * math.sqrt(depth))
         self._activation = (
             graph.literal(_SCALE, "float32"),
             graph.literal(_ZERO_POINTS[x.dtype], x.dtype),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 from onnxopt.errors import InvalidInputError
@@ -11,10 +10,8 @@ from onnxopt.workloads.building.graph import Graph, Operand
 from onnxopt.workloads.building.int8_layer import Int8Layer
 from onnxopt.workloads.building.onnx_parameters import LAYERS
 from onnxopt.workloads.building.schemas import Schema
-from onnxopt.workloads.building.signature import Arguments, Axis
+from onnxopt.workloads.building.signature import Arguments, Axis, Tensors
 from onnxopt.workloads.case import Call, Shape
-
-Tensors = Mapping[str, Operand | None]
 
 
 def build(graph: Graph, schema: Schema, tensors: Tensors, attributes: dict[str, Any]) -> Operand:

@@ -10,10 +10,10 @@ import onnx_ir as ir
 
 from onnxopt.custom_ops.ir.tensor import Array
 from onnxopt.errors import InvalidInputError
-from onnxopt.workloads.building import geometry, onnx_layers, transformers
+from onnxopt.workloads.building import geometry, onnx_layers
 from onnxopt.workloads.building.data import integer_range
 from onnxopt.workloads.building.graph import Graph, Operand
-from onnxopt.workloads.building.onnx_parameters import LAYERS, input_parameter, parameters
+from onnxopt.workloads.building.onnx_parameters import FAMILIES, LAYERS, input_parameter, parameters
 from onnxopt.workloads.building.schemas import Schema, all_schemas
 from onnxopt.workloads.building.signature import (
     OUTPUT_COUNT,
@@ -22,13 +22,17 @@ from onnxopt.workloads.building.signature import (
     Axis,
     Operator,
     Parameter,
+    Tensors,
     broadcast_axes,
 )
+from onnxopt.workloads.building.transformers import KV_CACHES
 from onnxopt.workloads.case import Call
 
 _MOST_OUTPUTS = 256
 # No shorter axis is cut, so a list of sizes, axes or pads is never taken for one.
 _LEAST_CUT = 16
+# For other sizes, a single number stands for a list of one.
+_SCALAR_SIZES = ("indices", "frame_step", "frame_length")
 
 
 def _build(
@@ -39,13 +43,13 @@ def _build(
     if schema.op_type in LAYERS:
         result = onnx_layers.build(graph, schema, tensors, attributes)
     else:
-        _check(graph, schema.op_type, tensors, attributes)
+        family = FAMILIES.get(schema.op_type)
+        (family.prepare if family else _check)(graph, schema.op_type, tensors, attributes)
         count = _output_count(schema, tensors, arguments)
         result, *_ = graph.call(
             schema.op_type, list(tensors.values()), attributes, domain=schema.domain, outputs=count
         )
-        if schema.op_type in transformers.ATTENTIONS:
-            graph.operations += transformers.attention_operations(tensors, result)
+        graph.operations += family.operations(tensors, result) if family else 0
     return _with_quantization(graph, schema, result, tensors)
 
 
@@ -63,7 +67,7 @@ def _tensors(
         if value is not None and not isinstance(value, Operand):
             dtype = dtypes.get(parameter.type_name, parameter.dtype)
             data = _array(parameter.name, value, dtype)
-            is_list = parameter.is_sizes and not parameter.is_fed
+            is_list = parameter.is_sizes and parameter.name not in _SCALAR_SIZES
             value = graph.literal(np.atleast_1d(data) if is_list else data, dtype)
         tensors[parameter.name] = value
     members = {name: operand for name, operand in given.items() if name not in tensors}
@@ -83,9 +87,7 @@ def _array(name: str, value: Any, dtype: str) -> Array:
         return np.array(value, dtype)
 
 
-def _attributes(
-    schema: Schema, arguments: Arguments, tensors: dict[str, Operand | None]
-) -> dict[str, Any]:
+def _attributes(schema: Schema, arguments: Arguments, tensors: Tensors) -> dict[str, Any]:
     given = {name: arguments[name] for name in schema.attributes if name in arguments}
     data = next(filter(None, tensors.values()))
     if "auto_pad" in given:
@@ -105,15 +107,11 @@ def _attributes(
     return {name: value for name, value in attributes.items() if value != ()}
 
 
-def _check(
-    graph: Graph, op_type: str, tensors: dict[str, Operand | None], attributes: Arguments
-) -> None:
-    """Check what ONNX's inference lets pass, and keep random indices in range."""
+def _check(graph: Graph, op_type: str, tensors: Tensors, attributes: Arguments) -> None:
+    """Check what ONNX's inference lets pass."""
     x, *rest = tensors.values()
     if x is None:
         return
-    if op_type in transformers.OPERATORS:
-        transformers.keep_in_range(graph, tensors)
     if op_type == "Clip" and any(bound and bound.size != 1 for bound in rest):
         raise InvalidInputError("the bounds of Clip are numbers, or have the shape []")
     if op_type in ("QuantizeLinear", "DequantizeLinear"):
@@ -121,15 +119,14 @@ def _check(
         for name, operand in list(tensors.items())[1:]:
             if operand and operand.size != 1:
                 geometry.check_scales(name, operand.shape, x.shape, axis, block)
-    axis = attributes.get("axis", 0)
-    if (indices := tensors.get("indices")) and -len(x.shape) <= axis < len(x.shape):
-        graph.keep_below(indices, x.shape[axis])
 
 
-def _output_count(schema: Schema, tensors: dict[str, Operand | None], arguments: Arguments) -> int:
+def _output_count(schema: Schema, tensors: Tensors, arguments: Arguments) -> int:
     count = sum(not formal.optional for formal in schema.outputs)
     if schema.op_type == "EmbedLayerNormalization":
         count = 2  # ORT's shape inference fails without the optional mask index
+    if any(map(tensors.get, (*KV_CACHES, "seqlens_k"))):  # a past needs its present
+        count += sum(formal.optional and formal.is_present for formal in schema.outputs)
     if schema.outputs[-1].variadic:
         sizes = tensors.get("split")
         count = sizes.size if sizes else arguments.get("num_outputs", 1)
@@ -138,9 +135,7 @@ def _output_count(schema: Schema, tensors: dict[str, Operand | None], arguments:
     return int(max(count, arguments[OUTPUT_COUNT], 1))
 
 
-def _with_quantization(
-    graph: Graph, schema: Schema, result: Operand, tensors: dict[str, Operand | None]
-) -> Operand:
+def _with_quantization(graph: Graph, schema: Schema, result: Operand, tensors: Tensors) -> Operand:
     """Note a result's scale and zero point, for the next link of a chain."""
     by_lower_case = {name.lower(): operand for name, operand in tensors.items()}
     output = schema.outputs[0].name.lower()
@@ -153,11 +148,8 @@ def _with_quantization(
 def _axes(schema: Schema, formals: tuple[Parameter, ...], call: Call) -> list[Axis]:
     if schema.op_type in LAYERS:
         return onnx_layers.axes(schema.op_type, call)
-    if schema.op_type in transformers.OPERATORS:
-        return transformers.axes(call)
-    if "indices" in call.inputs.keys() | call.attrs.keys():  # less data would leave them stray
-        rank = len(call.inputs["indices"].shape) if "indices" in call.inputs else 0
-        return [Axis((("indices", axis),), 2) for axis in range(rank)]
+    if schema.op_type in FAMILIES:
+        return FAMILIES[schema.op_type].axes(call)
     if all(parameter.is_fed for parameter in formals) and not schema.attributes:
         return broadcast_axes(call)
     # Which axes must agree is not declared, but those that do have the same size.

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from onnxopt.workloads.building import transformers
+from onnxopt.workloads.building.indexing import INDEXING
+from onnxopt.workloads.building.recurrent import RECURRENT
 from onnxopt.workloads.building.schemas import Formal, Schema
 from onnxopt.workloads.building.signature import Kind, Parameter
+from onnxopt.workloads.building.transformers import TRANSFORMERS
 from onnxopt.workloads.case import DTYPES, Fill
 
+FAMILIES = INDEXING | RECURRENT | TRANSFORMERS
 # The data, the weights and the bias of each convolution and MatMul.
 LAYERS = {
     "QLinearConv": ("x", "w", "B"),
@@ -35,6 +38,7 @@ _KINDS: dict[str, Kind] = {
     "FLOAT": "number",
     "FLOATS": "numbers",
     "STRING": "word",
+    "STRINGS": "words",
     "TENSOR": "number",
 }
 _LEAST_INTEGER = -(2**31)
@@ -53,6 +57,7 @@ _REFINED = (
     Parameter(
         "auto_pad", "word", default="NOTSET", words=("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
     ),
+    Parameter("hidden_size", "integer", least=1),
     Parameter("approximate", "word", words=("none", "tanh")),
     *(Parameter(name, "dtype") for name in ("to", "output_dtype", "precision", "stash_type")),
 )
@@ -97,12 +102,10 @@ def _kind(schema: Schema, formal: Formal) -> Kind:
     is_binary = formal.name in ("A", "B") and {"A", "B"} <= names
     if is_binary or (schema.op_type == "Where" and formal.name != "condition"):
         return "operand"
-    is_activation = (
-        schema.op_type in transformers.OPERATORS and formal.name in transformers.ACTIVATIONS
-    )
-    if formal == schema.inputs[0] or formal.variadic or is_activation:
+    if formal == schema.inputs[0] or formal.variadic:
         return "input"
-    return "operand" if formal.name == "indices" else "setting"
+    family = FAMILIES.get(schema.op_type)
+    return "operand" if family and formal.name in family.fed else "setting"
 
 
 def _usual_dtype(schema: Schema, formal: Formal, name: str) -> str:
@@ -113,6 +116,8 @@ def _usual_dtype(schema: Schema, formal: Formal, name: str) -> str:
         if name.lower().removesuffix("_zero_point") == weights.lower():
             return "int8"
         return "int32" if name == bias else "uint8"
+    if schema.op_type in RECURRENT and "int8" in formal.dtypes:
+        return "int8"
     if schema.op_type.startswith("QLinear") and "uint8" in formal.dtypes:
         return "uint8"
     return next((dtype for dtype in _USUAL_DTYPES if dtype in formal.dtypes), "float32")

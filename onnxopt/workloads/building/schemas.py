@@ -26,6 +26,11 @@ class Formal:
     optional: bool
     variadic: bool
 
+    @property
+    def is_present(self) -> bool:
+        """Tell whether this output is the KV cache with the new tokens in it."""
+        return self.name.startswith("present")
+
 
 @dataclass(frozen=True)
 class Schema:

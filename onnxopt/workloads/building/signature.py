@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -12,6 +12,7 @@ from onnxopt.workloads.case import Attribute, Call, Fill
 
 # By parameter: an Operand for each tensor and an Attribute for the rest. What is absent has no key.
 Arguments = Mapping[str, Any]
+Tensors = Mapping[str, Operand | None]  # a node's inputs, in order
 # Two further keys, which come from the outputs that a case declares.
 OUTPUT_COUNT, OUTPUT_DTYPE = "outputs.count", "outputs.dtype"
 
@@ -26,6 +27,7 @@ Kind = Literal[
     "integers",
     "flag",
     "word",
+    "words",
     "dtype",
 ]
 
@@ -69,6 +71,18 @@ class Axis:
     members: tuple[tuple[str, int], ...]
     least: int
     multiple: int = 1  # of which every size that it takes is one
+
+
+@dataclass(frozen=True)
+class Family:
+    """What related operators of ONNX's or ORT's need beyond their schemas."""
+
+    fed: Collection[str]  # the inputs that a model would get at run time
+    # Given a node's type, inputs and attributes, it checks them, completes the attributes, and
+    # chooses valid data for the inputs that have none.
+    prepare: Callable[[Graph, str, Tensors, dict[str, Any]], None]
+    axes: Callable[[Call], list[Axis]]
+    operations: Callable[[Tensors, Operand], int] = lambda tensors, result: 0
 
 
 @dataclass(frozen=True)

@@ -132,6 +132,8 @@ def _attribute(field: Field, parameter: Parameter) -> Attribute:
             return field.boolean()
         case "word":
             return field.choice(parameter.words) if parameter.words else field.text()
+        case "words":
+            return tuple(item.text() for item in items)
         case "dtype" if isinstance(field.value, str):
             return onnx_type(field.choice(DTYPES)).value
         case "dtype":

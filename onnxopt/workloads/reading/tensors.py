@@ -26,7 +26,8 @@ def read_input(field: Field, default_dtype: str) -> TensorSpec:
     seed = keys["seed"].integer(0, 2**64 - 1) if "seed" in keys else None
     stored = Strided.of(shape, strides).storage_shape if strides else shape
     fill = fills.read_fill(field, keys, dtype, math.prod(stored))
-    return TensorSpec(dtype, shape, strides, fill, seed)
+    is_fed = keys["fed"].boolean() if "fed" in keys else None
+    return TensorSpec(dtype, shape, strides, fill, seed, is_fed)
 
 
 def read_output(field: Field) -> TensorSpec:
