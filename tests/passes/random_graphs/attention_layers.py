@@ -18,14 +18,14 @@ def _rounded(g, x, probability=1.0):
     return g.quantized(y, *g.calibrated(np.append(finite, 0))).name
 
 
-def _tokens(g, x):
+def tokens_of(g, x):
     """Return a batch of sequences, with a token for each pixel."""
     if x.data.ndim == 3 and g.chance():
         return x.name
     return g.Transpose(g.Reshape(x.name, [0, x.shape[1], -1]), perm=[0, 2, 1])
 
 
-def _projections(g, x, widths):
+def projections(g, x, widths):
     """Return a projection of `x` for each width. All are quantized in one way."""
     depth, kind = g.run(x).shape[-1], g.pick("static", "static", "dynamic", "float")
     if kind == "static":
@@ -77,17 +77,17 @@ def _masked(g, scores, queries, memory):
 def attention(g, x):
     if x.data.ndim < 3:
         return None
-    queries = memory = _tokens(g, x)
+    queries = memory = tokens_of(g, x)
     heads, size, value_size = g.pick(1, 2, 3), g.pick(1, 4, 10, 32), g.pick(3, 8, 20)
     key_heads, chance = g.pick(heads, heads, 1), g.pick(0, 0.5, 1, 1)
     widths = [heads * size, key_heads * size, key_heads * value_size]
     if g.chance(0.3):
-        memory = _tokens(g, g.partner(x, lambda shape: len(shape) > 2 and shape[0] == x.shape[0]))
-        projected = _projections(g, queries, widths[:1]) + _projections(g, memory, widths[1:])
+        memory = tokens_of(g, g.partner(x, lambda shape: len(shape) > 2 and shape[0] == x.shape[0]))
+        projected = projections(g, queries, widths[:1]) + projections(g, memory, widths[1:])
     elif g.chance(0.3):
-        projected = g.Split(*_projections(g, queries, [sum(widths)]), widths, axis=2, outputs=3)
+        projected = g.Split(*projections(g, queries, [sum(widths)]), widths, axis=2, outputs=3)
     else:
-        projected = _projections(g, queries, widths)
+        projected = projections(g, queries, widths)
     shapes = [(heads, size), (key_heads, size), (key_heads, value_size)]
     orders = [0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3]
     q, k, v = (
@@ -127,7 +127,7 @@ def product_of_activations(g, x):
 def gated_products(g, x):
     if x.data.ndim < 2:
         return None
-    gate, y = _projections(g, x.name, [g.pick(1, 5, 16)] * 2)
+    gate, y = projections(g, x.name, [g.pick(1, 5, 16)] * 2)
     return g.pick(g.Mul, g.Add)(g.pick(g.Relu, g.Sigmoid)(gate), y)
 
 

@@ -6,7 +6,12 @@ import onnx
 from onnxopt.models.graph_index import tensor_type
 from tests.builders import GraphBuilder
 from tests.passes.checks import run_stock
-from tests.passes.random_graphs import attention_layers, float_layers, indexing_layers
+from tests.passes.random_graphs import (
+    attention_layers,
+    decoder_layers,
+    float_layers,
+    indexing_layers,
+)
 from tests.passes.random_graphs.layers import LAYERS, Value
 
 LARGEST = 6000  # elements
@@ -29,6 +34,10 @@ class RandomGraph(GraphBuilder):
             self.layers = [*LAYERS, *float_layers.FLOAT_LAYERS, *indexing_layers.INDEXING_LAYERS]
             self.opset = max(self.opset, 18)
         self.int8_type = self.pick(np.uint8, np.int8)
+        if seed in decoder_layers.SEEDS:
+            self.layers = [*LAYERS, *float_layers.FLOAT_LAYERS, *decoder_layers.DECODER_LAYERS]
+            self.opset = decoder_layers.OPSET
+            self.int8_type = np.uint8  # at that opset ORT's optimizer breaks most int8 graphs
         self.known = {}
         size = [self.between(3, 10) for _ in range(self.pick(1, 2, 2, 2, 2, 2, 3))]
         shape = [self.between(1, 2), self.pick(1, 3, 4, 8, 17), *size]

@@ -6,7 +6,12 @@ import pytest
 
 import onnxopt
 from tests.passes.checks import assert_same_bits, run_stock, validated
-from tests.passes.random_graphs import attention_layers, float_layers, indexing_layers
+from tests.passes.random_graphs import (
+    attention_layers,
+    decoder_layers,
+    float_layers,
+    indexing_layers,
+)
 from tests.passes.random_graphs.differential import check, has_enough_identical_runs
 from tests.passes.random_graphs.graphs import RandomGraph
 from tests.passes.random_graphs.stock_process import default_outputs
@@ -61,6 +66,15 @@ def test_so_do_those_with_attention(batch):
         check(attention_layers.FIRST_SEED + seed, tally)
     assert tally["graphs in which attention's kernel ran"]
     assert has_enough_identical_runs(tally, attention_layers.FIRST_SEED), tally
+
+
+@pytest.mark.parametrize("batch", [range(4), *LONG[:2]], ids=str)
+def test_so_do_those_with_a_kv_cache(batch):
+    tally = Counter()
+    for seed in batch:
+        check(decoder_layers.FIRST_SEED + seed, tally)
+    assert tally["graphs in which attention's kernel ran"]
+    assert has_enough_identical_runs(tally, decoder_layers.FIRST_SEED), tally
 
 
 @pytest.mark.parametrize("seed", seeds(8, 500))
