@@ -5,7 +5,8 @@ QLinearConcat fails, so that the model does not load. A body holds that node as 
 instead: DequantizeLinear, Concat and QuantizeLinear, from which nothing of the node is missing.
 
 Nor does it fill in an attribute's default there, and its own layer norms crash with no
-`stash_type`. A body gives them one, marked as ours. `embedding_bodies` fixes two more operators.
+`stash_type`. A body gives them one, marked as ours. `embedding_bodies` and `kv_cache_bodies` fix
+three more operators.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from collections.abc import Iterable, Iterator
 import onnx
 
 from onnxopt.custom_ops.ir.plan import DOMAIN
-from onnxopt.models import embedding_bodies
+from onnxopt.models import embedding_bodies, kv_cache_bodies
 
 _MICROSOFT = "com.microsoft"
 _PREFIX = f"{DOMAIN}/concat/"
@@ -31,6 +32,8 @@ def to_body(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
             yield from _definition(node)
         elif node.domain == _MICROSOFT and node.op_type in embedding_bodies.OPERATORS:
             yield from embedding_bodies.definition(node)
+        elif (node.domain, node.op_type) == (_MICROSOFT, kv_cache_bodies.OPERATOR):
+            yield from kv_cache_bodies.definition(node)
         elif node.domain == "ai.onnx":  # a function's imports know only the other name
             yield _with_stash_type(_changed(node, "", node.op_type, node.input, node.output))
         else:
@@ -45,6 +48,8 @@ def from_body(body: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
             ours[node.output[0]] = node
         elif node.op_type in embedding_bodies.OPERATORS:
             yield embedding_bodies.restored(node, ours)
+        elif node.op_type == kv_cache_bodies.OPERATOR:
+            yield kv_cache_bodies.restored(node, ours)
         elif node.input and (concat := ours.get(node.input[0])):
             parts = [name for part in concat.input if part in ours for name in ours[part].input]
             inputs = [*node.input[1:], *parts]

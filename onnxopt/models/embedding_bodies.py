@@ -37,7 +37,7 @@ def definition(original: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
         del node.input[_FIRST_SCALE:]
     elif len(node.output) > 2:
         node.input[0] = f"{PREFIX}ids/{node.output[0]}"
-        yield from _with_hidden_rank(original.input[0], node.input[0])
+        yield from with_hidden_rank(original.input[0], node.input[0], rank=2)
     yield node
 
 
@@ -73,9 +73,10 @@ def _parts(name: str, producers: Mapping[str, onnx.NodeProto]) -> tuple[str, str
     return table, scale, zero_point
 
 
-def _with_hidden_rank(ids: str, name: str) -> Iterator[onnx.NodeProto]:
+def with_hidden_rank(x: str, name: str, *, rank: int) -> Iterator[onnx.NodeProto]:
+    """Yield nodes that hand `x` on as `name`, whose shape inference cannot find."""
     shape, both, sizes = (f"{name}/{part}" for part in ("shape", "both", "sizes"))
-    yield make_node("Shape", [ids], [shape])
-    yield make_node("Constant", [], [both], value=onnx.numpy_helper.from_array(np.ones(2, bool)))
+    yield make_node("Shape", [x], [shape])
+    yield make_node("Constant", [], [both], value=onnx.numpy_helper.from_array(np.ones(rank, bool)))
     yield make_node("Compress", [shape, both], [sizes])
-    yield make_node("Reshape", [ids, sizes], [name])
+    yield make_node("Reshape", [x, sizes], [name])

@@ -83,7 +83,8 @@ class _Sequences:
         if site.has_input(position):
             past = past_of(site, position, new, _TOKENS)
             cached = past.shape[_TOKENS]
-            old = where(row < self.start, sample(past, {_TOKENS: row}), old)
+            if cached != 0:
+                old = where(row < self.start, sample(past, {_TOKENS: row}), old)
         length = maximum(self.total, cached)
         site.require(self.total - 1, "its total sequence length is not positive")
         fits = (self.end > 0) & (self.end <= length) & (self.start >= 0) & (self.start <= cached)

@@ -40,10 +40,11 @@ def returns_a_cache(site: Site) -> bool:
 
 
 def require_presents(site: Site, count: int) -> None:
-    """Without the outputs for its cache, ORT fails or reads memory that it has not written."""
+    """Hold that a fused attention returns `count` tensors of cache, as ORT needs it to."""
     outputs = site.node.outputs[1 : 1 + count]
     if sum(bool(site.values.graph.name(value)) for value in outputs) < count:
         raise Refusal("it does not return its whole KV cache")
+    site.depend_on_every_input()  # a present does not read the queries
 
 
 def written(old: Expr, new: Callable[[Expr], Expr], token: Expr, count: Dim) -> Expr:
@@ -58,6 +59,9 @@ def _tensor_scatter(site: Site) -> Tensor:
     past = past_of(site, 0, update, axis)
     length, count = past.shape[axis], update.shape[axis]
     site.require(length - count, "its update is longer than its cache")
+    if count == 0:
+        site.depend_on_every_input()
+        return site.reshape(past, past.shape)
     token: Expr = Coordinate(axis)
     if site.has_input(2):
         start: Expr = Load(site.vector(2, INT64, past.shape[0]), (0,))

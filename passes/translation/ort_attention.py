@@ -89,10 +89,9 @@ def _projected_heads(site: Site, projected: Tensor, past: int) -> tuple[Heads, T
     count = site.attribute("num_heads", 0)
     parts = (part_of(site, projected, 2, sum(widths[:i]), widths[i]) for i in range(3))
     queries, keys, values = (split_heads(site, x, count) for x in parts)
-    if site.has_input(past):
-        require_presents(site, 1)
-    elif not returns_a_cache(site):
+    if not (site.has_input(past) or returns_a_cache(site)):
         return Heads(site, queries, keys, values), None
+    require_presents(site, 1)
     if widths[1] != widths[2]:
         raise Refusal("its KV cache stacks keys and values of different sizes")
     batch, _, tokens, size = keys.shape

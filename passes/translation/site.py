@@ -113,6 +113,14 @@ class Site:
         """Keep inputs that not every output reads. ORT needs them to run the node."""
         self.shape_sources += [x for x in inputs if x and x.name]
 
+    def depend_on_every_input(self) -> None:
+        """Keep all inputs with each output, so that a region that has one can hold the node."""
+        for position in filter(self.has_input, range(len(self.node.inputs))):
+            if sizes := self.values.sizes_of(operand(self.node, position)):
+                self.shape_sources += sizes.sources
+            elif (x := self.input(position)).data is None:
+                self.shape_sources.append(x)
+
     def inputs(self, dtypes: Iterable[DType] | None = None) -> list[Tensor]:
         return [self.input(position, dtypes) for position in range(len(self.node.inputs))]
 

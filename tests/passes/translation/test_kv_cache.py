@@ -7,6 +7,7 @@ import pytest
 
 import onnxopt
 from onnxopt.custom_ops.ir.tensor import Tensor
+from onnxopt.models.graph_index import tensor_type
 from onnxopt.passes.translation import attention, group_query_attention, kv_cache, rotary
 from onnxopt.passes.translation.site import Site
 from tests import kv_cache_layers as layers
@@ -92,6 +93,34 @@ def test_a_first_step_may_only_return_a_cache(name):
     outcome = validated(model, feeds)
     assert outcome.report.full_gpu, outcome.report.stock
     assert_close_to_stock(model, outcome.optimized, feeds)
+
+
+@pytest.mark.parametrize(
+    ("name", "past"),
+    [("MultiHead", 7), ("GroupQuery, rotary", 0)]
+    + [pytest.param(x, n, marks=pytest.mark.slow) for x in QUICK[:-2] for n in (0, 3)],
+)
+def test_every_size_may_be_static(name, past):
+    model, feeds = built(name, past, 2)
+    for value in model.graph.input:
+        value.type.CopyFrom(tensor_type(feeds[value.name]))
+    outcome = validated(model, feeds)
+    assert outcome.report.full_gpu, outcome.report.stock
+    assert_close_to_stock(model, outcome.optimized, feeds)
+
+
+@pytest.mark.parametrize("make", [layers.multi_head_attention, layers.onnx_attention, GQA])
+def test_a_present_that_is_read_lies_in_a_region_with_the_queries(make):
+    """They come from a fallback node, and the present alone could be computed before it."""
+
+    def split(b):
+        _, keys, _ = make(b, 7, 1)
+        attention = b.nodes.pop()
+        attention.input[0] = b.Asinh(attention.input[0])
+        b.nodes.append(attention)
+        return b.MatMulInteger(b.q(keys), b.random(np.uint8, (layers.SIZE, 4))), keys
+
+    assert validated(*build(split, opset=24)).stock == ["Asinh"]
 
 
 @pytest.mark.parametrize("name", ["ONNX", "ONNX, more keys than queries"])
