@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 import onnx
 
+from onnxopt.custom_ops.ir.sizes import evaluate, symbol_name, symbols
 from onnxopt.errors import InvalidInputError
 from onnxopt.models.graph_index import is_name
 from onnxopt.pipeline.analysis import Analysis
@@ -16,6 +17,7 @@ from onnxopt.samples.kv_cache import Role
 Shapes: TypeAlias = Mapping[str, Sequence[int]]
 
 _EXTENT = 224  # of a dynamic dimension other than the batch
+_SAMPLES = 16000  # of a waveform that cannot be so short: a second of speech
 # A batch, and how many of a decoder's tokens are new.
 _BATCHES = ((1, 1), (128, 1))
 _STEPS = ((1, 1), (16, 1), (1, _EXTENT - 1))
@@ -54,6 +56,20 @@ def _typical(axis: int, batch: int) -> int:
     return _EXTENT if axis else batch
 
 
+def _is_long_waveform(analysis: Analysis, name: str, axis: int) -> bool:
+    """Tell whether an axis holds one channel's samples, and a node needs more than `_EXTENT`."""
+    x = analysis.values.named.get(name)
+    if not x or x.dtype.kind != "f" or not axis or {*x.shape[1:axis], *x.shape[axis + 1 :]} - {1}:
+        return False
+    key = symbol_name(x.shape[axis]) or ""
+    slacks = (each.slack for region in analysis.regions for each in region.requirements)
+    return any(
+        evaluate(slack, {key: _EXTENT}) < 0 <= evaluate(slack, {key: _SAMPLES})
+        for slack in slacks
+        if symbols(slack) == {key}
+    )
+
+
 def input_shapes(
     analysis: Analysis, shape: Shapes | None, batch: int = 1, new_tokens: int = 1
 ) -> dict[str, tuple[int, ...]]:
@@ -87,6 +103,8 @@ def input_shapes(
     def typical(name: str, axis: int, dim: onnx.TensorShapeProto.Dimension) -> int:
         if dim.HasField("dim_value") and dim.dim_value >= 0:
             return dim.dim_value
+        if dim.dim_param not in named and _is_long_waveform(analysis, name, axis):
+            return named.setdefault(dim.dim_param, _SAMPLES) if dim.dim_param else _SAMPLES
         return sizes.get((name, axis), named.get(dim.dim_param, _typical(axis, batch)))
 
     return {

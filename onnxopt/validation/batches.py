@@ -25,6 +25,7 @@ InputShapes = dict[str, tuple[int, ...]]
 
 # The batch and the other dynamic dimensions of seeded data, tried until ORT runs the model.
 _FIRST_SIZES = ((2, 64), (1, 64), (1, 224), (1, 256), (64, 64), (2, 16))
+_WAVEFORM = (1, 4000)  # a speech model's first window may be longer than any of those
 # Primes just above the tiles' 128 and 64, so that each leaves a partial tile after whole ones.
 _ODD_LENGTH, _ODD_IMAGE_SIDE = 131, 67
 _SMALL_ODD_EXTENT = 19
@@ -62,7 +63,8 @@ def seeded_runs(index: GraphIndex, plans: Sequence[Plan], shape: Shapes | None, 
     def is_small(sizes: tuple[int, int]) -> bool:
         return largest_tensor_bytes(index, plans, data(sizes)) <= _SEEDED_BYTES
 
-    for batch, extent in itertools.chain(filter(is_small, _FIRST_SIZES), _FIRST_SIZES, [(1, 1)]):
+    last = [(1, 1)] if has_dynamic_image(index.model) else [(1, 1), _WAVEFORM]
+    for batch, extent in itertools.chain(filter(is_small, _FIRST_SIZES), _FIRST_SIZES, last):
         feeds = data((batch, extent))
         if first := attempts.run(feeds):
             break

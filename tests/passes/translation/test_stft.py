@@ -94,6 +94,13 @@ def test_it_counts_frames_as_ort_does(step):
         onnxopt.interpret(fast, {"x0": np.zeros((1, 1, 1), F32)})
 
 
+def test_a_waveform_gets_a_length_that_fills_a_frame():
+    model, _ = build(transform(400, 160))
+    report = onnxopt.inspect(model)
+    assert report.shapes == {"x0": (1, 16000, 1)} and report.launches == 2
+    assert onnxopt.validate(model, onnxopt.optimize(model, arch=())).passed
+
+
 FAULTS = {
     "the inverse transform": lambda matrix: matrix * np.resize(F32([1, -1]), (len(matrix), 1)),
     "a sample left out": lambda matrix: matrix * (np.arange(matrix.shape[1]) > 0),
