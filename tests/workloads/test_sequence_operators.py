@@ -141,6 +141,8 @@ def test_a_case_may_feed_a_constant_or_fix_an_input():
         (changed(lstm(), "inputs.X.shape", [6, 300]), "expected X and R of rank 3"),
         (changed(scatter(), "inputs.updates.shape", [60]), "updates.shape: expected [60, 4]"),
         (changed(scatter(), "inputs.indices.shape", [60, 4]), "a last size of 1 to 3"),
+        (case("ScatterElements", data=[9], indices=[4], updates=[]), "updates.shape: expected [4]"),
+        (changed(ort_attention([40]), "inputs.bias", None), "Attention needs 'bias'"),
     ],
 )
 def test_a_shape_that_does_not_fit_is_named(entry, message):

@@ -1,4 +1,4 @@
-"""Check the shapes of convolutions and MatMuls, which ONNX's inference lets pass."""
+"""Check shapes that ONNX's inference lets pass, most of all those of convolutions and MatMuls."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from onnxopt.errors import InvalidInputError
+from onnxopt.workloads.building.graph import Operand
 from onnxopt.workloads.building.signature import Arguments, Axis
 from onnxopt.workloads.case import Shape
 
@@ -32,6 +33,14 @@ def window_attributes(given: Arguments, rank: int) -> dict[str, Any]:
     elif any(attributes.pop("pads", ())):
         raise InvalidInputError("attrs: expected either pads or auto_pad, got both")
     return attributes
+
+
+def check_shape(name: str, tensor: Operand | None, expected: Shape) -> None:
+    """Check an input, if the case gives it."""
+    if tensor and tensor.shape != expected:
+        raise InvalidInputError(
+            f"inputs.{name}.shape: expected {list(expected)}, got {list(tensor.shape)}"
+        )
 
 
 def check_scales(name: str, scales: Shape, x: Shape, axis: int, block: int) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from onnxopt.errors import InvalidInputError
+from onnxopt.workloads.building.geometry import check_shape
 from onnxopt.workloads.building.graph import Graph
 from onnxopt.workloads.building.signature import Axis, Family, Tensors
 from onnxopt.workloads.case import Call, Fill
@@ -19,19 +20,18 @@ def _prepare_indices(
     """Keep indices in range. Those of ScatterND differ, or ORT's threads would race to write."""
     data, indices = tensors["data"], tensors["indices"]
     assert data is not None and indices is not None
-    if not op_type.endswith("ND"):
-        if -len(data.shape) <= (axis := attributes.get("axis", 0)) < len(data.shape):
-            graph.keep_below(indices, data.shape[axis])
-        return
-    sizes = data.shape[max(attributes.get("batch_dims", 0), 0) :]
-    if not indices.shape or not 0 < (depth := indices.shape[-1]) <= len(sizes):
-        raise InvalidInputError(f"inputs.indices.shape: expected a last size of 1 to {len(sizes)}")
-    expected = (*indices.shape[:-1], *sizes[depth:])
-    if (updates := tensors.get("updates")) and updates.shape != expected:
-        raise InvalidInputError(
-            f"inputs.updates.shape: expected {list(expected)}, got {list(updates.shape)}"
-        )
-    graph.fill_unless_given(indices, Fill("coordinates", sizes[:depth]))
+    updates_shape = indices.shape
+    if op_type.endswith("ND"):
+        sizes = data.shape[max(attributes.get("batch_dims", 0), 0) :]
+        if not indices.shape or not 0 < (depth := indices.shape[-1]) <= len(sizes):
+            raise InvalidInputError(
+                f"inputs.indices.shape: expected a last size of 1 to {len(sizes)}"
+            )
+        graph.fill_unless_given(indices, Fill("coordinates", sizes[:depth]))
+        updates_shape = (*indices.shape[:-1], *sizes[depth:])
+    elif -len(data.shape) <= (axis := attributes.get("axis", 0)) < len(data.shape):
+        graph.keep_below(indices, data.shape[axis])
+    check_shape("updates", tensors.get("updates"), updates_shape)
 
 
 def _index_axes(call: Call) -> list[Axis]:
@@ -63,6 +63,7 @@ def _prepare_window(
     graph: Graph, op_type: str, tensors: Tensors, attributes: dict[str, Any]
 ) -> None:
     graph.fill_unless_given(tensors["window"], Fill("uniform", (0, 1)))
+    attributes.setdefault("onesided", 1)  # ONNX 1.23 forgets this default when it infers shapes
 
 
 def _signal_axes(call: Call) -> list[Axis]:

@@ -65,8 +65,7 @@ def _check_convolution(
     sizes: geometry.ConvolutionSizes, bias: Operand | None, attributes: Arguments
 ) -> None:
     sizes.check_channels()
-    if bias and bias.shape != (sizes.channels,):
-        raise InvalidInputError(f"inputs.B.shape: expected [{sizes.channels}]")
+    geometry.check_shape("B", bias, (sizes.channels,))
     if attributes.get("kernel_shape", sizes.w[2:]) != sizes.w[2:]:
         raise InvalidInputError(f"attrs.kernel_shape: expected {list(sizes.w[2:])}, as w has")
     if not (attributes.get("auto_pad", "").startswith("SAME") or sizes.transposed):

@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from onnxopt.errors import InvalidInputError
+from onnxopt.workloads.building.geometry import check_shape
 from onnxopt.workloads.building.graph import Graph, Operand
 from onnxopt.workloads.building.int8_layer import INT8_DEVIATION
 from onnxopt.workloads.building.signature import Axis, Family, Tensors
@@ -45,10 +46,7 @@ def _prepare(graph: Graph, op_type: str, tensors: Tensors, attributes: dict[str,
         "sequence_lens": (batch,),
     }
     for name, shape in shapes.items():
-        if (tensor := tensors.get(name)) and tensor.shape != shape:
-            raise InvalidInputError(
-                f"inputs.{name}.shape: expected {list(shape)}, got {list(tensor.shape)}"
-            )
+        check_shape(name, tensors.get(name), shape)
 
     for name, depth in depths.items():
         deviation = 1 / math.sqrt(max(depth, 1))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from onnxopt.errors import InvalidInputError
 from onnxopt.workloads.building.graph import Graph, Operand
 from onnxopt.workloads.building.signature import Axis, Family, Tensors
 from onnxopt.workloads.case import Call, Fill
@@ -62,6 +63,8 @@ def _prepare_attention(
     """Also make lengths fit the keys, and choose weights that leave the softmax soft."""
     _prepare(graph, op_type, tensors, attributes)
     keys, queries = _key_count(tensors), _token_count(tensors, "Q", "query", "input")
+    if "weights" in tensors and not tensors["bias"]:  # or ORT infers no shape for the result
+        raise InvalidInputError(f"inputs: {op_type} needs 'bias'")
     if (weights := tensors.get("weights")) and weights.size and weights.shape:
         graph.fill_unless_given(weights, Fill("normal", (0, 1 / math.sqrt(weights.shape[0]))))
     if (mask := tensors.get("mask_index")) and (x := tensors["input"]):
@@ -83,7 +86,7 @@ def _prepare_attention(
 def _attention_operations(tensors: Tensors, result: Operand) -> int:
     """Count Q x K and the weights x V, with the projections where the operator has them."""
     weights = _first(tensors, "weights", "weight")
-    tokens = result.size // max(result.shape[-1], 1)
+    tokens = math.prod(result.shape[:-1])
     return 4 * result.size * _key_count(tensors) + (2 * tokens * weights.size if weights else 0)
 
 
