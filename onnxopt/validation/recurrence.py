@@ -61,8 +61,13 @@ class RecurrenceJudge:
             self._outputs[0] = ""  # asking for Y would change a range
         self.notes: list[str] = []
         self._expected: dict[str, Array] = {}
-        if np.asarray(operands[0]).size:  # otherwise ORT aborts, or leaves a result unwritten
+        if np.asarray(operands[0]).size:
             self._expected = self._quantized() if self._is_quantized else self._run(operands)
+        elif "Y_c" in self._outputs:
+            self.notes.append(
+                f"The {node.op_type} {label(node)!r} has no time step. ONNX Runtime then leaves "
+                "its cell state unwritten, and our kernel gives zeros."
+            )
 
     def check(self, region: str, step: Step, ours: Sequence[Array]) -> list[KernelResult]:
         """Compare Y, Y_h and Y_c, also where the node omits one."""

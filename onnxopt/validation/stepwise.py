@@ -124,7 +124,7 @@ class _RegionChecker:
                 run.step(run.plan.steps[number])
                 found = {name: run.read(placement) for name, placement in stored.items()}
                 if is_range:
-                    x = self._values(given, step.inputs[:1])[step.inputs[0]]
+                    x = batch.original.values(given, step.inputs[:1])[step.inputs[0]]
                     drift = self._drift if findings else 0.0
                     results = [ranges.check_range(run, label(self._region.node), step, x, drift)]
                 elif not findings:
@@ -194,7 +194,10 @@ class _RegionChecker:
         """What remains to go wrong is the way from a checked tensor to the output's buffer."""
         plan = self._region.plan
         names = [port.name for port in plan.outputs]
-        expected = self._values(self._inputs.given(len(plan.steps)), names)
+        expected = self._batch.original.values(self._inputs.given(len(plan.steps)), names)
+        for port in plan.outputs:
+            if port.dtype == onnx.TensorProto.FLOAT16:  # a time loop's results are kept as float32
+                expected[port.name] = expected[port.name].astype(np.float16)
         outputs = []
         for run, version in self._runs:
             with _failing(self._region, "after its last step", version):
@@ -205,10 +208,6 @@ class _RegionChecker:
                     result = KernelResult(*subject, "exact", "no mismatch", ours.size, *comparison)
                     self._batch.results.append(_in_version(result, version))
         return outputs[0]
-
-    def _values(self, given: dict[str, Array], names: Sequence[str]) -> dict[str, Array]:
-        missing = [name for name in names if name not in given]
-        return given | self._batch.original.values(given, missing) if missing else given
 
     def _align(
         self,

@@ -151,7 +151,9 @@ class Original:
 
     def values(self, given: Mapping[str, Array], wanted: Sequence[str]) -> dict[str, Array]:
         """Return the tensors `wanted`, as they follow from `given`."""
-        found = Reference(self.index, given, wanted, layouts=self._layouts).values
+        found = dict(given)
+        if missing := [name for name in wanted if name not in given]:  # their node may make others
+            found = Reference(self.index, given, missing, layouts=self._layouts).values
         return {name: found[name] for name in wanted}
 
     def kernel_reference(
