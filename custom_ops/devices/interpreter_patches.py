@@ -155,10 +155,10 @@ def _dot_int8(builder: Any, *words: Any) -> Array:
 
 
 def _dot_float(builder: Any, *words: Any) -> Array:
-    *terms, total = (Handle(word.data.view(np.float32), tl.float32) for word in words)
+    *terms, total = (word.data.view(np.float32) for word in words)
     for a, b in zip(terms[:4], terms[4:], strict=True):
-        total = _fma(builder, a, b, total)
-    return np.asarray(total.data.view(np.int32))
+        total = (np.multiply(a, b, dtype=np.float64) + total).astype(np.float32)
+    return np.asarray(total.view(np.int32))
 
 
 def _shuffle(builder: Any, x: Any, bit: Any) -> Array:

@@ -43,7 +43,7 @@ class Cell:
 
 @dataclass(frozen=True, eq=False)
 class Recurrence(Anchor):
-    """Runs a cell over every sequence, in each direction. It takes no epilogue.
+    """Runs a cell over every sequence, in each direction. Only slices of its output are read.
 
     The inputs are `x @ W` as [time, batch, direction * gate * unit], the two initial states, and
     the sequences' lengths if it has them. The output is [time, batch, direction, unit], and holds

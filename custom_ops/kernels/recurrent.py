@@ -75,7 +75,8 @@ def _multiply(
     for index in tl.static_range(len(resident)):
         vectors = resident[index][FIRST : FIRST + COUNT]
         sums = _accumulate(sums, vectors, state + index * STRIDE, layer, ROWS)
-    for later in tl.range(len(resident), layer.VECTORS, loop_unroll_factor=2):
+    UNROLL: tl.constexpr = 2 if len(resident) > 0 else 4  # for as many loads as registers can take
+    for later in tl.range(len(resident), layer.VECTORS, loop_unroll_factor=UNROLL):
         loaded = _load_weights(weights, later, layer, FIRST, COUNT)
         sums = _accumulate(sums, loaded, state + later * STRIDE, layer, ROWS)
     return sum_lanes(sums, lane, COUNT + layer.WEIGHT_ZERO, layer.SPLIT)
@@ -204,6 +205,7 @@ def recurrent(
     layer,
     cell,
     arguments,
+    STEP_EPILOGUE: tl.constexpr,  # lacks the side outputs of the final states
     EPILOGUE: tl.constexpr,
     DEPENDENT: tl.constexpr,  # the targets that have dependent launch also have clusters
     CLUSTER: tl.constexpr,
@@ -262,7 +264,7 @@ def recurrent(
         memory = _load_initial(initial_memory, direction, row, unit, live)
         publish(source + own_row + tl.where(is_owner & live, unit, layer.DEPTH) * 4, hidden, PARTS)
         if not ONE_PASS:
-            _keep(hidden, memory, rows, unit, is_owner, steps, arguments, EPILOGUE)
+            _keep(hidden, memory, rows, unit, is_owner, steps, arguments, STEP_EPILOGUE)
     upcoming = _load_inputs(inputs, 0, length, is_backward, first_unit, layer)
     lowest, highest = tl.zeros(lane.shape, tl.float32), tl.zeros(lane.shape, tl.float32)
     barrier(PARTS)
@@ -282,7 +284,7 @@ def recurrent(
                 unit = first_unit + start
                 if not ONE_PASS:
                     projected = _load_inputs(inputs, step, length, is_backward, unit, layer)
-                    hidden, memory = _kept(rows, unit, is_owner, steps, arguments, EPILOGUE)
+                    hidden, memory = _kept(rows, unit, is_owner, steps, arguments, STEP_EPILOGUE)
                 nearest = tl.minimum(unit, layer.HIDDEN - 1)
                 place = (direction * layer.HIDDEN + nearest) * 4
                 parameters = load_parameters(tables, place, cell)
@@ -299,10 +301,10 @@ def recurrent(
                 slot = tl.where(is_owner & (unit < layer.HIDDEN), unit, layer.DEPTH)
                 publish(results + own_row + slot * 4, tl.where(is_running, new[2], ended), PARTS)
                 if not ONE_PASS:
-                    _keep(hidden, memory, rows, unit, is_owner, steps, arguments, EPILOGUE)
+                    _keep(hidden, memory, rows, unit, is_owner, steps, arguments, STEP_EPILOGUE)
                 if phase == cell.PHASES - 1:
                     y, time = tl.where(is_running, hidden, 0.0), _time(step, length, is_backward)
-                    stored = EPILOGUE(y, rows, unit, is_owner, arguments, time)
+                    stored = STEP_EPILOGUE(y, rows, unit, is_owner, arguments, time)
                     lowest, highest = _store(stored, lowest, highest)
             barrier(PARTS)
             if not layer.QUANTIZED:
@@ -311,11 +313,11 @@ def recurrent(
     for start in range(0, layer.HIDDEN, PASS):
         unit = first_unit + start
         if not ONE_PASS:
-            hidden, memory = _kept(rows, unit, is_owner, steps, arguments, EPILOGUE)
+            hidden, memory = _kept(rows, unit, is_owner, steps, arguments, STEP_EPILOGUE)
         for index in tl.static_range(2):
             final = tl.where(length > 0, memory if index else hidden, 0.0)
             result = EPILOGUE(final, rows, unit, is_owner, arguments, steps + index)
             lowest, highest = _store(result, lowest, highest)
-    nothing = EPILOGUE(tl.zeros_like(hidden), rows, first_unit, is_owner, arguments)
+    nothing = STEP_EPILOGUE(tl.zeros_like(hidden), rows, first_unit, is_owner, arguments, steps)
     if len(nothing) > 3:
         widen_range(nothing[3], lowest, highest)

@@ -150,15 +150,22 @@ def _until_the_longest_ends(site: Site, x: Tensor, lengths: Tensor) -> Tensor:
     return site.emit(where(is_read, Load(x, (0, 1, 2)), 0.0), FLOAT32, x.shape, exact=True)
 
 
-def _outputs(site: Site, states: Tensor, dtype: DType) -> Iterator[Tensor | None]:
-    """Yield Y, Y_h and Y_c, as views of the recurrence's output."""
+def _outputs(site: Site, states: Tensor, dtype: DType, is_exact: bool) -> Iterator[Tensor | None]:
+    """Yield Y, Y_h and Y_c, as views of the recurrence's output.
+
+    An exact kernel can have side outputs with no name. So it copies what is likely to leave the
+    region, which would otherwise take a launch.
+    """
     steps = states.shape[0] - FINAL_STATES
     parts = [(0, steps), (steps, 1), (steps + 1, 1)]
     for value, (start, count) in zip(site.node.outputs, parts, strict=False):
         if not (value.uses() or value.is_graph_output()):
             yield None
             continue
-        y = site.transpose(part_of(site, states, 0, start, count), [0, 2, 1, 3])
+        y = part_of(site, states, 0, start, count)
+        if is_exact and (value.index() or value.is_graph_output()):
+            y = site.emit(as_expr(y), FLOAT32, y.shape, exact=True)
+        y = site.transpose(y, [0, 2, 1, 3])
         y = site.reshape(y, y.shape[1:]) if value.index() else y
         yield y if dtype == FLOAT32 else site.emit(as_expr(y), dtype, y.shape, exact=True)
 
@@ -203,7 +210,7 @@ def _recurrent(site: Site) -> list[Tensor | None]:
     inputs = [projected, *initial, *lengths]
     all_states = (steps + FINAL_STATES, batch, directions, hidden)
     states = site.emit(Result(), FLOAT32, all_states, layer, inputs, exact=is_quantized)
-    return list(_outputs(site, states, dtype))
+    return list(_outputs(site, states, dtype, is_quantized))
 
 
 TRANSLATORS: dict[str, Translator] = dict.fromkeys(GATES, _recurrent)

@@ -25,7 +25,9 @@ from onnxopt.custom_ops.lowering.memory.views import VECTOR_BYTES, View
 from onnxopt.custom_ops.lowering.tiling.schedules import Schedule
 
 _WARP = 32
-_MAX_THREADS = 256  # the most that can have 255 registers each
+# Without a limit, ptxas saves registers for blocks that never come, and has few loads in flight.
+_MAX_REGISTERS = 255
+_MAX_THREADS = 256  # the most that can have so many
 _RESIDENT_VECTORS = 40  # 160 of a thread's registers hold weights, and the rest do not spill
 # What one SM keeps of the weights: 160 KiB in those registers, and half of its L1 cache.
 _SM_BYTES = 288 << 10
@@ -36,7 +38,9 @@ _MIN_VECTORS = 8  # of a thread; with fewer, a further split saves less than its
 _MANY_ROWS = JOINT_BATCH
 _MAX_SHARED_BYTES = 62 << 10  # Turing's, less what Triton takes to reduce a range
 _SPARE_BYTES = 32  # after each row of the state, which also puts the rows in different banks
-_INTERPRETED_THREADS = 1 << 16
+# The interpreter takes about as long for the first count as for one thread, and at most the second.
+_FREE_THREADS, _INTERPRETED_THREADS = 1 << 11, 1 << 15
+_TILING = Tiling(row_axes=(1, 2), column_axes=(3,), column_reach=None, image_axes=(0,))
 
 
 def _recurrence(op: FusedOp) -> Recurrence:
@@ -70,7 +74,7 @@ class Recurrent(KernelRecord):
 
     @classmethod
     def takes(cls, op: FusedOp) -> bool:
-        return isinstance(op.anchor, Recurrence) and op.is_simple
+        return isinstance(op.anchor, Recurrence) and not op.splits
 
     @classmethod
     def staging(cls, op: FusedOp, x: View) -> View | None:
@@ -123,7 +127,9 @@ class Recurrent(KernelRecord):
         while 2 * split <= min(_MAX_SPLIT, _MAX_THREADS // units, vectors // _MIN_VECTORS):
             split *= 2
         threads = min(max(power_of_two(units * split), _WARP), _MAX_THREADS)
-        return Schedule(self.name, 1, cluster, split, warps=threads // _WARP)
+        return Schedule(
+            self.name, 1, cluster, split, warps=threads // _WARP, max_registers=_MAX_REGISTERS
+        )
 
     def _blocks(self, schedule: Schedule) -> Dim:
         return ceil_div(self._batch, schedule.rows) * self._directions * schedule.columns
@@ -144,6 +150,8 @@ class Recurrent(KernelRecord):
         x, layer, depth = self.context.view(inputs), self._layer, self._depth(schedule)
         vectors = depth * self._element_bytes // (VECTOR_BYTES * schedule.depth)
         tables = self.context.once((layer, "tables"), self._tables)
+        sides = tuple(side for side in self.op.side_outputs if side.starts[0] == 0)
+        each_step = replace(self.op, side_outputs=sides)
         return Draft(
             {
                 "inputs": Pointer.to(x),
@@ -179,7 +187,7 @@ class Recurrent(KernelRecord):
                 "GROUPS": 1,
                 "OWN_SHARED_BYTES": self._shared_bytes(schedule),
             },
-            {"EPILOGUE": Function(self.op, Tiling((1, 2), (3,), None, image_axes=(0,)))},
+            {"STEP_EPILOGUE": Function(each_step, _TILING), "EPILOGUE": Function(self.op, _TILING)},
             self._blocks(schedule),
             self._batch * self._directions,
         )
@@ -242,12 +250,13 @@ class Recurrent(KernelRecord):
     def for_interpreter(
         cls, known: Mapping[str, Any], rows: int, blocks: int
     ) -> tuple[dict[str, Any], int]:
-        """One block takes many groups, and has threads for few vectors each and one pass."""
+        """One block takes many groups, in one pass. Few groups get more threads for each unit."""
         split, vectors = known["layer.SPLIT"], known["layer.VECTORS"]
-        while vectors % 2 == 0 and split < _WARP:
+        count = blocks // known["CLUSTER"]
+        most = min(_WARP, _FREE_THREADS // (count * known["layer.HIDDEN"]))
+        while vectors % 2 == 0 and 2 * split <= most:
             split, vectors = split * 2, vectors // 2
         threads = max(power_of_two(known["layer.HIDDEN"] * split), _WARP)
-        count = blocks // known["CLUSTER"]
         groups = min(power_of_two(count), max(_INTERPRETED_THREADS // threads, 1))
         changes = {
             "layer.SPLIT": split,
