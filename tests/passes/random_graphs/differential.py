@@ -123,6 +123,7 @@ def check(seed, tally=None):
         tally["graphs run on both sides of a variant switch"] += switched(plans, device.kernels)
         producers = {kernel.producer for kernel in device.kernels}
         tally["graphs in which attention's kernel ran"] += "attention" in producers
+        tally["graphs in which a recurrence ran"] += "recurrent" in producers
     return tally
 
 

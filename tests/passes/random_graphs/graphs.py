@@ -11,6 +11,7 @@ from tests.passes.random_graphs import (
     decoder_layers,
     float_layers,
     indexing_layers,
+    recurrent_layers,
 )
 from tests.passes.random_graphs.layers import LAYERS, Value
 
@@ -33,6 +34,8 @@ class RandomGraph(GraphBuilder):
         if seed in indexing_layers.SEEDS:
             self.layers = [*LAYERS, *float_layers.FLOAT_LAYERS, *indexing_layers.INDEXING_LAYERS]
             self.opset = max(self.opset, 18)
+        if seed in recurrent_layers.SEEDS:
+            self.layers = [*LAYERS, *recurrent_layers.RECURRENT_LAYERS]
         self.int8_type = self.pick(np.uint8, np.int8)
         if seed in decoder_layers.SEEDS:
             self.layers = [*LAYERS, *float_layers.FLOAT_LAYERS, *decoder_layers.DECODER_LAYERS]

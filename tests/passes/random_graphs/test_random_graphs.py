@@ -11,6 +11,7 @@ from tests.passes.random_graphs import (
     decoder_layers,
     float_layers,
     indexing_layers,
+    recurrent_layers,
 )
 from tests.passes.random_graphs.differential import check, has_enough_identical_runs
 from tests.passes.random_graphs.graphs import RandomGraph
@@ -54,6 +55,15 @@ def test_so_do_those_that_gather_and_scatter(batch):
         check(indexing_layers.FIRST_SEED + seed, tally)
     assert tally["runs in which our kernels ran"] >= len(batch)
     assert has_enough_identical_runs(tally, float_layers.FIRST_SEED), tally
+
+
+@pytest.mark.parametrize("batch", batches(2, 102), ids=str)
+def test_so_do_those_with_recurrent_layers(batch):
+    tally = Counter()
+    for seed in batch:
+        check(recurrent_layers.FIRST_SEED + seed, tally)
+    assert tally["graphs in which a recurrence ran"] >= len(batch) / 4
+    assert has_enough_identical_runs(tally, attention_layers.FIRST_SEED), tally
 
 
 LONG = [pytest.param(range(n, n + 60), marks=pytest.mark.slow) for n in range(0, 240, 60)]
