@@ -33,8 +33,8 @@ class Addressing:
 
     @property
     def column_extent(self) -> Dim:
-        """The number of real columns."""
-        extents = {axis: extent for axis, _, extent in self.parts}
+        """The number of real columns, of the whole output where they merge several axes."""
+        extents = {axis: extent for axis, _, extent in self.parts if (axis,) == self.column_axes}
         return product(extents.get(axis, self.shape[axis]) for axis in self.column_axes)
 
     def address(
@@ -115,6 +115,8 @@ class Addressing:
             if (axis,) == self.column_axes:
                 first_column = start
             else:
+                if axis in self.column_axes:  # the part's columns are spread among the others
+                    columns = self.column_extent
                 coordinate = self.coordinate(axis)
                 conditions.append(emit("less_equal", self._size(start), coordinate))
                 conditions.append(emit("less", coordinate, self._size(start + extent)))

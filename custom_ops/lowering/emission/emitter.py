@@ -117,9 +117,7 @@ class Emitter:
         ranges = []
         for piece, ends in self._context.ranges.get(y, ()):
             at = whole.part(tuple(map(operator.add, starts, piece.starts)), piece.shape)
-            # A cut through columns that merge several axes is masked by its coordinates.
-            columns = (at if len(at.column_axes) == 1 else whole).column_extent
-            real = at.mask(by_rows=True, columns=columns, always=True)
+            real = at.mask(by_rows=True, columns=at.column_extent, always=True)
             assert real
             pointer = self._argument(Pointer.to(self._context.view(ends), "i32"))
             slot = self._emit("own_slot", pointer, RANGE_SLOTS, RANGE_PITCH)
