@@ -98,7 +98,9 @@ class Gemm:
             return self._schedule(256, columns, 64, 4)
         if columns < 128:
             return self._schedule(rows, columns, 64, 4)
-        return self._schedule(rows, columns, 128 if self.depth >= _LONG_DEPTH else 64, 3)
+        # Estimated: a tall pair has an SM to itself, so no other block hides the waits of its loop.
+        has_long_steps = self.depth >= _LONG_DEPTH or (self.is_paired and rows == 128)
+        return self._schedule(rows, columns, 128 if has_long_steps else 64, 3)
 
     def for_gathering(self) -> Schedule:
         """A prologue's single loads are not pipelined, so the reduction takes no loop."""
