@@ -365,6 +365,13 @@ class Region:
 
     @functools.cached_property
     def extends_a_cache(self) -> bool:
+        """Whether it `grows`, or else returns the Concat of an input of a fixed length."""
+        joins = (op for op in self.ops if isinstance(op.anchor, Concat))
+        returned = (op for op in joins if op.output in self.outputs)
+        return self.grows or any(op.inputs[0] in self.inputs for op in returned)
+
+    @functools.cached_property
+    def grows(self) -> bool:
         """Whether a Concat appends to a dynamic axis of an input, and an output is that long."""
         given = {size for x in self.inputs for size in x.shape[1:] if symbol_name(size)}
         returned = {size for y in self.outputs for size in y.shape[1:]}

@@ -65,7 +65,7 @@ def attention(
     sums = zero_accumulators(mixing, BLOCK_ROWS, BLOCK_COLUMNS)
 
     if WEIGHTS is None:
-        weighted, largest, total = stream_keys(
+        weighted, largest, total, _ = stream_keys(
             scoring, mixing, softmax, block, 0, mixing.loop_end, QUERY, KEY, SCORES, VALUE, GUARDED
         )
         sums = (normalized(weighted, total, key_count, GUARDED), sums[1])

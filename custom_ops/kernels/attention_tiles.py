@@ -127,21 +127,30 @@ def add_values(scoring, mixing, block, start, weights, sums, VALUE: tl.constexpr
 
 @triton.jit
 def stream_keys(
-    scoring, mixing, softmax, block, begin, end, QUERY, KEY, SCORES, VALUE, GUARDED: tl.constexpr
-):
-    """One pass, with an online softmax. Return the weighted values, the maximum and the sum."""
+    scoring, mixing, softmax, block, begin, end,
+    QUERY, KEY, SCORES, VALUE, GUARDED: tl.constexpr, SELECTION: tl.constexpr = None,
+):  # fmt: skip
+    """One pass, with an online softmax. A SELECTION keeps each weight, or makes it zero.
+
+    Return the weighted values, the maximum, the sum, and how many weights were kept.
+    """
     ROWS: tl.constexpr = block[2].shape[0]
     largest, total = tl.full((ROWS, 1), LOWEST, tl.float32), tl.zeros((ROWS, 1), tl.float32)
     sums = zero_accumulators(mixing, ROWS, block[3].shape[1])
+    kept_count = tl.zeros((ROWS, 1), tl.float32)
     for start in range(begin, end, scoring.KEYS):
         scores = scores_at(scoring, block, start, QUERY, KEY, SCORES)
         weights, rescale, largest, total = online_softmax_step(softmax, scores, largest, total)
-        if GUARDED:  # a maximum skips NaN
+        if GUARDED or SELECTION is not None:  # a maximum skips NaN, which the sum still shows
             weights, rescale = tl.maximum(weights, 0.0), tl.maximum(rescale, 0.0)
+        if SELECTION is not None:
+            ones, one = tl.full(weights.shape, 1, tl.float32), tl.full((1, 1), 1, tl.float32)
+            kept = weights_at(scoring, softmax, block, start, ones, one, SELECTION).to(tl.float32)
+            weights, kept_count = weights * kept, kept_count + tl.sum(kept, axis=1, keep_dims=True)
         sums = add_values(
             scoring, mixing, block, start, weights, (sums[0] * rescale, sums[1]), VALUE
         )
-    return sums[0], largest, total
+    return sums[0], largest, total, kept_count
 
 
 @triton.jit

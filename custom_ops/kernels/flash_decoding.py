@@ -29,6 +29,7 @@ from onnxopt.custom_ops.kernels.attention_tiles import (
     terms_of,
     weights_at,
 )
+from onnxopt.custom_ops.kernels.intrinsics import reciprocal
 from onnxopt.custom_ops.kernels.operands import result_of, zero_accumulators
 from onnxopt.custom_ops.kernels.split_k import arrives_last
 from onnxopt.custom_ops.kernels.tiling import await_inputs, split_index, store
@@ -56,22 +57,22 @@ def _row_statistics(scoring, mixing, softmax, block, QUERY, KEY, SCORES):
 
 
 @triton.jit
-def _store_partial(split, live, result, largest, total):
+def _store_partial(split, live, result, statistics):
     rows = tl.program_id(0).to(tl.int64) * split.rows + tl.arange(0, live.shape[0])[:, None]
     columns = tl.arange(0, result.shape[1])[None, :]
     tl.store(split.results + (rows * result.shape[1] + columns), result, mask=live)
     if split.statistics is not None:
-        tl.store(split.statistics + 2 * rows, largest, mask=live)
-        tl.store(split.statistics + 2 * rows + 1, total, mask=live)
+        for index in tl.static_range(split.STATISTICS):
+            tl.store(split.statistics + split.STATISTICS * rows + index, statistics[index], live)
 
 
 @triton.jit
-def _merge_partials(split, softmax, tile, live, like, GUARDED: tl.constexpr):
-    """Return the sum of a tile's partial results, and of their weights, a few at a time."""
+def _merge_partials(split, softmax, tile, live, like, SKIPS_NAN: tl.constexpr):
+    """Add up a tile's partial results, sums and counts of kept weights, a few at a time."""
     ROWS: tl.constexpr = like.shape[0]
     COLUMNS: tl.constexpr = like.shape[1]
     result, total = tl.zeros_like(like), tl.zeros((ROWS, 1), tl.float32)
-    largest = tl.full((ROWS, 1), LOWEST, tl.float32)
+    largest, kept_count = tl.full((ROWS, 1), LOWEST, tl.float32), tl.zeros_like(total)
     for first in range(0, split.count, split.AT_ONCE):
         results, maxima, totals = (), (), ()
         for index in tl.static_range(split.AT_ONCE):
@@ -83,9 +84,11 @@ def _merge_partials(split, softmax, tile, live, like, GUARDED: tl.constexpr):
             place = split.results + (rows * COLUMNS + tl.arange(0, COLUMNS)[None, :])
             results += (tl.load(place, is_real, other=0, cache_modifier=".cg"),)
             if split.statistics is not None:
-                place = split.statistics + 2 * rows
+                place = split.statistics + split.STATISTICS * rows
                 maxima += (tl.load(place, is_real, other=LOWEST, cache_modifier=".cg"),)
                 totals += (tl.load(place + 1, is_real, other=0, cache_modifier=".cg"),)
+                if split.STATISTICS > 2:
+                    kept_count += tl.load(place + 2, is_real, other=0, cache_modifier=".cg")
         for index in tl.static_range(split.AT_ONCE):
             if split.statistics is None:
                 result += results[index]
@@ -94,10 +97,10 @@ def _merge_partials(split, softmax, tile, live, like, GUARDED: tl.constexpr):
                 rescale = terms_of(softmax, earlier, largest)
                 share = terms_of(softmax, maxima[index], largest)
                 total = total * rescale + totals[index] * share
-                if GUARDED:  # a maximum skips NaN
+                if SKIPS_NAN:  # as a maximum does
                     rescale, share = tl.maximum(rescale, 0.0), tl.maximum(share, 0.0)
                 result = result * rescale + results[index] * share
-    return result, total
+    return result, total, kept_count
 
 
 @triton.jit
@@ -111,6 +114,7 @@ def flash_decoding(
     KEY: tl.constexpr,
     SCORES: tl.constexpr,
     WEIGHTS: tl.constexpr,
+    SELECTION: tl.constexpr,  # in the place of WEIGHTS that only make some of the softmax zero
     VALUE: tl.constexpr,
     EPILOGUE: tl.constexpr,
     DEPENDENT: tl.constexpr,
@@ -136,12 +140,16 @@ def flash_decoding(
     begin, end = part * steps // split.count * KEYS, (part + 1) * steps // split.count * KEYS
 
     if WEIGHTS is None:
-        result, largest, total = stream_keys(
-            scoring, mixing, softmax, block, begin, end, QUERY, KEY, SCORES, VALUE, GUARDED
-        )
+        result, largest, total, kept_count = stream_keys(
+            scoring, mixing, softmax, block, begin, end,
+            QUERY, KEY, SCORES, VALUE, GUARDED, SELECTION,
+        )  # fmt: skip
     else:
         largest, total = _row_statistics(scoring, mixing, softmax, block, QUERY, KEY, SCORES)
-        sums = zero_accumulators(mixing, BLOCK_ROWS, BLOCK_COLUMNS)
+        sums, kept_count = (
+            zero_accumulators(mixing, BLOCK_ROWS, BLOCK_COLUMNS),
+            tl.zeros_like(total),
+        )
         for start in range(begin, end, KEYS):
             terms = terms_of(softmax, scores_at(scoring, block, start, QUERY, KEY, SCORES), largest)
             weights = weights_at(scoring, softmax, block, start, terms, total, WEIGHTS)
@@ -152,10 +160,14 @@ def flash_decoding(
             result -= tl.where(part > 0, result_of(mixing, nothing), 0)
 
     if split.count > 1:
-        _store_partial(split, live, result, largest, total)
+        _store_partial(split, live, result, (largest, total, kept_count))
         if not arrives_last(split.tickets + tile, split.count):
             return
-        result, total = _merge_partials(split, softmax, tile, live, result, GUARDED)
-    if WEIGHTS is None:
+        result, total, kept_count = _merge_partials(
+            split, softmax, tile, live, result, GUARDED or SELECTION is not None
+        )
+    if SELECTION is not None:
+        result *= tl.where(kept_count > 0, reciprocal(total), 0.0)
+    elif WEIGHTS is None:
         result = normalized(result, total, key_count, GUARDED)
     store(EPILOGUE(result, rows, columns, live, arguments, images))

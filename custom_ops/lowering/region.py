@@ -89,7 +89,7 @@ def lower(
         steps=tuple(steps),
         kernel_revision=plan.KERNEL_REVISION,
         zeroed=memory.zeroed,
-        grows=region.extends_a_cache,
+        grows=region.grows,
     )
     return Lowered(draft, builder.constants, candidates)
 

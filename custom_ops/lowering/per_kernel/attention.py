@@ -62,10 +62,11 @@ class Attention(StackRecord):
         assert isinstance(op.anchor, AttentionAnchor)
         self._attention = op.anchor
         self._scoring = op.anchor.scores[0]
-        weights = _resolved(op.anchor.weights)
+        self._weights = weights = _resolved(op.anchor.weights)
         self._is_guarded = _zeroes_nan(weights)
         is_plain = self._is_guarded or isinstance(weights, Result)
         self._streams = is_plain and op.inputs[1].dtype in FLOATS
+        self._weights_role = None if self._streams else "WEIGHTS"
         self._key_count = count = self._scoring.output.shape[-1]
         room = _MAX_ACCUMULATORS - _fitted(op.output.shape[-1], _NARROW_HEAD, _WIDE_HEAD)
         is_short = isinstance(count, int) and 0 < count <= room
@@ -175,7 +176,7 @@ class Attention(StackRecord):
                 "QUERY": scoring.loader(0),
                 "KEY": scoring.loader(1),
                 "SCORES": function(attention.scores),
-                **({} if self._streams else {"WEIGHTS": function(attention.weights)}),
+                **({role: function(attention.weights)} if (role := self._weights_role) else {}),
                 "VALUE": mixing.loader(1),
                 "EPILOGUE": Function(op, stack_tiling(op.output, schedule.columns)),
             },

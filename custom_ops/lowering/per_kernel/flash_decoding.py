@@ -10,6 +10,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from onnxopt.custom_ops.ir.expressions import Apply, Expr, Result, Scalar
+from onnxopt.custom_ops.ir.ops import FusedOp
 from onnxopt.custom_ops.ir.sizes import (
     Dim,
     Hint,
@@ -20,7 +22,8 @@ from onnxopt.custom_ops.ir.sizes import (
     minimum,
     product,
 )
-from onnxopt.custom_ops.ir.tensor import FLOAT32, INT8_TYPES, INT32
+from onnxopt.custom_ops.ir.tensor import FLOAT32, FLOATS, INT8_TYPES, INT32
+from onnxopt.custom_ops.lowering.context import Context
 from onnxopt.custom_ops.lowering.emission.draft import Members
 from onnxopt.custom_ops.lowering.emission.plan_builder import Integer, Pointer
 from onnxopt.custom_ops.lowering.memory.views import Storage
@@ -39,9 +42,23 @@ _MAX_SPLITS_OF_LAST_PASS = 4  # with more, the passes that each block repeats ar
 _MERGED_ELEMENTS = 256  # of a row, that the last block has in flight
 
 
+def _selects(weights: Expr) -> bool:
+    """Tell whether they are the softmax or else zero, whatever its value, as under a mask."""
+    match weights:
+        case Apply("where", (is_blocked, Scalar(0.0), Result())):
+            return not any(isinstance(term, Result) for term in is_blocked.walk())
+    return False
+
+
 class FlashDecoding(Attention):
     name = "flash_decoding"
     orders_its_own_sums = True
+
+    def __init__(self, context: Context, op: FusedOp) -> None:
+        super().__init__(context, op)
+        self._selects = _selects(self._weights) and op.inputs[1].dtype in FLOATS
+        if self._selects:
+            self._streams, self._keeps_scores, self._weights_role = True, False, "SELECTION"
 
     @property
     def domain(self) -> Dim:
@@ -80,11 +97,14 @@ class FlashDecoding(Attention):
         words = self.domain * self.blocks(schedule) * rows * FLOAT32.itemsize
         results = Storage("scratch", words * schedule.columns)
         tickets = self.domain * self._tiles(schedule) * INT32.itemsize
+        count = 3 if self._selects else 2  # a row's maximum, its sum and its kept weights
+        statistics = Pointer(Storage("scratch", count * words), "fp32")
         split: Members = {
             "count": Integer(self._splits(schedule), hints_alignment=False),
             "rows": rows,
             "results": Pointer(results, "i32" if self.op.inputs[1].dtype in INT8_TYPES else "fp32"),
-            "statistics": Pointer(Storage("scratch", 2 * words), "fp32") if self._streams else None,
+            "statistics": statistics if self._streams else None,
+            "STATISTICS": count,
             "tickets": Pointer(Storage("scratch", tickets, zeroed=True), "i32"),
             "AT_ONCE": _MERGED_ELEMENTS // max(schedule.columns, 64),
         }

@@ -87,6 +87,22 @@ def test_masked_blocks_and_rows(executor, is_guarded):
     np.testing.assert_allclose(found, expected, rtol=0, atol=2e-6)
 
 
+def test_weights_that_a_mask_makes_zero_take_one_pass(executor):
+    """The rows: some keys kept; none; none, beside a NaN; and some, whose scores are all -inf."""
+    b = GraphBuilder()
+    q, k, v = layers.operands(b, 1, 400, batch=4)
+    real = layers.padding(b, [150, 0, 0, 400], 400)
+    bias = F32([0, -np.inf, np.nan, -np.inf]).reshape(4, 1, 1, 1)
+    y = layers.of_floats(
+        b, q, k, v, lambda x: b.Add(x, bias), lambda x: b.Where(b.Not(real), 0.0, x)
+    )
+    found, expected = run(executor, b, y)
+    assert expected[0].all() and not expected[1:3].any() and np.isnan(expected[3]).all()
+    np.testing.assert_allclose(found, expected, rtol=0, atol=2e-6)
+    plan = lowered(b.model(y, layers.anchor(b)), {n: x.shape for n, x in b.feeds.items()}).plan
+    assert any("SELECTION" in kernel.programs for kernel in plan.kernels)
+
+
 @pytest.mark.parametrize("zero", [U8(120), pytest.param(I8(0), marks=slow)])
 def test_int8_of_a_static_length_is_exact(executor, zero):
     b = GraphBuilder()

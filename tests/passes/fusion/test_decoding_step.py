@@ -64,6 +64,14 @@ def test_operators_that_depend_on_each_other_stay_apart():
     assert [kind for kind in outcome.kernels if kind != "conv"] == ["2 elementwise"] * 2
 
 
+def test_a_cache_of_a_fixed_length_is_one_launch_and_may_have_a_graph():
+    b = GraphBuilder()
+    parts = [[b.input(np.uint8, (2, length, 8)) for length in (5, 1)] for _ in range(2)]
+    model = b.model(*(b.Concat(*each, axis=1) for each in parts), attention_layers.anchor(b))
+    plan, kernels = planned(model, b.feeds)
+    assert sorted(k.producer for k in kernels) == ["conv", "elementwise_group"] and not plan.grows
+
+
 def test_a_norm_takes_a_residual_add_that_others_read_too():
     b = GraphBuilder()
     x, y = (b.input(np.float32, (2, 40), declared=(name, 40)) for name in "ab")
