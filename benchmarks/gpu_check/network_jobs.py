@@ -16,7 +16,7 @@ from benchmarks.estimation import estimate_plan
 from benchmarks.gpu_check import generation
 from benchmarks.gpu_check.job import Job, Stop, wait_for_turn
 from onnxopt.benchmark import baselines, providers
-from onnxopt.benchmark.launches import profile_launches
+from onnxopt.benchmark.launches import profile_launches, region_inputs
 from onnxopt.benchmark.report import Latency, Provider, Timing
 from onnxopt.benchmark.timing import Opener, time_model
 from onnxopt.custom_ops.devices.cuda_device import require_gpus
@@ -32,7 +32,6 @@ from onnxopt.pipeline.shape_hints import symbol_values
 from onnxopt.runtime import open_optimized
 from onnxopt.samples.declared import declared_type, required_inputs
 from onnxopt.samples.generated import make_inputs
-from onnxopt.validation.reference.graph import with_values
 from onnxopt.validation.report import ValidationReport
 from onnxopt.validation.validator import validate
 
@@ -246,9 +245,7 @@ class Row:
         (fast, feeds), original = self._load(FUSED), GraphIndex(load(self.network.file("int8")))
         launches = []
         for region in read_regions(fast):
-            names = [port.name for port in region.plan.inputs]
-            values = with_values(original, feeds, names)
-            shapes = [list(values[name].shape) for name in names]
+            shapes = [list(x.shape) for x in region_inputs(original, feeds, region)]
             launches += estimate_plan(region.plan, region.blobs, shapes)
         return [
             {"estimate": launch.plain.microseconds, "cautious": launch.cautious.microseconds}

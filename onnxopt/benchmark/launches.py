@@ -14,10 +14,19 @@ from onnxopt.custom_ops.ir.plan import Size
 from onnxopt.custom_ops.ir.tensor import Array
 from onnxopt.models.graph_index import GraphIndex, label
 from onnxopt.models.model_files import Model
-from onnxopt.models.regions import read_regions
+from onnxopt.models.regions import PackagedRegion, read_regions
 from onnxopt.validation.reference.graph import with_values
 
 _TILE = ("BLOCK_ROWS", "BLOCK_COLUMNS", "BLOCK_DEPTH", "STRIP")
+
+
+def region_inputs(
+    original: GraphIndex, feeds: Mapping[str, Array], region: PackagedRegion
+) -> list[Array]:
+    """Return what a region reads in a run on `feeds`, as ONNX Runtime computes it."""
+    names = [port.name for port in region.plan.inputs]
+    values = with_values(original, feeds, names)
+    return [values[name] for name in names]
 
 
 def profile_launches(
@@ -29,9 +38,8 @@ def profile_launches(
     with CudaDevice() as device:
         ceilings = Ceilings.of(device)
         for region in read_regions(optimized):
-            names = [port.name for port in region.plan.inputs]
-            values = with_values(index, feeds, names)
-            with PlanRun(region.plan, region.blobs, device, [values[n] for n in names]) as run:
+            inputs = region_inputs(index, feeds, region)
+            with PlanRun(region.plan, region.blobs, device, inputs) as run:
                 rows += _launches(label(region.node), run, device, ceilings)
     rows = [replace(row, position=position) for position, row in enumerate(rows)]
     return tuple(sorted(rows, key=lambda row: -row.lost_microseconds)), ceilings

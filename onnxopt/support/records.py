@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
 import types
 from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
 
@@ -76,7 +77,9 @@ def _read(kind: Any, data: Any, where: str) -> Any:
         try:
             return kind(**fields)
         except TypeError as error:
-            missing = ", ".join(key for key in names if key not in data)
+            parameters = inspect.signature(kind).parameters.values()
+            required = {each.name for each in parameters if each.default is each.empty}
+            missing = ", ".join(key for key in names if key not in data and names[key] in required)
             raise InvalidInputError(f"{where} lacks {missing}") from error
     expected = kind.__name__ if isinstance(kind, type) else kind
     if origin is Literal:

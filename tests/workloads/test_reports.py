@@ -9,6 +9,7 @@ import pytest
 from onnxopt.benchmark.roofline import Ceilings
 from onnxopt.errors import InvalidInputError
 from onnxopt.html_report import render
+from onnxopt.support import records
 from onnxopt.workloads.columns import to_csv
 from onnxopt.workloads.comparison import compare
 from onnxopt.workloads.results import CaseResult
@@ -166,3 +167,8 @@ def test_times_of_different_cards_are_not_compared():
 )
 def test_exit_status(verdicts, status):
     assert run_report(*(replace(timed("a"), verdict=v) for v in verdicts)).exit_status == status
+
+
+def test_a_damaged_report_names_only_the_fields_that_it_needs():
+    with pytest.raises(InvalidInputError, match=r"^result lacks name$"):
+        records.from_json(CaseResult, {"spec": "a", "verdict": "pass"}, "result")

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import onnx
 
+from onnxopt.benchmark.launches import region_inputs
 from onnxopt.custom_ops.ir.tensor import Array
 from onnxopt.errors import InvalidInputError
 from onnxopt.models.external_data import byte_count
@@ -56,7 +57,7 @@ class Subject:
         return [values[name] for name in names]
 
     def region_inputs(self, region: PackagedRegion) -> list[Array]:
-        return self.stock_values([port.name for port in region.plan.inputs])
+        return region_inputs(GraphIndex(self.model), self.feeds, region)
 
 
 def make_subject(case: Case, *, cut: bool, device_bytes: int | None) -> Subject:
