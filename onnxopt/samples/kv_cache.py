@@ -19,6 +19,8 @@ from onnxopt.samples.declared import declared_shape, required_inputs
 
 Axis = tuple[str, int]
 """An input, and one of its axes."""
+Declared = Sequence[int | str]
+"""A shape, with a name for each dynamic axis."""
 
 _MICROSOFT = "com.microsoft"
 # For each fused operator, the inputs that bring a cache and the outputs that return one.
@@ -30,14 +32,13 @@ _FUSED: dict[tuple[str, str], tuple[slice, slice]] = {
     (_MICROSOFT, "GroupQueryAttention"): (slice(3, 5), slice(1, 3)),
 }
 _IN_PLACE = frozenset({"ScatterElements", "ScatterND", "TensorScatter"})
-_APPENDING = _IN_PLACE | {"Concat"}
+_APPENDING = _IN_PLACE | {"Concat", "QLinearConcat"}
 # These hand on the elements of their inputs, at most scaled, or in another place or type.
 _HANDING_ON = (
     _APPENDING
     | tracing.MOVEMENT
     | {"Cast", "DequantizeLinear", "DynamicQuantizeLinear", "QuantizeLinear", "Where"}
 )
-_FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
 
 
 class Role(enum.Enum):
@@ -99,79 +100,95 @@ def find_kv_cache(index: GraphIndex) -> KvCache | None:
     outputs = [value.name for value in index.model.proto.graph.output]
     nodes = [index.nodes[position] for position in index.between((), outputs)]
     returned = _origins(index, outputs)
-
-    def past_of(node: onnx.NodeProto) -> set[str]:
-        if node.op_type in _APPENDING and node.output[0] in returned:
-            return candidates & _origins(index, node.input[:1])
-        return candidates & _origins(index, node.input[_fused_cache(node)[0]])
-
-    pasts = {node.output[0]: past for node in nodes if node.output and (past := past_of(node))}
+    # For each node that extends some inputs, by its first output, those inputs.
+    pasts = {
+        node.output[0]: past
+        for node in nodes
+        if node.op_type not in _APPENDING or node.output[0] in returned
+        if (past := candidates & _origins(index, _past_operands(node)))
+    }
     first = next((node for node in nodes if pasts and _attends_to(index, node, pasts)), None)
     if first is None:
         return None
-    appending = _producers(index, pasts)
     growing = {name for past in pasts.values() for name in past}
     # The first layer's self-attention reads the tokens and their mask, and nothing of an encoder.
     own = _upstream(index, first.output[:1], lambda op_type: op_type not in ("Shape", "Size"))
-
-    roles: dict[Axis, Role] = {}
-    for node in appending:
-        length = Role.TOTAL if node.op_type in _IN_PLACE else Role.PAST
-        for name in sorted(pasts[node.output[0]]):
-            roles |= _cache_roles(name, shapes[name], length)
     lengths = {
         name: _LENGTHS[node.op_type, position]
         for node in nodes
         for position, name in enumerate(node.input)
         if name in inputs and (node.op_type, position) in _LENGTHS
     }
+    # A streaming model's convolutions make its tokens from some other number of frames.
+    has_frames = any("Conv" in node.op_type for node in _producers(index, own))
+    roles: dict[Axis, Role] = {}
     for name, value in inputs.items():
-        is_about_tokens = name in own or is_position(value)
-        if is_about_tokens and name not in growing and name not in lengths:
+        is_frames = has_frames and _is_float(value)
+        if (name in own or is_position(value)) and not (is_frames or name in {*growing, *lengths}):
             roles |= _token_roles(value, shapes[name])
-    declared = ((role, shapes[name][axis]) for (name, axis), role in roles.items())
-    # A size of 1 may be broadcast, as a mask's rows are.
-    fixed = {role: size for role, size in declared if isinstance(size, int) and size != 1}
-    fixed |= _single_token(roles, shapes)
+    weighed = _origins(index, first.input) | {first.output[0]}
+    for node in _producers(index, pasts):
+        for name in sorted(pasts[node.output[0]]):
+            found = _cache_roles(index, node, name, shapes[name])
+            # A state of another kind, such as a convolution's, has a static length of its own.
+            is_keys = node.output[0] in weighed
+            roles |= found if is_keys else _dynamic(found, shapes)
+    presents = {name for node in _producers(index, pasts) for name in _presents(node)}
     cross = {name for name in candidates - own if len(shapes[name]) == 4}
-    presents = {*pasts} - {node.output[0] for node in appending if node.op_type not in _APPENDING}
-    presents.update(name for node in appending for name in node.output[_fused_cache(node)[1]])
     return KvCache(
-        tuple(name for name in inputs if name in growing | cross),
-        tuple(name for name in outputs if presents & _origins(index, [name])),
-        frozenset(presents),
-        {
-            (name, axis): r
-            for (name, axis), r in roles.items()
-            if isinstance(shapes[name][axis], str)
-        },
-        fixed,
-        lengths,
+        inputs=tuple(name for name in inputs if name in growing | cross),
+        outputs=tuple(name for name in outputs if presents & _origins(index, [name])),
+        presents=frozenset(presents),
+        roles=_dynamic(roles, shapes),
+        fixed=_fixed(roles, shapes),
+        lengths=lengths,
     )
 
 
 def is_position(value: onnx.ValueInfoProto) -> bool:
     """Tell whether an input numbers the new tokens, as `position_ids` and `cache_position` do."""
-    return "position" in value.name.lower() and value.type.tensor_type.elem_type not in _FLOATS
+    return "position" in value.name.lower() and not _is_float(value)
 
 
-def _single_token(
-    roles: Mapping[Axis, Role], shapes: Mapping[str, Sequence[int | str]]
-) -> dict[Role, int]:
-    """A model may be exported for one new token. Then no input has a dynamic number of them."""
-    sizes = {shapes[name][axis] for (name, axis), role in roles.items() if role is Role.NEW}
-    return {Role.NEW: 1} if sizes == {1} else {}
+def _is_float(value: onnx.ValueInfoProto) -> bool:
+    return value.type.tensor_type.elem_type in (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16)
 
 
-def _cache_roles(name: str, shape: Sequence[int | str], length: Role) -> dict[Axis, Role]:
-    """Layouts differ, but the batch comes before the tokens, and no other size is dynamic."""
+def _dynamic(roles: Mapping[Axis, Role], shapes: Mapping[str, Declared]) -> dict[Axis, Role]:
+    return {
+        (x, axis): role for (x, axis), role in roles.items() if isinstance(shapes[x][axis], str)
+    }
+
+
+def _fixed(roles: Mapping[Axis, Role], shapes: Mapping[str, Declared]) -> dict[Role, int]:
+    """Return the static sizes. A 1 may be broadcast, unless no axis of its role has another."""
+    sizes: dict[Role, set[int | str]] = {}
+    for (name, axis), role in roles.items():
+        sizes.setdefault(role, set()).add(shapes[name][axis])
+    return {
+        role: size
+        for role, found in sizes.items()
+        for size in found - {1} or found
+        if isinstance(size, int)
+    }
+
+
+def _cache_roles(
+    index: GraphIndex, node: onnx.NodeProto, name: str, shape: Declared
+) -> dict[Axis, Role]:
+    """Return the axis of an input along which a node extends it, and that of its batch."""
     dynamic = [axis for axis, dim in enumerate(shape) if isinstance(dim, str)]
-    if not dynamic or dynamic == [0]:
-        return {(name, len(shape) - 2): length} if length is Role.TOTAL else {}
-    return {(name, dynamic[0]): Role.BATCH, (name, dynamic[-1]): length}
+    path = _producers(index, _origins(index, _past_operands(node)))
+    if any(x.op_type in tracing.MOVEMENT - {"Identity"} and name in x.input for x in path):
+        tokens = dynamic[-1] if dynamic[1:] else len(shape) - 2  # as in a stack of all layers'
+    else:
+        tokens = tracing.attribute(node, "axis", -2) % len(shape)
+    batch = [axis for axis in dynamic if axis != tokens][:1]
+    length = Role.TOTAL if node.op_type in _IN_PLACE else Role.PAST
+    return {(name, axis): Role.BATCH for axis in batch} | {(name, tokens): length}
 
 
-def _token_roles(value: onnx.ValueInfoProto, shape: Sequence[int | str]) -> dict[Axis, Role]:
+def _token_roles(value: onnx.ValueInfoProto, shape: Declared) -> dict[Axis, Role]:
     """Ids end in their tokens, embeddings in their channels, and a mask in its keys."""
     name, rank = value.name, len(shape)
     if is_position(value) and rank:
@@ -180,12 +197,22 @@ def _token_roles(value: onnx.ValueInfoProto, shape: Sequence[int | str]) -> dict
         return {}
     elif "mask" in name.lower() or "bias" in name.lower():
         from_the_end = [Role.TOTAL, Role.NEW] if rank > 2 else [Role.TOTAL]
-    elif rank == 2 and value.type.tensor_type.elem_type not in _FLOATS:
+    elif rank == 2 and not _is_float(value):
         from_the_end = [Role.NEW]
     else:
         return {(name, 0): Role.BATCH, (name, rank - 2): Role.NEW} if rank > 2 else {}
     roles = {(name, 0): Role.BATCH} if isinstance(shape[0], str) else {}
     return roles | {(name, rank - 1 - i): role for i, role in enumerate(from_the_end)}
+
+
+def _past_operands(node: onnx.NodeProto) -> Sequence[str]:
+    if node.op_type == "QLinearConcat":
+        return list(node.input[2:3])
+    return list(node.input[slice(1) if node.op_type in _APPENDING else _fused_cache(node)[0]])
+
+
+def _presents(node: onnx.NodeProto) -> Sequence[str]:
+    return list(node.output[slice(1) if node.op_type in _APPENDING else _fused_cache(node)[1]])
 
 
 def _fused_cache(node: onnx.NodeProto) -> tuple[slice, slice]:

@@ -1,6 +1,7 @@
 """A decoder's inputs fit its KV cache with no flags: seeded data, shape hints and `inspect`."""
 
 import numpy as np
+import onnx
 import pytest
 
 import onnxopt
@@ -13,8 +14,10 @@ from onnxopt.pipeline.shape_hints import symbol_values
 from onnxopt.samples.generated import make_inputs
 from onnxopt.samples.kv_cache import find_kv_cache
 from onnxopt.validation.reference.graph import Original
+from tests import dynamic_layers
 from tests import kv_cache_layers as layers
 from tests.fused_attention_layers import F32, floats
+from tests.mock_driver import mock_cuda
 from tests.passes.checks import build, run_stock
 from tests.small_decoder import HEADS, POSITIONS, SIZE, Decoder
 
@@ -126,6 +129,31 @@ def test_what_only_resembles_a_cache(name):
     assert find_kv_cache(GraphIndex(Model(build(NO_CACHE[name])[0]))) is None
 
 
+def streaming(b):
+    """As in Zipformer: frames pass a convolution, and the batch is the cache's second axis."""
+    frames = floats(b, 2, 8, 9, declared=["batch", 8, "frames"])
+    state = b.Concat(floats(b, 2, 8, 2, declared=["batch", 8, 2]), frames, axis=2)
+    tokens = b.Transpose(dynamic_layers.conv(b, state, (8, 8, 7), strides=[2]), perm=[2, 0, 1])
+    memory = b.Concat(floats(b, 5, 2, 8, declared=[5, "batch", 8]), tokens, axis=0)
+    values = b.Transpose(memory, perm=[1, 0, 2])
+    scores = b.MatMul(b.Transpose(tokens, perm=[1, 0, 2]), b.Transpose(memory, perm=[1, 2, 0]))
+    kept = b.Slice(memory, [-5], [2**31], [0]), b.Slice(state, [-2], [2**31], [2])
+    return b.MatMul(b.Softmax(b.Mul(scores, 0.01)), values), *kept
+
+
+def test_a_streaming_model_keeps_its_frames_and_its_batch():
+    model, _ = build(streaming)
+    feeds = make_inputs(Model(model), batch=3)
+    assert [x.shape for x in feeds.values()] == [(3, 8, 64), (3, 8, 2), (5, 3, 8)]
+    report = onnxopt.inspect(model)
+    assert (report.full_gpu, report.kv_cache.tokens) == (True, 5)
+    assert onnxopt.validate(model, onnxopt.optimize(model, arch=()), inputs=feeds).passed
+
+
+def test_a_static_cache_sets_the_length_of_the_mask():
+    assert lengths(make_inputs(Model(Decoder(names={"past": 9}).finished()))) == (9, 1, 10)
+
+
 def test_kernels_are_chosen_for_a_step_and_for_a_prompt():
     hints = symbol_values(analyze(Model(Decoder().finished())), None)
     assert [hint["new[1]"] for hint in hints] == [1, 1, 223]
@@ -141,6 +169,20 @@ def test_validate_tries_one_new_token_several_and_an_empty_cache(options, monkey
     report = onnxopt.validate(model, fast)
     assert report.passed, report.failures
     assert (report.batches, seen) == (3, [(63, 1, 64), (126, 5, 131), (0, 19, 19)])
+
+
+@pytest.mark.slow
+def test_the_commands_need_no_flags(tmp_path):
+    model, fast = tmp_path / "model.onnx", tmp_path / "fast.onnx"
+    onnx.save(Decoder(layers=2).finished(), model)
+    for program, *arguments, expected in [
+        ("optimize-model", model, "-o", fast, "I/O binding"),
+        ("onnxopt", "validate", model, fast, "and 2 more with edge cases, then an empty KV cache"),
+        ("onnxopt", "bench", model, fast, "--seconds", "0", "input_ids=1x1, attention_mask=1x224"),
+    ]:
+        done = mock_cuda.command(program, *arguments, timeout=900)
+        assert done.returncode == 0, done.stderr
+        assert expected in " ".join(done.stdout.split()), done.stdout
 
 
 def test_an_empty_cache_may_have_any_batch():
