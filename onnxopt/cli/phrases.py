@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 _NAMES_SHOWN = 3
+_SHAPES_SHOWN = 5
 _NAME_END = 22
 
 
@@ -25,5 +26,7 @@ def shortened(name: str) -> str:
 
 
 def shapes_text(shapes: Mapping[str, Sequence[int]]) -> str:
-    """Return shapes as `--shape` takes them."""
-    return ", ".join(f"{name}={'x'.join(map(str, shape))}" for name, shape in shapes.items())
+    """Return shapes as `--shape` takes them. Only the first few: a KV cache has dozens."""
+    texts = [f"{name}={'x'.join(map(str, shape))}" for name, shape in shapes.items()]
+    rest = texts[_SHAPES_SHOWN:]
+    return ", ".join(texts[:_SHAPES_SHOWN]) + (f" and {len(rest)} more" if rest else "")

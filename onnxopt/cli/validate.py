@@ -96,6 +96,7 @@ def print_validation(report: ValidationReport) -> None:
         batches = f", in {report.batches} batches" if report.batches > 1 else ""
         if report.edge_case_shapes:
             batches = f", then {shapes_text(report.edge_case_shapes)} with edge cases"
+            batches += ", then an empty KV cache" * (report.batches > 2)
         say(f"Inputs {source}: {shapes_text(report.shapes)}{batches}.")
     if report.kernels:
         say(f"{report.coverage} {report.blind_spots}", "yellow" if report.kernels_not_run else "")
