@@ -182,6 +182,8 @@ def _recurrent(site: Site) -> list[Tensor | None]:
         raise Refusal(f"its state of over {MAX_HIDDEN} units does not fit in shared memory")
     x = site.input(0, [FLOAT32] if is_quantized else FLOATS, 3)
     site.require_that(x.rank == 3, "its input does not have three axes")
+    if x.data is not None:
+        raise Refusal("its input is a constant")
     (steps, batch, _), directions, dtype = x.shape, len(backward), x.dtype
     shape, weight_type = (directions, GATES[kind], hidden), None if is_quantized else dtype
     w, r = (_weights(site, position, shape, weight_type) for position in (_W, _R))

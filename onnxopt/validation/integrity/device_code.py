@@ -34,7 +34,7 @@ def _read_ptx(text: str, entry: str) -> Signature:
     target = re.search(r"^\.target sm_(\d+)", text, re.MULTILINE)
     if target is None:
         raise ValueError("it is not PTX")
-    header = re.search(rf"\.entry {re.escape(entry)}\(([^)]*)\)\s*\.reqntid (\d+)", text)
+    header = re.search(rf"\.entry {re.escape(entry)}\(([^)]*)\)[^{{]*\.reqntid (\d+)", text)
     if header is None:
         raise ValueError(f"it has no entry {entry!r}")
     if "\0" in text or not re.search(r"^}", text[header.end() :], re.MULTILINE):

@@ -213,6 +213,15 @@ def test_refusals(kind, options, reason):
     assert reason in reasons(layer(kind, **options))[kind]
 
 
+def test_a_constant_input():
+    def make(b):
+        state = b.input(F32, (1, 2, 5))
+        y, *_ = recurrent(b, QUANTIZED, b.random(F32, (3, 2, 4)), 4, 5, states=[state])
+        return b.Add(state, y)
+
+    assert reasons(make)[QUANTIZED] == "its input is a constant"
+
+
 def test_a_float_model_is_left_to_ort():
     def make(b):
         return recurrent(b, "LSTM", b.input(F32, (3, 2, 4)), 4, 5)
