@@ -79,7 +79,8 @@ SECTIONS = [
     (
         "Float layers",
         "These run in float32 or float16, in a model that also has a quantized layer. So does a "
-        "ConvTranspose with a scale for each input channel. Einsum takes any equation.",
+        "ConvTranspose with a scale for each input channel. Einsum takes any equation. STFT "
+        "needs no quantized layer.",
         [*float_layers.TRANSLATORS, *einsum.TRANSLATORS, *stft.TRANSLATORS],
         [float_layers, layer_shapes, einsum, stft],
     ),

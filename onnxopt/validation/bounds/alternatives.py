@@ -37,7 +37,7 @@ class Alternative(NamedTuple):
 
 def alternatives(replay: Replay, node: onnx.NodeProto) -> list[Alternative]:
     """Return the results that a right kernel may have in place of ORT's."""
-    kinds = (_optional, _of_a_maximum, _of_a_dynamic_range, _true_result)
+    kinds = (_optional, _of_a_maximum, _of_a_dynamic_range, _of_an_stft, _true_result)
     found = (choice for kind in kinds for choice in kind(replay, node))
     return [choice for choice in found if _is_a_change(replay, choice)]
 
@@ -95,6 +95,18 @@ def nan_note(node: onnx.NodeProto) -> str:
         f"A NaN or an infinity reaches the {node.op_type} {label(node)!r}. ONNX Runtime is not "
         "consistent with itself there, so keeping it and skipping it both pass."
     )
+
+
+def _of_an_stft(replay: Replay, node: onnx.NodeProto) -> Iterator[Alternative]:
+    """An infinity leaves no bin of its frame finite. The order of the sums decides what each is."""
+    if node.op_type == "STFT" and np.isinf(replay.value(node.input[0])).any():
+        y = replay.values[node.output[0]]
+        note = (
+            f"An infinity reaches the STFT {label(node)!r}. "
+            "In the frames that hold it, NaN and either infinity all pass."
+        )
+        for value in np.array([np.nan, np.inf, -np.inf], y.dtype):
+            yield Alternative({node.output[0]: np.where(np.isfinite(y), y, value)}, note)
 
 
 def _true_result(replay: Replay, node: onnx.NodeProto) -> Iterator[Alternative]:

@@ -153,7 +153,8 @@ def test_a_fused_form_equals_onnx_runtime(name, executor):
 def test_each_kernel_has_a_sample_that_reaches_it(record):
     model, feeds = SAMPLES[record.name]()
     shapes = {name: x.shape for name, x in feeds.items()}
-    kernels = launched(lowered(model, shapes, form=by_rule).plan, list(shapes.values()))
+    plan = lowered(model, shapes, form=by_rule).plan
+    kernels = launched(plan, [shapes[port.name] for port in plan.inputs])
     assert record.name in [kernel.producer for kernel in kernels]
 
 

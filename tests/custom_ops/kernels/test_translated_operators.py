@@ -39,8 +39,8 @@ RARER = {
     "ScatterElements of one row": elements((5, 1, 3), 1),
     "ScatterElements, added": elements((9, 4, 2), 0, reduction="add"),
 }
-ROUNDED = {"STFT": transform(16), "Einsum": einsum("bhld,lrd->bhlr"), "Atan": arctangent}
-ALL = {**EXACT, **RARER, **ROUNDED}
+ROUNDED = {"STFT": transform(16), "Einsum": einsum("bhld,lrd->bhlr")}
+ALL = {**EXACT, **RARER, **ROUNDED, "Atan": arctangent}
 
 
 @pytest.mark.parametrize(
@@ -55,6 +55,12 @@ def test_it_has_orts_bits(executor, name):
 def test_it_is_orts_but_for_rounding(executor, name):
     model, feeds = build(ALL[name])
     assert_same_but_for_rounding(executor.run(model, feeds), stock(model, feeds))
+
+
+def test_an_arctangent_keeps_its_bound(executor):
+    model, feeds = build(arctangent)
+    (ours,) = executor.run(model, feeds)
+    np.testing.assert_allclose(ours, np.arctan(feeds["x0"].astype(float)), rtol=2.0**-22, atol=0)
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ import onnxopt
 from onnxopt.errors import InvalidInputError
 from onnxopt.passes.translation import stft
 from onnxopt.validation.bounds.float_bounds import SPLIT_TF32, sum_bound
-from tests.passes.checks import build, on_gpu, reasons, run_stock
+from tests.passes.checks import build, on_gpu, reasons, run_stock, validated
 
 F32 = np.float32
 
@@ -92,6 +92,14 @@ def test_it_counts_frames_as_ort_does(step):
         assert onnxopt.interpret(fast, feeds)[0].shape == run_stock(model, feeds)[0].shape
     with pytest.raises(InvalidInputError, match="shorter than a frame"):
         onnxopt.interpret(fast, {"x0": np.zeros((1, 1, 1), F32)})
+
+
+@pytest.mark.parametrize("length", [8, 20])
+def test_an_infinity_spoils_its_own_frames_alone(length):
+    model, feeds = build(transform(length))
+    feeds["x0"][0, 1], feeds["x0"][1, -7] = np.inf, np.nan
+    (ours,) = onnxopt.interpret(validated(model, feeds).optimized, feeds)
+    assert (np.isfinite(ours) == np.isfinite(run_stock(model, feeds)[0])).all()
 
 
 def test_a_waveform_gets_a_length_that_fills_a_frame():
