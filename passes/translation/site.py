@@ -12,7 +12,7 @@ import onnx_ir as ir
 from onnxopt.custom_ops.ir import anchors, ops
 from onnxopt.custom_ops.ir.expressions import Expr, Result
 from onnxopt.custom_ops.ir.sizes import Dim, Shape, broadcast, distance, minimum
-from onnxopt.custom_ops.ir.tensor import FLOAT32, Array, DType, Tensor
+from onnxopt.custom_ops.ir.tensor import FLOAT32, INT32, Array, DType, Tensor
 from onnxopt.passes.normalizing.normal_form import Group
 from onnxopt.passes.ort_layouts import SENSITIVE, Layout
 from onnxopt.passes.refusal import Code, Refusal
@@ -141,6 +141,9 @@ class Site:
         sizes = self.values.sizes_of(operand(self.node, position))
         if sizes and not sizes.is_known:
             self.shape_sources += sizes.sources
+            if sizes.dtype == INT32:  # ORT would wrap around, which a polynomial cannot follow
+                for size in sizes.array.flat:
+                    self.require(minimum(2**31 - 1 - size, size + 2**31), "a size overflows int32")
             return sizes.array
         data = self.constant(position, what)
         if data is None:

@@ -93,3 +93,14 @@ def test_a_branch_that_joins_an_unrounded_one_needs_no_copy(by_sizes):
     feeds = {"x0": np.zeros((0, 1, EDGE + 1), F32)}
     with pytest.raises(OnnxOptError, match="float32 rounds one of its sizes"):
         onnxopt.interpret(fast, feeds)
+
+
+def test_a_size_that_overflows_int32_fails_the_run():
+    def make(b):
+        size = b.Mul(b.Cast(b.Shape(signal(b), start=2), to=6), np.int32(4))
+        return b.Add(b.Cast(b.Div(size, np.int32(3)), to=1), b.ReduceSum("x0", keepdims=0))
+
+    model, fast = optimized(make)
+    agree(model, fast, [7, 2**29 - 1])
+    with pytest.raises(OnnxOptError, match="a size overflows int32"):
+        agree(model, fast, [2**29])
