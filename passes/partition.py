@@ -2,7 +2,7 @@
 
 Regions meet fallback nodes only at tensors of the original. A tensor's level counts how often its
 inputs have passed through fallback nodes. The operators of one level form a region, which therefore
-has no cycle through a node outside it.
+has no cycle through a node outside it. A slice waits for the level of its first reader.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from onnxopt.custom_ops.ir.attention_ops import BatchedMatMul
 from onnxopt.custom_ops.ir.expressions import Scalar
 from onnxopt.custom_ops.ir.ops import FusedOp, Region
 from onnxopt.custom_ops.ir.sizes import symbol_name, symbols
-from onnxopt.custom_ops.ir.tensor import FLOAT16, INT8_TYPES, Tensor
+from onnxopt.custom_ops.ir.tensor import FLOAT16, FLOAT32, INT8_TYPES, Tensor
 from onnxopt.passes import float16
 from onnxopt.passes.refusal import Code, Refusal
 from onnxopt.passes.translation.translator import Translation
@@ -160,7 +160,25 @@ class _Partitioner:
         for name in live:
             latest = max((levels[source] for source in self._sources(name)), default=-1)
             levels[name] = _next_level(latest, is_ours=name in self.ours)
+        first_read = {name: levels[name] for name in self.graph.outputs}
+        for name in reversed(live):
+            is_read_later = first_read[name] > levels[name] and first_read[name] % 2 == 0
+            if is_read_later and self._is_cheaper_beside_its_reader(name):
+                levels[name] = first_read[name]
+            for source in self._sources(name):
+                first_read[source] = min(first_read.get(source, levels[name]), levels[name])
         return levels
+
+    def _is_cheaper_beside_its_reader(self, name: str) -> bool:
+        """As a region's output, a slice needs a launch, and so does arithmetic on one."""
+        while name in self.ours and len(sources := self._sources(name)) == 1:
+            op = self.ours[name]
+            if op.output.dtype != FLOAT32 or (op.anchor and not op.is_view):
+                return False
+            if isinstance(op.anchor, anchors.Slice):
+                return True
+            name = sources[0]
+        return False
 
     def _not_worth_it(self, live: list[str], levels: dict[str, int]) -> list[str]:
         """Return our tensors that no path within a region joins to a Conv or MatMul."""

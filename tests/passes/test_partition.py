@@ -26,6 +26,18 @@ def test_a_residual_around_a_fallback_node_makes_no_cycle():
     assert outcome.is_identical
 
 
+def test_slices_cross_to_a_later_region_in_one_piece():
+    def make(b):
+        x = conv(b)
+        scale, shift = b.Split(b.dq(conv(b, x)), axis=1, num_outputs=2, outputs=2)
+        later = b.dq(b.qlinear_conv(detour(b, x), 4, 2))
+        return b.Add(b.Mul(later, b.Add(scale, 1.0)), shift)
+
+    first, second = validated(*build(make)).report.regions
+    assert len(first.outputs) == 2
+    assert not [step for step in second.steps if step.kind == "slice" and step.launches]
+
+
 def test_int8_tensors_cross_to_ort_and_back():
     outcome = validated(*build(lambda b: conv(b, detour(b, conv(b)))))
     assert outcome.stock == ["DequantizeLinear", "Asinh", "QuantizeLinear"]
