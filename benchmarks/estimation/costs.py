@@ -59,8 +59,8 @@ class Terms:
     port: float
     issue: float
     tensor: float
+    stalls: float = 0  # in the plain estimate, only of a recurrence
     # Only in the cautious estimate:
-    stalls: float = 0
     atomics: float = 0
     exposed: float = 0  # what nothing overlaps with
 

@@ -12,12 +12,14 @@ import onnx
 from benchmarks.estimation import costs
 from benchmarks.estimation.machine_code import disassemble
 from benchmarks.estimation.portable_code import PortableCode
+from benchmarks.estimation.recurrence import TimeLoop, with_time_loop
 from benchmarks.estimation.sampling import Sample, sample
 from onnxopt.custom_ops.devices.device import Bytes, Call
 from onnxopt.custom_ops.devices.execution import PlanRun
 from onnxopt.custom_ops.devices.simulator import Simulator, scheduler
 from onnxopt.custom_ops.devices.simulator.threads import Grid, Observer
 from onnxopt.custom_ops.ir.plan import Kernel, Plan, Span
+from onnxopt.custom_ops.lowering.per_kernel.recurrent import Recurrent
 from onnxopt.errors import InvalidInputError
 
 ARCH = "sm_90"
@@ -87,6 +89,8 @@ def estimate_plan(
                 cost = costs.cost(
                     code, grid, samples[alike], moved, num_stages=stages, weight_bytes=weight_bytes
                 )
+                if call.kernel.producer == Recurrent.name:
+                    cost = with_time_loop(cost, grid, _time_loop(device, call))
                 rows.append(
                     LaunchEstimate(
                         step=index,
@@ -106,11 +110,21 @@ def _portable_code(ptx: bytes) -> PortableCode:
     return PortableCode(scheduler.load(ptx))
 
 
-def _samples(run: PlanRun, device: Simulator, call: Call) -> list[Sample]:
+def _code_and_grid(call: Call) -> tuple[PortableCode, Grid]:
     assert call.compiled
     binary, ptx = call.compiled
     code, arguments = _portable_code(ptx), [*call.arguments, *[0] * binary.null_pointers]
-    grid = Grid(call.blocks, binary.threads, binary.shared_bytes, arguments)
+    return code, Grid(call.blocks, binary.threads, binary.shared_bytes, arguments)
+
+
+def _time_loop(device: Simulator, call: Call) -> TimeLoop:
+    (code, grid), block = _code_and_grid(call), TimeLoop()
+    device.run_blocks(code.program, grid, [0], [block])
+    return block
+
+
+def _samples(run: PlanRun, device: Simulator, call: Call) -> list[Sample]:
+    code, grid = _code_and_grid(call)
 
     def run_blocks(blocks: Sequence[int], observer: Observer) -> None:
         run.restart()
