@@ -42,14 +42,17 @@ def _build(
     attributes = _attributes(schema, arguments, tensors)
     if schema.op_type in LAYERS:
         result = onnx_layers.build(graph, schema, tensors, attributes)
+        return _with_quantization(graph, schema, result, tensors)
+    if family := FAMILIES.get(schema.op_type):
+        family.prepare(graph, schema.op_type, tensors, attributes)
     else:
-        family = FAMILIES.get(schema.op_type)
-        (family.prepare if family else _check)(graph, schema.op_type, tensors, attributes)
-        count = _output_count(schema, tensors, arguments)
-        result, *_ = graph.call(
-            schema.op_type, list(tensors.values()), attributes, domain=schema.domain, outputs=count
-        )
-        graph.operations += family.operations(tensors, result) if family else 0
+        _check(schema.op_type, tensors, attributes)
+    count = _output_count(schema, tensors, arguments)
+    result, *_ = graph.call(
+        schema.op_type, list(tensors.values()), attributes, domain=schema.domain, outputs=count
+    )
+    if family:
+        graph.operations += family.operations(tensors, result)
     return _with_quantization(graph, schema, result, tensors)
 
 
@@ -107,7 +110,7 @@ def _attributes(schema: Schema, arguments: Arguments, tensors: Tensors) -> dict[
     return {name: value for name, value in attributes.items() if value != ()}
 
 
-def _check(graph: Graph, op_type: str, tensors: Tensors, attributes: Arguments) -> None:
+def _check(op_type: str, tensors: Tensors, attributes: Arguments) -> None:
     """Check what ONNX's inference lets pass."""
     x, *rest = tensors.values()
     if x is None:
