@@ -119,7 +119,7 @@ def check_without_provider(original: Original, optimized: Model, default: Output
             raise RunFailure(f"the stock runtime runs only the original: {error}") from error
 
     found = run(stock.DEFAULT) if default else {}
-    if default and not _unlike(default, found):
+    if original.has_unwritten_state or (default and not _unlike(default, found)):
         return
     try:
         plain, again = (stock.run(original.index.model, original.feeds) for _ in range(2))

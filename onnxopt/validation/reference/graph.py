@@ -94,11 +94,14 @@ class Reference:
                 stock.add_outputs(model, watched_tensors(model))
             if is_empty:
                 stock.add_outputs(model, integer_matmul_operands(model))
-            sequences = [n.input[0] for n in model.proto.graph.node if n.op_type == QUANTIZED_LSTM]
-            stock.add_outputs(model, sequences)
+            lstms = [n for n in model.proto.graph.node if n.op_type in ("LSTM", QUANTIZED_LSTM)]
+            quantized = [node.input[0] for node in lstms if node.op_type == QUANTIZED_LSTM]
+            with_cell_state = [node.input[0] for node in lstms if is_empty and any(node.output[2:])]
+            stock.add_outputs(model, [*quantized, *with_cell_state])
             self.model = model
             self.values = {**given, **stock.run(model, given)}
-            self.lstm_batch = max((self.values[x].shape[1] for x in sequences), default=0)
+            self.has_unwritten_state = any(not len(self.values[x]) for x in with_cell_state)
+            self.lstm_batch = max((self.values[x].shape[1] for x in quantized), default=0)
             if self.lstm_batch > 1:
                 settings = replace(stock.AS_WRITTEN, threads=min(self.lstm_batch, MAX_THREADS))
                 self.values |= stock.run(model, given, settings)
@@ -147,6 +150,8 @@ class Original:
         self.outputs = {name: whole.values[name] for name in names}
         # Whether one run of ORT can have our arithmetic: one group may keep it from fusing any.
         self.has_our_arithmetic = whole.is_fused and whole.lstm_batch <= MAX_THREADS
+        # After no time step, ORT's LSTM gives whatever was in memory as its cell state.
+        self.has_unwritten_state = whole.has_unwritten_state
         self.threads = stock.Settings(threads=min(whole.lstm_batch, MAX_THREADS))
 
     def values(self, given: Mapping[str, Array], wanted: Sequence[str]) -> dict[str, Array]:
