@@ -29,7 +29,8 @@ def test_a_residual_around_a_fallback_node_makes_no_cycle():
 def test_slices_cross_to_a_later_region_in_one_piece():
     def make(b):
         x = conv(b)
-        scale, shift = b.Split(b.dq(conv(b, x)), axis=1, num_outputs=2, outputs=2)
+        style = b.Mul(b.dq(conv(b, x)), b.dq(x))
+        scale, shift = b.Split(style, axis=1, num_outputs=2, outputs=2)
         later = b.dq(b.qlinear_conv(detour(b, x), 4, 2))
         return b.Add(b.Mul(later, b.Add(scale, 1.0)), shift)
 
