@@ -1,7 +1,7 @@
 """Generate text greedily with an int8 DistilGPT2, whose KV cache never leaves the GPU.
 
     pip install torch transformers
-    python examples/generate_text.py "The best way to learn a language is"
+    python examples/generate_text.py "Once upon a time,"
 
 The first run exports and quantizes the model, and keeps it as distilgpt2.int8.onnx. `generate`
 also takes the decoders that Optimum exports for text-generation-with-past.
@@ -61,8 +61,7 @@ def export(path: Path) -> None:
 
         def forward(self, ids: Any, mask: Any, positions: Any, *past: Any) -> Any:
             cache = transformers.DynamicCache(zip(past[::2], past[1::2], strict=True))
-            given = {"attention_mask": mask, "position_ids": positions, "past_key_values": cache}
-            logits = self.network(ids, **given, logits_to_keep=1).logits
+            logits = self.network(ids, cache, mask, position_ids=positions, logits_to_keep=1).logits
             return logits, *(x for layer in cache.layers for x in (layer.keys, layer.values))
 
     step = Step().eval()

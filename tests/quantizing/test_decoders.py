@@ -20,7 +20,9 @@ def steps_of(model):
     ]
 
 
-@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+@pytest.mark.parametrize(
+    "dynamic", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["static", "dynamic"]
+)
 def test_the_result_is_one_region_that_hands_its_cache_on_unrounded(dynamic):
     original = Decoder(groups=2, quantized=False).finished()
     model, report = onnxopt.quantize(original, steps_of(original), dynamic=dynamic)

@@ -159,7 +159,11 @@ def test_kernels_are_chosen_for_a_step_and_for_a_prompt():
     assert [hint["new[1]"] for hint in hints] == [1, 1, 223]
 
 
-@pytest.mark.parametrize("options", [{}, {"groups": 2, "crosses": True}], ids=["GPT-2", "Llama"])
+@pytest.mark.parametrize(
+    "options",
+    [{}, pytest.param({"groups": 2, "crosses": True}, marks=pytest.mark.slow)],
+    ids=["GPT-2", "Llama"],
+)
 def test_validate_tries_one_new_token_several_and_an_empty_cache(options, monkeypatch):
     seen, run = [], Original.__init__
     monkeypatch.setattr(Original, "__init__", lambda *a: seen.append(lengths(a[2])) or run(*a))

@@ -65,10 +65,8 @@ def assert_close_to_stock(model, optimized, feeds):
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=atol, strict=True)
 
 
-QUICK = (
-    "ONNX", "QAttention", "MultiHead", "GroupQuery, ids", "GroupQuery, spare rows",
-    "TensorScatter", "rotary, partial", "ORT's rotary, partial",
-)  # fmt: skip
+QUICK = ("QAttention", "GroupQuery, ids", "rotary, partial")
+CACHES = ("ONNX", "QAttention", "MultiHead", "GroupQuery, spare rows", "TensorScatter")
 
 
 @pytest.mark.parametrize(
@@ -98,7 +96,7 @@ def test_a_first_step_may_only_return_a_cache(name):
 @pytest.mark.parametrize(
     ("name", "past"),
     [("MultiHead", 7), ("GroupQuery, rotary", 0)]
-    + [pytest.param(x, n, marks=pytest.mark.slow) for x in QUICK[:-2] for n in (0, 3)],
+    + [pytest.param(x, n, marks=pytest.mark.slow) for x in CACHES for n in (0, 3)],
 )
 def test_every_size_may_be_static(name, past):
     model, feeds = built(name, past, 2)
