@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 import onnx
 
+from onnxopt.models import ort_process
 from onnxopt.models.graph_index import GraphIndex
-from onnxopt.models.model_files import Model
+from onnxopt.models.model_files import Model, fits_one_file
 from onnxopt.models.tracing import Array, element_type
 from onnxopt.validation.reference import float32, group_norms, stock
 from onnxopt.validation.reference.layouts import Layouts, name_nodes, watched_tensors
@@ -139,10 +141,22 @@ def _involves_float16(whole: GraphIndex, piece: onnx.GraphProto) -> bool:
     return float32.has_float16(piece) or onnx.TensorProto.FLOAT16 in types
 
 
+def _refuse_what_would_abort(index: GraphIndex, feeds: Mapping[str, Array]) -> None:
+    """ORT ends its process on some empty inputs of an LSTM or a GRU, so another tries them."""
+    is_recurrent = any(node.op_type in ("LSTM", "GRU", QUANTIZED_LSTM) for node in index.nodes)
+    if is_recurrent and not all(map(np.size, feeds.values())) and fits_one_file(index.model):
+        try:
+            with contextlib.closing(ort_process):
+                ort_process.run(index.model.to_bytes(), feeds)
+        except ort_process.OrtFailure as error:
+            raise stock.StockError(str(error)) from error
+
+
 class Original:
     """The original model on one batch."""
 
     def __init__(self, index: GraphIndex, feeds: Mapping[str, Array]) -> None:
+        _refuse_what_would_abort(index, feeds)
         self.index, self.feeds = index, feeds
         self._layouts = Layouts(index.model, feeds)
         names = [value.name for value in index.model.proto.graph.output]

@@ -121,6 +121,13 @@ def test_empty_inputs_and_lengths_out_of_range(kind):
             run(5, lengths)
 
 
+def test_validate_outlives_an_empty_batch_on_which_ort_aborts():
+    model, feeds = build(layer("LSTM", dynamic=True))
+    fast = onnxopt.optimize(model, arch=())
+    with pytest.raises(InvalidInputError, match="ONNX Runtime crashes on it"):
+        onnxopt.validate(model, fast, inputs=[feeds | {"x0": np.ones((3, 0, 9), F32)}])
+
+
 @pytest.mark.parametrize("kind", ["LSTM", "RNN", QUANTIZED])
 @pytest.mark.parametrize("bias", [True, False])
 def test_a_nan_in_the_input(kind, bias):
