@@ -50,7 +50,10 @@ def _before_a_norm(norm: FusedOp, rewriter: Rewriter) -> list[FusedOp]:
     op = rewriter.producer(norm.inputs[0]) if isinstance(norm.anchor, Normalization) else None
     # A float16 is rounded only as it is stored.
     is_plain = op and is_pointwise(op) and op.output.dtype == FLOAT32
-    return [op] if op and is_plain and op.is_stored_as_prologue else []
+    if not op or not is_plain or not op.is_stored_as_prologue:
+        return []
+    # The epilogue would load what another thread may not have stored yet.
+    return [] if any(op.output in part.side_inputs for part in norm.parts()) else [op]
 
 
 def _quantization(matmul: FusedOp, region: Region, rewriter: Rewriter) -> list[FusedOp]:

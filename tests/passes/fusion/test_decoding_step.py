@@ -72,13 +72,15 @@ def test_a_cache_of_a_fixed_length_is_one_launch_and_may_have_a_graph():
     assert sorted(k.producer for k in kernels) == ["conv", "elementwise_group"] and not plan.grows
 
 
-def test_a_norm_takes_a_residual_add_that_others_read_too():
+@pytest.mark.parametrize("epilogue_reads_it", [False, True])
+def test_a_norm_takes_a_residual_add_that_only_later_kernels_read_too(epilogue_reads_it):
     b = GraphBuilder()
     x, y = (b.input(np.float32, (2, 40), declared=(name, 40)) for name in "ab")
     total = b.Add(b.Sigmoid(x), y)
     normalized = b.LayerNormalization(total, b.random(np.float32, (40,)))
-    model = b.model(b.Softmax(b.Add(normalized, total)), total, attention_layers.anchor(b))
-    assert "elementwise" not in validated(model, b.feeds).kernels
+    result = b.Add(normalized, total) if epilogue_reads_it else normalized
+    model = b.model(result, total, attention_layers.anchor(b))
+    assert ("elementwise" in validated(model, b.feeds).kernels) == epilogue_reads_it
 
 
 @pytest.mark.slow
