@@ -65,7 +65,7 @@ def _with_copies(region: Region) -> Iterator[FusedOp]:
             parts = [x if is_written_in_place(x) else Tensor(x.dtype, x.shape) for x in op.inputs]
             for part, x in zip(parts, op.inputs, strict=True):
                 if part is not x:
-                    yield FusedOp(None, (), (Stage(part, Load(x), exact=True),))
+                    yield FusedOp(None, (), (Stage(part, Load(x), exact=True),), nodes=op.nodes)
             op = replace(op, inputs=tuple(parts))
         yield op
 

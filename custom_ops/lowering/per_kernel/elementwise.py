@@ -128,8 +128,10 @@ class ElementwiseGroup(KernelRecord):
         records = [Elementwise(self.context, op) for op in self.op.unfused()]
         drafts = [record.draft(record.default(self.context.hints[0])) for record in records]
         roles = ["EPILOGUE", *(f"LATER.{index}.EPILOGUE" for index in range(len(drafts) - 1))]
+        # If it knew each part's blocks, the compiler might pick one by a jump table in memory.
+        parts = [{**draft.arguments, "row_count": Integer(draft.rows)} for draft in drafts]
         return Draft(
-            {"parts": {str(index): draft.arguments for index, draft in enumerate(drafts)}},
+            {"parts": {str(index): part for index, part in enumerate(parts)}},
             {role: draft.functions["EPILOGUE"] for role, draft in zip(roles, drafts, strict=True)},
             sum(draft.blocks for draft in drafts),
             functools.reduce(maximum, (draft.rows for draft in drafts)),
