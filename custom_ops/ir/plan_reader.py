@@ -4,7 +4,7 @@ Only this module, and the provider's own reader, know of the earlier formats:
 
 | Version | What it lacks |
 |---|---|
-| 2 | `Binary.ptx` and `Kernel.max_registers`, which stay None |
+| 2 | `Binary.ptx`, `Kernel.max_registers` and `Plan.grows`, which keep their defaults |
 | 1 | Also every other field that has a default, the kernel revision, and a whole fingerprint |
 """
 

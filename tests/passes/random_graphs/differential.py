@@ -1,7 +1,8 @@
 """Run a random graph at several shapes, in our kernels and in a session with no options.
 
-A run that does not agree with it, up to float rounding, must pass `validate`, which must also find
-what makes that session differ.
+The shapes are empty, tiny and odd, and on each side of a variant switch. Integers must be equal,
+and floats within 2**-19 of the largest. Any other run must pass `validate`, which must also
+find the settings that explain the difference, unless the input is empty.
 """
 
 from collections import Counter

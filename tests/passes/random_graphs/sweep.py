@@ -5,6 +5,9 @@
 It checks the seeds from FIRST up to END, goes on after a failure, and appends a line of JSON for
 each graph to LOG. Seeds that LOG already holds are counted and not run again. It exits 1
 after a failure, or if too few runs are identical.
+
+Each million of seeds from the second on adds a family of layers: float, attention, recurrent,
+indexing and decoder.
 """
 
 import json
