@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 
+from tests import kv_cache_layers
 from tests.builders import GraphBuilder
 
 VOCABULARY, POSITIONS, HEADS, SIZE = 50, 200, 4, 8
@@ -104,3 +105,25 @@ class Decoder(GraphBuilder):
         scores = self.Mul(self.MatMul(queries, self.Transpose(keys, perm=[0, 1, 3, 2])), 1 / SIZE)
         y = self.MatMul(self.Softmax(self.Where(is_visible, scores, np.finfo(F32).min)), values)
         return self.linear(self.Reshape(self.Transpose(y, perm=[0, 2, 1, 3]), [0, 0, WIDTH]))
+
+
+class FusedDecoder(Decoder):
+    """Its attention is a GroupQueryAttention that rotates, as onnxruntime-genai exports it."""
+
+    def self_attention(self, x, mask, layer):
+        size, kinds = 16, ("key", "value")  # ORT rotates no smaller head
+        pasts = [
+            self.named(f"past_key_values.{layer}.{kind}", F32, ["batch", 1, "past", size])
+            for kind in kinds
+        ]
+        y, *_ = self.GroupQueryAttention(
+            self.linear(x, WIDTH + 2 * size), None, None, *pasts,
+            *kv_cache_layers.lengths_of(self, mask), *kv_cache_layers.tables(size // 2),
+            num_heads=WIDTH // size, kv_num_heads=1, do_rotary=1, outputs=3, domain="com.microsoft",
+        )  # fmt: skip
+        self.nodes[-1].output[1:] = presents = [f"present.{layer}.{kind}" for kind in kinds]
+        self.outputs += presents
+        return self.linear(y)
+
+    def _type_by_zero_point(self, name, constants):
+        return onnx.TensorProto.FLOAT

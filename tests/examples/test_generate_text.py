@@ -4,6 +4,7 @@ import contextlib
 import io
 import sys
 
+import numpy as np
 import onnxruntime as ort
 import pytest
 
@@ -11,6 +12,7 @@ import onnxopt
 from examples import generate_text
 from tests import small_decoder
 from tests.mock_driver import mock_cuda
+from tests.passes.checks import run_stock
 
 COUNTERS = ("launches", "bytes_to_device", "bytes_to_host", "executables")
 STATUS_BYTES = 64  # at most, for the flags of ids out of range; less than one token's keys
@@ -49,6 +51,41 @@ def test_a_small_decoder():
     assert len(set(tokens)) > 2
     assert_only_ids_and_logits_are_copied(steps, prompt, small_decoder.VOCABULARY, 8)
     assert not any(step[-1] for step in steps[1:]), "a step instantiated a CUDA graph"
+
+
+def in_one_buffer(model, steps):
+    """Bind each present over its past, as onnxruntime-genai does, and return each step's logits."""
+    session, found, cache = onnxopt.session(model), [], []
+    for feeds in steps:
+        binding = session.io_binding()
+        for name, x in feeds.items():
+            binding.bind_cpu_input(name, x)
+        for output in session.get_outputs():
+            binding.bind_output(output.name, "cpu" if output.name == "logits" else "cuda")
+        for part, buffer in zip(("0.key", "0.value"), cache, strict=False):
+            binding.bind_ortvalue_input(generate_text.PAST + part, buffer)
+            binding.bind_ortvalue_output(generate_text.PRESENT + part, buffer)
+        session.run_with_iobinding(binding)
+        logits, *cache = binding.get_outputs()
+        found.append(logits.numpy())
+    return found
+
+
+@pytest.mark.slow
+def test_a_present_may_be_bound_over_its_past():
+    model, steps, expected = small_decoder.FusedDecoder().finished(), [], []
+    keys = values = np.zeros((1, 1, 8, 16), np.float32)
+    for start, end in [(0, 3), (3, 4), (4, 5)]:
+        positions = np.arange(start, end)[None]
+        feeds = {"input_ids": 7 * positions, "attention_mask": np.ones((1, end), np.int64)}
+        feeds |= {"past_key_values.0.key": keys, "past_key_values.0.value": values}
+        steps.append(feeds | {"position_ids": positions})
+        logits, keys, values = run_stock(model, steps[-1])
+        expected.append(logits)
+    fast = onnxopt.optimize(model, arch="sm_90", shape={"input_ids": (1, 1)})
+    assert onnxopt.inspect(fast).full_gpu
+    for ours, theirs in zip(mock_cuda.run(in_one_buffer, fast, steps), expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=0.1)  # a few LSBs of the last quantization
 
 
 def run_main(arguments):

@@ -19,7 +19,7 @@ from tests import kv_cache_layers as layers
 from tests.fused_attention_layers import F32, floats
 from tests.mock_driver import mock_cuda
 from tests.passes.checks import build, run_stock
-from tests.small_decoder import HEADS, POSITIONS, SIZE, Decoder
+from tests.small_decoder import HEADS, POSITIONS, SIZE, Decoder, FusedDecoder
 
 KEY = "past_key_values.0.key"
 AXES = ("batch", "new", "total", "past", "frames")
@@ -173,6 +173,16 @@ def test_validate_tries_one_new_token_several_and_an_empty_cache(options, monkey
     report = onnxopt.validate(model, fast)
     assert report.passed, report.failures
     assert (report.batches, seen) == (3, [(63, 1, 64), (126, 5, 131), (0, 19, 19)])
+
+
+@pytest.mark.slow
+def test_group_query_attention_gets_several_new_tokens_in_a_batch_of_one():
+    model = FusedDecoder(layers=2).finished()
+    fast = onnxopt.optimize(model, arch=())
+    assert onnxopt.inspect(fast).full_gpu
+    report = onnxopt.validate(model, fast)
+    assert report.passed, report.failures
+    assert (report.batches, report.edge_case_shapes["input_ids"]) == (3, (1, 5))
 
 
 @pytest.mark.slow
