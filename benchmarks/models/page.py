@@ -7,6 +7,7 @@ from pathlib import Path
 
 from benchmarks.models.pretrained import MODELS
 from benchmarks.models.steps import Figures
+from onnxopt.cli.phrases import count
 from onnxopt.support import atomic
 
 Results = Mapping[str, Mapping[str, Figures]]  # by model, then by step
@@ -28,10 +29,8 @@ def generative_table(results: Results) -> str:
     lines = ["| Model | Regions | Launches | Falls back | `validate` |", "|---|--:|--:|---|---|"]
     for name, steps in results.items():
         plan, fallback = steps["validate"], "Nothing"
-        if plan["fallback_nodes"]:
-            fallback = (
-                f"{plan['fallback_nodes']} nodes, for {', '.join(plan['fallback_operators'])}"
-            )
+        if nodes := plan["fallback_nodes"]:
+            fallback = f"{count(nodes, 'node')}: {', '.join(plan['fallback_operators'])}"
         verdict = "passes" if plan["passed"] else "fails"
         lines.append(
             f"| {name} | {plan['regions']} | {plan['launches']} | {fallback} | {verdict} |"
