@@ -26,7 +26,7 @@ from onnxopt.models.model_files import load
 from onnxopt.pipeline.analysis import analyze
 from onnxopt.pipeline.packaging import assemble
 
-_LEAST_GAIN_PERCENT = 10  # in whole percents, since the estimate itself is off by several
+_LEAST_GAIN = 0.9
 _DEFAULT = 1  # the variant that a run takes
 
 
@@ -102,8 +102,9 @@ def main() -> None:
             for title, fused, split in comparisons(
                 region, dict.fromkeys(analysis.values.origins, dim)
             ):
-                gain = round(100 * (1 - fused.plain / split.plain))
-                holds = gain >= _LEAST_GAIN_PERCENT and fused.cautious <= split.cautious
+                holds = (
+                    fused.plain <= _LEAST_GAIN * split.plain and fused.cautious <= split.cautious
+                )
                 print(f"{'ok    ' if holds else 'BROKEN'} {title}: {fused} for {split}")
                 broken, count = broken + (not holds), count + 1
     print(f"{broken} of {count} comparisons break the rule")
