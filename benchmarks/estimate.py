@@ -56,7 +56,7 @@ def describe(terms: Terms) -> str:
 
 def print_launch(row: LaunchEstimate) -> None:
     """Print the plain estimate of a launch, and the cautious one under it."""
-    title = f"{row.kernel.producer:12} {'x'.join(map(str, row.shape))}"
+    title = f"{row.kernel.name:12} {'x'.join(map(str, row.shape))}"
     print(f"{title:32}{describe(row.plain)} | {row.blocks} blocks, {row.instructions} instructions")
     print(
         f"{'  cautious':32}{describe(row.cautious)} | {row.registers} registers, "
@@ -74,7 +74,7 @@ def print_summary(dim: int, rows: list[LaunchEstimate]) -> None:
     )
     by_kernel, by_bound = (collections.defaultdict[str, float](float) for _ in range(2))
     for row in rows:
-        by_kernel[row.kernel.producer] += row.plain.microseconds
+        by_kernel[row.kernel.name] += row.plain.microseconds
         by_bound[row.plain.bound] += row.plain.microseconds
     for title, times in (("kernel", by_kernel), ("bound", by_bound)):
         slowest_first = sorted(times, key=times.__getitem__, reverse=True)
@@ -100,7 +100,7 @@ def to_json(row: LaunchEstimate) -> dict[str, object]:
         "instructions": row.instructions,
         "registers": row.registers,
         "spills": row.spills,
-        "kernel": row.kernel.producer,
+        "kernel": row.kernel.name,
         "shape": row.shape,
         "microseconds": row.plain.microseconds,
         "cautious": {**asdict(row.cautious), "microseconds": row.cautious.microseconds},

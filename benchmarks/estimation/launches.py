@@ -89,7 +89,7 @@ def estimate_plan(
                 cost = costs.cost(
                     code, grid, samples[alike], moved, num_stages=stages, weight_bytes=weight_bytes
                 )
-                if call.kernel.producer == Recurrent.name:
+                if call.kernel.name == Recurrent.name:
                     cost = with_time_loop(cost, grid, _time_loop(device, call))
                 rows.append(
                     LaunchEstimate(

@@ -37,7 +37,7 @@ def _check(name: str) -> ValidationReport:
 
     model, feeds = SAMPLES[name]()
     fast = optimize_model(load(model), shape={key: array.shape for key, array in feeds.items()})
-    if not any(k.producer == name for region in read_regions(fast) for k in region.plan.kernels):
+    if not any(k.name == name for region in read_regions(fast) for k in region.plan.kernels):
         raise Stop("failed", "its sample does not reach it on this GPU")
     report = validate(model, fast, inputs=[feeds], executor="gpu")
     if not report.passed:

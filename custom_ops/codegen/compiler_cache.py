@@ -40,7 +40,7 @@ def source_digest() -> str:
 
 def ptx_entry(kernel: Kernel, arch: str, variables: Mapping[str, str] = os.environ) -> Path:
     """Return the file that keeps a kernel's PTX for a virtual architecture. It need not exist."""
-    return _entry(variables, _kernel_digest(kernel.producer), repr(kernel), arch)
+    return _entry(variables, _kernel_digest(kernel.name), repr(kernel), arch)
 
 
 def cubin_entry(ptx: str, arch: str) -> Path:

@@ -21,12 +21,12 @@ _PACKAGE = "onnxopt.custom_ops.kernels"
 
 def producer_function(kernel: Kernel) -> Any:
     """Return the hand-written kernel: the function that is named as its module is."""
-    name = f"{_PACKAGE}.{kernel.producer}"
-    if kernel.producer.isidentifier() and importlib.util.find_spec(name):
+    name = f"{_PACKAGE}.{kernel.name}"
+    if kernel.name.isidentifier() and importlib.util.find_spec(name):
         module = importlib.import_module(name)
-        if hasattr(module, kernel.producer):
-            return getattr(module, kernel.producer)
-    raise InvalidInputError(f"the plan names an unknown kernel: {kernel.producer!r}")
+        if hasattr(module, kernel.name):
+            return getattr(module, kernel.name)
+    raise InvalidInputError(f"the plan names an unknown kernel: {kernel.name!r}")
 
 
 @functools.cache

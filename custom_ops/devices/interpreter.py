@@ -79,7 +79,7 @@ def _end_idle_worker() -> None:
 
 def _with_large_tiles(call: Call) -> Call:
     kernel = call.kernel
-    record = next((each for each in KERNELS if each.name == kernel.producer), None)
+    record = next((each for each in KERNELS if each.name == kernel.name), None)
     if not record:
         return call  # the worker names the fault
     constants: dict[str, Any] = dict(kernel.constants)

@@ -59,7 +59,7 @@ class Machine:
         pairs = list(zip(kernel.parameters, arguments, strict=True))
         for parameter, value in pairs:
             if parameter.aligned and value % 16:
-                raise OnnxOptError(f"{kernel.producer}: {parameter} got an unaligned argument")
+                raise OnnxOptError(f"{kernel.name}: {parameter} got an unaligned argument")
         self._reachable = sorted({self._extent(v) for p, v in pairs if p.type.startswith("*")})
         values = triton_kernel.bind(
             kernel, lambda index, parameter: _scalar(parameter, arguments[index]), lambda x: x
@@ -68,7 +68,7 @@ class Machine:
             with np.errstate(all="ignore"):
                 interpreter_patches.run(triton_kernel.producer_function(kernel), blocks, values)
         except interpreter_patches.StrayAccessError as error:
-            raise OnnxOptError(f"{kernel.producer}: {error}") from None
+            raise OnnxOptError(f"{kernel.name}: {error}") from None
 
     def _extent(self, address: int) -> tuple[int, int]:
         index = bisect.bisect_right(self._starts, address) - 1

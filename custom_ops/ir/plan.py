@@ -87,7 +87,7 @@ class Parameter:
 class Kernel:
     """All that is needed to compile or interpret a kernel."""
 
-    producer: str
+    name: str = field(metadata=records.stored_as("producer"))
     parameters: tuple[Parameter, ...]
     constants: tuple[tuple[str, int | tuple[int, ...] | None], ...]
     epilogue: tuple[Instruction, ...]

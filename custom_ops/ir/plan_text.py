@@ -35,4 +35,4 @@ def _step_text(plan: Plan, step: Step) -> str:
 def _launch_text(plan: Plan, launch: Launch) -> str:
     kernel = plan.kernels[launch.kernel]
     tile = "x".join(str(value) for name, value in kernel.constants if name.startswith("BLOCK_"))
-    return f"{kernel.producer}#{launch.kernel} {tile}"
+    return f"{kernel.name}#{launch.kernel} {tile}"

@@ -61,7 +61,7 @@ def _launches(
             constants = dict(call.kernel.constants)
             yield LaunchProfile(
                 region=region,
-                kernel=call.kernel.producer,
+                kernel=call.kernel.name,
                 tile=tuple(n for name in _TILE if isinstance(n := constants.get(name), int)),
                 nodes=step.nodes,
                 microseconds=microseconds,

@@ -45,7 +45,7 @@ class Dump:
     ) -> None:
         """Write each kernel's generated source, and its PTX for each target."""
         for number, kernel in enumerate(kernels):
-            stem = f"{region}.kernel{number}.{kernel.producer}"
+            stem = f"{region}.kernel{number}.{kernel.name}"
             settings = [*kernel.constants, ("warps", kernel.warps)]
             header = "".join(f"# {name} = {value}\n" for name, value in settings)
             self._write(f"{stem}.py", header + instructions.source(kernel.programs))

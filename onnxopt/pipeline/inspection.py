@@ -261,7 +261,7 @@ class _Inspection:
         return tuple(self._step(plan, step, sizes) for step in plan.steps)
 
     def _step(self, plan: Plan, step: Step, sizes: Sequence[int]) -> StepReport:
-        kernels = [plan.kernels[x.kernel].producer for x in step.launches if sizes[x.blocks] > 0]
+        kernels = [plan.kernels[x.kernel].name for x in step.launches if sizes[x.blocks] > 0]
         return StepReport(
             kind=step.kind,
             kernel=", ".join(kernels),

@@ -74,8 +74,8 @@ def limit() -> int:
 def key(model: Model, gpu: Gpu) -> str:
     """Hash the model's content, the kind of GPU, and the code that would optimize it."""
     # ONNX Runtime computes the lookup tables.
-    maker = (_source_digest(), ort.__version__, gpu.arch, gpu.multiprocessors)
-    digest = hashlib.sha256(repr(maker).encode())
+    versions = (_source_digest(), ort.__version__, gpu.arch, gpu.multiprocessors)
+    digest = hashlib.sha256(repr(versions).encode())
     digest.update(model.proto.SerializeToString(deterministic=True))
     for tensor in filter(is_external, tensors(model.proto)):
         for chunk in model.chunks(tensor):

@@ -170,15 +170,15 @@ def test_tensorrt_gets_symmetric_int8_with_a_float_bias(monkeypatch):
     model = copies(monkeypatch, b.model(y))["baseline 1 as symmetric int8", "tensorrt"].model()
     graph = model.proto.graph
     constants = {tensor.name: model.array(tensor) for tensor in graph.initializer}
-    makers = {node.output[0]: node.op_type for node in graph.node}
+    producers = {node.output[0]: node.op_type for node in graph.node}
     zero_points = [constants[node.input[2]] for node in graph.node if "Linear" in node.op_type]
     assert all(zero.dtype == np.int8 and not zero.any() for zero in zero_points)
     layers = [node for node in graph.node if node.op_type == "Conv"]
-    assert [[makers[name] for name in n.input[:2]] for n in layers] == [
+    assert [[producers[name] for name in n.input[:2]] for n in layers] == [
         ["DequantizeLinear"] * 2
     ] * 2
     assert all(constants[node.input[2]].dtype == np.float32 for node in layers)
-    assert {makers[n.input[0]] for n in graph.node if n.op_type == "Relu"} == {"Conv"}
+    assert {producers[n.input[0]] for n in graph.node if n.op_type == "Relu"} == {"Conv"}
     assert "trt_int8_enable" in providers.settings_to_try(model, "tensorrt")[0]
 
 

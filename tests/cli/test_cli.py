@@ -154,7 +154,7 @@ def test_a_dump_holds_each_pass_and_kernel(run):
     assert "QLinearConv" in texts[passes[0]]
     (region,) = read_regions(load("out.onnx"))
     for number, kernel in enumerate(region.plan.kernels):
-        stem = f"Region0.kernel{number}.{kernel.producer}"
+        stem = f"Region0.kernel{number}.{kernel.name}"
         ast.parse(texts[f"{stem}.py"])
         assert ".target sm_90" in texts[f"{stem}.sm_90.ptx"]
     run("optimize-model in.onnx -o plain.onnx --arch sm_90")

@@ -60,7 +60,7 @@ class Executor:
     device: object
     arch: str | None
     compiler: object
-    producers: tuple = ()  # of the latest run's launches
+    kernel_names: tuple = ()  # of the latest run's launches
 
     def run(self, model, feeds, *, shape=None, schedule=None, form=unfused):
         shape = shape or {name: [max(n, 1) for n in x.shape] for name, x in feeds.items()}
@@ -68,7 +68,7 @@ class Executor:
         jobs = [self.compiler.submit(k, self.arch) for k in part.plan.kernels if self.arch]
         plan, blobs = assemble(part, {self.arch: [job.result() for job in jobs]} if jobs else {})
         inputs = [feeds[port.name] for port in plan.inputs]
-        self.producers = tuple(k.producer for k in launched(plan, [x.shape for x in inputs]))
+        self.kernel_names = tuple(k.name for k in launched(plan, [x.shape for x in inputs]))
         with PlanRun(plan, blobs, self.device, inputs) as run:
             results = dict(zip((port.name for port in plan.outputs), run.run(), strict=True))
         return [results[output.name] for output in model.graph.output]

@@ -91,7 +91,7 @@ def _stock_reads_negative_axes():
 
 
 def reduced_axis(axis, rank):
-    """Spell an axis so that ORT reduces it. 1.30 skips a negative one if empty."""
+    """Write an axis so that ORT reduces it. 1.30 skips a negative one if empty."""
     return axis if _stock_reads_negative_axes() else axis % rank
 
 

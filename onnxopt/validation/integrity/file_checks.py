@@ -36,8 +36,8 @@ def code_fault(region: PackagedRegion) -> str | None:
     for target in region.plan.targets:
         for kernel, passed in uses:
             if problem := _problem(region, target.arch, target.binaries[kernel], passed):
-                producer = region.plan.kernels[kernel].producer
-                return f"holds bad {target.arch} code for kernel {kernel} ({producer}): {problem}"
+                name = region.plan.kernels[kernel].name
+                return f"holds bad {target.arch} code for kernel {kernel} ({name}): {problem}"
     return None
 
 

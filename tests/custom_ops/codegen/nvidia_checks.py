@@ -30,7 +30,7 @@ def regions():
         shape = {name: x.shape for name, x in feeds.items()}
         archs = ["sm_75", "sm_86", "sm_90", "compute_75", "compute_80"]
         found += read_regions(load(onnxopt.optimize(model, arch=archs, shape=shape)))
-    assert {k.producer for region in found for k in region.plan.kernels} >= SAMPLES.keys()
+    assert {k.name for region in found for k in region.plan.kernels} >= SAMPLES.keys()
     return found
 
 

@@ -101,7 +101,7 @@ def test_a_maximum_that_lost_its_negation():
 @pytest.fixture
 def attention(compiler):
     kernels = lowered(SAMPLES["attention"]()[0], form=by_rule).plan.kernels
-    kernel = next(kernel for kernel in kernels if kernel.producer == "attention")
+    kernel = next(kernel for kernel in kernels if kernel.name == "attention")
     return compiler.submit(kernel, "sm_90").result()
 
 

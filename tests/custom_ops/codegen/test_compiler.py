@@ -108,7 +108,7 @@ def test_our_short_cuts_give_the_code_that_triton_compile_does():
     b = GraphBuilder()
     model = b.model(b.qlinear_conv(b.input(np.uint8, (8, 64, 28, 28)), 64, 64, (3, 3)))
     (region,) = read_regions(load(onnxopt.optimize(model, arch=())))
-    product = next(kernel for kernel in region.plan.kernels if kernel.producer == "conv")
+    product = next(kernel for kernel in region.plan.kernels if kernel.name == "conv")
     environment = {**os.environ, **compiler._ENVIRONMENT, "TRITON_ALWAYS_COMPILE": "1"}
     command = [sys.executable, "-c", COMPARISON]
     subprocess.run(command, input=pickle.dumps(product), env=environment, check=True)

@@ -72,7 +72,7 @@ def test_each_target_of_one_file_gets_its_own_tensor_core_instructions():
     shape = {name: x.shape for name, x in feeds.items()}
     fast = onnxopt.optimize(model, arch=list(expected), shape=shape)
     (region,) = read_regions(load(fast))
-    conv = [kernel.producer for kernel in region.plan.kernels].index("conv")
+    conv = [kernel.name for kernel in region.plan.kernels].index("conv")
     binaries = {target.arch: target.binaries[conv] for target in region.plan.targets}
     for arch, (mma, has_dependent_launch) in expected.items():
         found = re.findall(
@@ -97,4 +97,4 @@ def test_every_kernel_assembles_and_is_right_for_every_target(name):
     fast = onnxopt.optimize(model, arch=targets.ARCHS, shape=shape)
     report = onnxopt.validate(model, fast, inputs=[feeds], executor="simulator")
     assert (report.failures, report.targets_not_run) == ((), ())
-    assert name in {k.producer for region in read_regions(load(fast)) for k in region.plan.kernels}
+    assert name in {k.name for region in read_regions(load(fast)) for k in region.plan.kernels}

@@ -18,7 +18,7 @@ from tests.custom_ops.harness import Executor, assert_identical, lowered, stock
 def run(executor, b, *outputs, **options):
     model = b.model(*outputs)
     found = executor.run(model, b.feeds, **options)
-    assert "attention" in executor.producers and "softmax" not in executor.producers
+    assert "attention" in executor.kernel_names and "softmax" not in executor.kernel_names
     return found[0], stock(model, b.feeds)[0]
 
 
@@ -53,7 +53,7 @@ def test_scores_are_divided_exactly_and_with_no_division(executor, divisor):
     y = layers.of_bytes(b, q, k, v, scores)
     found, expected = run(executor, b, y)
     assert_identical([found], [expected])
-    (kernel,) = (k for k in lowered(b.model(y)).plan.kernels if k.producer == "attention")
+    (kernel,) = (k for k in lowered(b.model(y)).plan.kernels if k.name == "attention")
     assert "div" not in [name for name, *_ in dict(kernel.functions)["SCORES"]]
 
 
@@ -118,7 +118,7 @@ def test_every_tile_fits_the_smallest_shared_memory(kind, keys, size):
     layer = layers.of_bytes if kind in ("bytes", "quantizing") else layers.of_floats
     y = layer(b, q, k, v, lambda x: b.Add(x, bias) if kind == "biased floats" else x)
     plan = lowered(b.model(y, layers.anchor(b)), form=by_rule).plan
-    kernels = [kernel for kernel in plan.kernels if kernel.producer == "attention"]
+    kernels = [kernel for kernel in plan.kernels if kernel.name == "attention"]
     compiled = compile_kernels(
         [(k, arch) for k in kernels for arch in ("compute_80", "compute_90")]
     )

@@ -111,7 +111,7 @@ def test_a_layer_equals_plain_integers_and_onnx_runtime(name, executor):
     layer = LAYERS[name]
     model, feeds, expected = build(layer)
     ours = executor.run(model, feeds, schedule=layer.schedule)
-    assert executor.producers[-1] == name.partition(":")[0]
+    assert executor.kernel_names[-1] == name.partition(":")[0]
     assert_identical(ours, [expected])
     if not layer.weight_zeros:  # the stock kernel takes only one
         assert_identical(ours, stock(model, feeds))
@@ -165,7 +165,7 @@ def test_one_plan_runs_every_batch_and_size(executor):
         feeds = {x: b.random(U8, shape)}
         assert_identical(executor.run(model, feeds, shape={x: (1, 3, 8, 8)}), stock(model, feeds))
     (empty,) = executor.run(model, {x: np.zeros((0, 3, 6, 6), U8)}, shape={x: (1, 3, 8, 8)})
-    assert (empty.shape, executor.producers) == ((0, 16, 3, 3), ())
+    assert (empty.shape, executor.kernel_names) == ((0, 16, 3, 3), ())
 
 
 def test_split_k_layers_share_their_tickets_and_stop_splitting_at_many_tiles(executor):
@@ -185,7 +185,7 @@ def test_a_residual_and_a_table_join_the_convolution(executor):
     total = b.QLinearAdd(b.qlinear_conv(x, 72, 72), 0.05, U8(120), x, 0.03, U8(101), 0.07, U8(91))
     model = b.model(b.q(b.HardSwish(b.dq(total, 0.07, U8(91))), 0.04, U8(9)))
     ours = executor.run(model, b.feeds, schedule=tile(64, 64, 32, 4, 3))
-    assert executor.producers == ("elementwise", "conv", "conv")
+    assert executor.kernel_names == ("elementwise", "conv", "conv")
     assert_identical(ours, stock(model, b.feeds))
 
 

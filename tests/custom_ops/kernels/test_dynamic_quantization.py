@@ -18,7 +18,7 @@ PADDED = {"pads": [1, 1, 1, 1]}
 def check(executor, b, *outputs, **options):
     model = b.model(*outputs)
     assert_identical(executor.run(model, b.feeds, **options), stock(model, b.feeds))
-    return executor.producers
+    return executor.kernel_names
 
 
 def quantizer():

@@ -24,6 +24,6 @@ def test_caches_are_extended_in_one_launch(executor, past, declared):
         presents.append(b.Concat(cache, b.input(dtype, (2, 1, 24)), axis=1))
     model = b.model(*presents, attention_layers.anchor(b))
     assert_identical(executor.run(model, b.feeds, form=by_rule), stock(model, b.feeds))
-    assert sorted(executor.producers) == ["conv", "elementwise_group"]
+    assert sorted(executor.kernel_names) == ["conv", "elementwise_group"]
     (step,) = (step for step in lowered(model).plan.steps if step.kind == "6 elementwise")
     assert len(step.nodes) == 3

@@ -88,7 +88,7 @@ def test_float16_rounds_once_and_nan_passes_through_a_clip(executor):
     with np.errstate(all="ignore"):
         expected = (F32(data) * (F32(data) + 3).clip(0, 6) / 6).astype(np.float16)
     assert_identical(executor.run(model, b.feeds), [expected])
-    assert executor.producers == ("elementwise",)
+    assert executor.kernel_names == ("elementwise",)
 
 
 def test_transcendentals_keep_near_the_true_value(executor):
@@ -107,7 +107,7 @@ def test_views_are_folded_into_the_loads(executor):
     part = b.Slice(b.Transpose(x, perm=[0, 2, 1]), [-1], [2], [2], [-3])
     ours = executor.run(b.model(b.Div(part, y)), b.feeds)
     assert_identical(ours, [b.feeds[x].transpose(0, 2, 1)[..., -1:2:-3] / b.feeds[y]])
-    assert executor.producers == ("elementwise",)
+    assert executor.kernel_names == ("elementwise",)
 
 
 def test_an_index_out_of_range_is_an_error_and_no_stray_read(executor):

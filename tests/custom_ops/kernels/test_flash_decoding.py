@@ -21,7 +21,7 @@ slow = pytest.mark.slow
 def run(executor, b, y, **options):
     model = b.model(y, layers.anchor(b))
     found = executor.run(model, b.feeds, **options)
-    assert "flash_decoding" in executor.producers
+    assert "flash_decoding" in executor.kernel_names
     return found[0], stock(model, b.feeds)[0]
 
 
@@ -131,7 +131,7 @@ def test_the_queries_choose_the_kernel_and_a_group_reads_its_keys_once():
         shapes = [given.get(port.name, (5, 2, 1, keys, 64)) for port in plan.inputs]
         (step,) = (step for step in plan.steps if step.kind == "attention")
         blocks = sum(plan.evaluate(shapes)[launch.blocks] for launch in step.launches)
-        return launched(plan, shapes)[0].producer, blocks
+        return launched(plan, shapes)[0].name, blocks
 
     assert attention_at(1, 128) == ("flash_decoding", 10)
     assert attention_at(4, 512) == ("flash_decoding", 10 * 8)
@@ -149,7 +149,7 @@ def test_every_tile_fits_the_smallest_shared_memory(dtype, size):
     b = GraphBuilder()
     model = b.model(grouped(b, 1, 300, 4, size, dtype=dtype), layers.anchor(b))
     plan = lowered(model, {name: x.shape for name, x in b.feeds.items()}, form=by_rule).plan
-    (kernel,) = (k for k in plan.kernels if k.producer == "flash_decoding")
+    (kernel,) = (k for k in plan.kernels if k.name == "flash_decoding")
     for arch in ("75", "80", "90"):
         (compiled,) = compile_kernels([(kernel, f"compute_{arch}")])
         assert compiled.shared_bytes <= spec_for([f"sm_{arch}"], []).shared_bytes

@@ -49,7 +49,7 @@ def test_a_float_convolution_has_the_accuracy_of_float32(
     ours = executor.run(model, b.feeds)[0]
     exact = convolved(F64(b.feeds[x]), F64(weights), groups, **window)
     magnitudes = convolved(abs(F64(b.feeds[x])), abs(F64(weights)), groups, **window)
-    assert kernel in executor.producers
+    assert kernel in executor.kernel_names
     assert (abs(ours - exact) <= 2.0**-20 * magnitudes + np.spacing(abs(ours)) / 2).all()
 
 
@@ -73,7 +73,7 @@ def test_the_direct_kernel_also_runs_a_dense_layer(executor):
 @pytest.mark.parametrize(("arch", "product"), [("compute_90", "wgmma"), ("compute_80", "mma.sync")])
 def test_a_float_convolution_feeds_tensor_cores_asynchronously(arch, product, compiler):
     kernels = lowered(SAMPLES["float_conv"]()[0]).plan.kernels
-    (kernel,) = (kernel for kernel in kernels if kernel.producer == "float_conv")
+    (kernel,) = (kernel for kernel in kernels if kernel.name == "float_conv")
     compiled = compiler.submit(kernel, arch).result()
     assert any(product in line and "tf32" in line for line in compiled.ptx.splitlines())
     assert "cp.async.cg" in compiled.ptx
@@ -103,7 +103,7 @@ def test_a_layer_norm_with_its_add_survives_a_large_mean(shape, executor):
     (ours,) = executor.run(model, b.feeds, form=by_rule)
     expected = normalized(b.feeds[x] + b.feeds[other], 1) * scale + bias
     np.testing.assert_allclose(ours, expected, rtol=0, atol=1e-5)
-    assert executor.producers == ("norm",)
+    assert executor.kernel_names == ("norm",)
 
 
 @pytest.mark.parametrize(("channels", "groups", "width"), [(20, 20, 70), (12, 4, 5)])
@@ -115,7 +115,7 @@ def test_a_group_norm_of_a_channels_last_image(channels, groups, width, executor
     (ours,) = executor.run(b.model(b.Transpose(y, perm=[0, 2, 3, 1])), b.feeds)
     expected = normalized(b.feeds[x].reshape(2, -1, groups, channels // groups), (1, 3))
     np.testing.assert_allclose(ours, expected.reshape(shape) * scale + bias, rtol=0, atol=1e-5)
-    assert executor.producers == ("norm",)
+    assert executor.kernel_names == ("norm",)
 
 
 def test_an_rms_norm_of_float16(executor):
@@ -135,7 +135,7 @@ def test_min_max_and_their_indices(dtype, shape, executor):
     last = shape[1] - 1 - data[:, ::-1].argmin(1, keepdims=True)
     expected = data.argmax(1, keepdims=True), last, data.min(1, keepdims=True)
     assert_identical(executor.run(b.model(*outputs), b.feeds), expected)
-    assert executor.producers == ("extreme",) * 3
+    assert executor.kernel_names == ("extreme",) * 3
 
 
 def test_log_softmax_and_the_length_of_a_vector(executor):

@@ -56,7 +56,7 @@ FORMS = {  # a model, the batch to choose kernels for, and what shows the form
     "two resident attention blocks": (attention, 512, lambda kernel: kernel.max_registers),
     "a spread range": (dynamic, 512, has("store_with_range")),
     "nested Concats": (lambda b: dense_block(b, requantized, 2), 2, has("lookup")),
-    "a norm that gathers": (embeddings, 2, lambda k: k.producer == "norm" and has("flag")(k)),
+    "a norm that gathers": (embeddings, 2, lambda k: k.name == "norm" and has("flag")(k)),
 }
 
 

@@ -144,7 +144,7 @@ def test_a_fused_form_equals_onnx_runtime(name, executor):
     make, kernels = CASES[name]
     model, feeds = build(make)
     ours, expected = executor.run(model, feeds, form=most_fused), stock(model, feeds)
-    assert executor.producers == kernels
+    assert executor.kernel_names == kernels
     assert_identical(ours, expected)
     assert all(len(np.unique(y)) > 20 for y in expected)
 
@@ -155,7 +155,7 @@ def test_each_kernel_has_a_sample_that_reaches_it(record):
     shapes = {name: x.shape for name, x in feeds.items()}
     plan = lowered(model, shapes, form=by_rule).plan
     kernels = launched(plan, [shapes[port.name] for port in plan.inputs])
-    assert record.name in [kernel.producer for kernel in kernels]
+    assert record.name in [kernel.name for kernel in kernels]
 
 
 def test_a_kept_tensor_that_leaves_the_region_is_read_from_a_copy():
@@ -174,10 +174,10 @@ def test_one_fused_plan_runs_every_batch_and_size(shape, executor):
     model = b.model(b.qlinear_conv(squeeze_excite(b, y, 40, 8), 40, 16))
     ours = executor.run(model, b.feeds, shape={x: (2, 16, 20, 20)}, form=most_fused)
     if shape[0]:
-        assert executor.producers == ("conv_window", "conv_chain", "conv")
+        assert executor.kernel_names == ("conv_window", "conv_chain", "conv")
         assert_identical(ours, stock(model, b.feeds))
     else:
-        assert (ours[0].shape, executor.producers) == ((0, 16, 2, 2), ())
+        assert (ours[0].shape, executor.kernel_names) == ((0, 16, 2, 2), ())
 
 
 def test_a_region_whose_fused_kernels_need_too_much_shared_memory_is_split(monkeypatch):

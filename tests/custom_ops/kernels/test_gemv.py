@@ -16,7 +16,7 @@ slow = pytest.mark.slow
 def assert_exact(executor, b, outputs, kernels, **options):
     model = b.model(*outputs)
     assert_identical(executor.run(model, b.feeds, form=by_rule, **options), stock(model, b.feeds))
-    assert executor.producers == kernels
+    assert executor.kernel_names == kernels
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_it_runs_on_one_to_four_rows_whatever_the_hints(hints):
     b, y = any_rows(1)
     plan = lowered(b.model(y), [{"x0": (n, 80)} for n in hints], form=by_rule).plan
     for rows in (0, 1, 4, 5, 300):
-        kernels = [kernel.producer for kernel in launched(plan, [(rows, 80)])]
+        kernels = [kernel.name for kernel in launched(plan, [(rows, 80)])]
         assert (kernels.count("gemv"), kernels.count("conv")) == (0 < rows <= 4, rows > 4)
 
 
@@ -83,4 +83,4 @@ def test_a_float_row_has_the_bits_that_it_has_in_a_large_batch(executor):
     (alone, _), (among, _) = (executor.run(model, feeds) for feeds in (one_row, b.feeds))
     assert_identical([alone], [among[:1]])
     kernels = lowered(model, {x: (1, 100)}).plan.kernels
-    assert [dict(k.constants)["BLOCK_ROWS"] for k in kernels if k.producer == "float_conv"] == [16]
+    assert [dict(k.constants)["BLOCK_ROWS"] for k in kernels if k.name == "float_conv"] == [16]

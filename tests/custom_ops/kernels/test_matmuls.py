@@ -27,7 +27,7 @@ def test_int8_is_exact(executor, left, right, zero_points):
     (expected,) = stock(model, b.feeds)
     assert len(np.unique(expected)) > 20
     assert_identical(executor.run(model, b.feeds), [expected])
-    assert executor.producers == ("product",)
+    assert executor.kernel_names == ("product",)
 
 
 def test_a_sum_of_no_terms_is_zero(executor):
@@ -50,7 +50,7 @@ def test_floats_keep_their_digits(executor, dtype):
     left, right = b.feeds[x].astype(float), b.feeds[y].astype(float).swapaxes(1, 2)
     bound = 2.0**-20 * abs(left) @ abs(right) + np.spacing(abs(found))
     assert (abs(found - left @ right) <= bound).all()
-    assert "product" in executor.producers
+    assert "product" in executor.kernel_names
 
 
 def test_floats_at_the_ends_of_their_range_do_not_overflow(executor):
@@ -63,7 +63,7 @@ def test_floats_at_the_ends_of_their_range_do_not_overflow(executor):
     x, y = b.input(np.float32, data.shape, data=data), b.input(np.float32, (32, 16), data=weights)
     anchor = b.qlinear_conv(b.input(U8, (1, 4, 2, 2)), 4, 4)
     *found, _ = executor.run(b.model(b.MatMul(x, weights), b.MatMul(x, y), anchor), b.feeds)
-    assert {"float_conv", "product"} <= set(executor.producers)
+    assert {"float_conv", "product"} <= set(executor.kernel_names)
     for result in found:
         np.testing.assert_allclose(result, data.astype(float) @ weights, rtol=2.0**-20)
 
@@ -80,7 +80,7 @@ def test_siblings_keep_their_own_weights_and_epilogues(executor):
     gated = b.q(b.Sigmoid(b.dq(layer(60, U8(128), 0.05))), 1 / 255, U8(0))
     model = b.model(layer(64, U8(110), 0.07), gated, b.dq(layer(125, U8(128), 0.04)))
     assert_identical(executor.run(model, b.feeds, form=by_rule), stock(model, b.feeds))
-    assert executor.producers == ("elementwise", "conv")
+    assert executor.kernel_names == ("elementwise", "conv")
 
 
 def test_float_siblings_give_the_bits_of_separate_launches(executor):
@@ -89,5 +89,5 @@ def test_float_siblings_give_the_bits_of_separate_launches(executor):
     products = [b.MatMul(x, b.random(np.float32, (40, width))) for width in (30, 16)]
     model = b.model(*products, b.qlinear_conv(b.input(U8, (1, 4, 2, 2)), 4, 4))
     together = executor.run(model, b.feeds, form=by_rule)
-    assert executor.producers.count("float_conv") == 1
+    assert executor.kernel_names.count("float_conv") == 1
     assert_identical(together, executor.run(model, b.feeds))

@@ -113,7 +113,7 @@ def test_cumsums_are_exact(executor, dtype, shape, axis, attributes):
         return b.CumSum(x, axis, **attributes)
 
     check(executor, make)
-    assert "scan" in executor.producers
+    assert "scan" in executor.kernel_names
 
 
 @INTEGERS

@@ -57,5 +57,5 @@ def test_a_random_block_equals_onnx_runtime(seed, executor):
     for value in model.graph.input:
         value.type.tensor_type.shape.dim[0].dim_param = "n"
     ours = executor.run(model, feeds, shape=hinted, form=any_window_tile)
-    assert "conv_window" in executor.producers
+    assert "conv_window" in executor.kernel_names
     assert_identical(ours, stock(model, feeds))

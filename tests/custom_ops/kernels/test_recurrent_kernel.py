@@ -43,7 +43,7 @@ def tile(rows, cluster, split, warps):
 def test_like_ort(executor, kind, options, schedule):
     model, feeds = build(layer(kind, **BOTH, **options))
     ours, expected = executor.run(model, feeds, schedule=schedule), stock(model, feeds)
-    assert "recurrent" in executor.producers
+    assert "recurrent" in executor.kernel_names
     if kind == QUANTIZED:
         assert_identical(ours, expected)
     for a, b in zip(ours, expected, strict=True):

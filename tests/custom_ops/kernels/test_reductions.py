@@ -23,7 +23,7 @@ def test_max_pool(dtype, channels, executor):
     model = b.model(b.MaxPool(x, kernel_shape=[3, 2], **window))
     taps = references.taps(data, [3, 2], **window, fill=data.min())
     assert_identical(executor.run(model, b.feeds), [np.max([t for _, t in taps], axis=0)])
-    assert executor.producers == ("pool",)
+    assert executor.kernel_names == ("pool",)
 
 
 @pytest.mark.parametrize("count_include_pad", [0, 1])
@@ -34,7 +34,7 @@ def test_average_pool(count_include_pad, executor):
         kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4, count_include_pad=count_include_pad,
     )  # fmt: skip
     assert_identical(executor.run(b.model(y), b.feeds), stock(b.model(y), b.feeds))
-    assert executor.producers == ("pool",)
+    assert executor.kernel_names == ("pool",)
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def test_global_average_pool(dtype, shape, executor):
     ours = executor.run(model, b.feeds)
     assert_identical(ours, [references.requantize(total, F32(0.05) / (y_scale * count), y_zero)])
     assert_identical(ours, stock(model, b.feeds))
-    assert executor.producers == ("reduce",)
+    assert executor.kernel_names == ("reduce",)
 
 
 @pytest.mark.parametrize("axes", [[2], [0, 2]], ids=str)
@@ -69,4 +69,4 @@ def test_softmax_of_int8_and_of_floats(executor):
     ours, terms = executor.run(model, b.feeds), np.exp(np.float64(b.feeds[floats]))
     assert_identical(ours[:1], stock(model, b.feeds)[:1])
     np.testing.assert_allclose(ours[1], terms / terms.sum(axis=1, keepdims=True), rtol=4e-6)
-    assert executor.producers.count("softmax") == 2
+    assert executor.kernel_names.count("softmax") == 2

@@ -47,7 +47,7 @@ def test_the_updates_apply_in_order(executor, reduction, dtype, rest):
         expected[row, column] = REDUCTIONS[reduction](expected[row, column], update)
     assert_identical(executor.run(model, feeds), [expected])
     second = "elementwise" if reduction == "none" else "scatter_reduce"
-    assert executor.producers == ("scatter_index", second)
+    assert executor.kernel_names == ("scatter_index", second)
 
     feeds["x1"][290, 1] = 7
     with pytest.raises(OnnxOptError, match="an index is out of range"):

@@ -24,9 +24,9 @@ def start(channels=16, size=14):
     return b, b.input(U8, (1, channels, size, size), declared=["n", channels, size, size])
 
 
-def producers(b, y):
+def kernel_names(b, y):
     shapes = [x.shape for x in b.feeds.values()]
-    return [kernel.producer for kernel in launched(lowered(b.model(y)).plan, shapes)]
+    return [kernel.name for kernel in launched(lowered(b.model(y)).plan, shapes)]
 
 
 # Two 1x1 layers may share a launch, which holds its input and both their results.
@@ -45,15 +45,15 @@ def test_concat_and_slice_of_channels_copy_nothing():
     b, x = start()
     joined = b.Concat(b.qlinear_conv(x, 16, 32), b.qlinear_conv(x, 16, 24), axis=1)
     y = b.qlinear_conv(b.Slice(joined, [16], [56], [1]), 40, 16)
-    assert producers(b, y) == ["elementwise", "conv", "conv", "conv"]
+    assert kernel_names(b, y) == ["elementwise", "conv", "conv", "conv"]
 
 
 def test_a_channels_last_model_pays_for_no_transpose():
     b = GraphBuilder()
     x = b.Transpose(b.q(b.input(np.float32, (1, 8, 8, 3))), perm=[0, 3, 1, 2])
     y = b.dq(b.Transpose(b.qlinear_conv(x, 3, 16), perm=[0, 2, 3, 1]))
-    assert producers(b, y)[:2] == ["elementwise", "conv"]
-    assert len(producers(b, y)) <= 3
+    assert kernel_names(b, y)[:2] == ["elementwise", "conv"]
+    assert len(kernel_names(b, y)) <= 3
 
 
 def test_exactly_one_variant_runs_and_tiles_grow_with_the_batch():
@@ -61,7 +61,7 @@ def test_exactly_one_variant_runs_and_tiles_grow_with_the_batch():
     plan = lowered(b.model(b.qlinear_conv(x, 512, 512, (3, 3), pads=[1] * 4))).plan
     widths = []
     for batch in (1, 2, 8, 32, 128, 1000):
-        (conv,) = (k for k in launched(plan, [(batch, 512, 7, 7)]) if k.producer == "conv")
+        (conv,) = (k for k in launched(plan, [(batch, 512, 7, 7)]) if k.name == "conv")
         widths.append(dict(conv.constants)["BLOCK_COLUMNS"])
     assert widths == sorted(widths)
     assert widths[0] == 16 and widths[3] == 128

@@ -26,7 +26,7 @@ def test_layers_share_a_kernel_whether_or_not_they_broadcast_their_residual(exec
     model = b.model(first, b.Add(linear(b, wide, 64), first))
     assert_identical(executor.run(model, b.feeds), stock(model, b.feeds))
     kernels = launched(lowered(model).plan, [x.shape for x in b.feeds.values()])
-    broadcasting, plain = (kernel for kernel in kernels if kernel.producer == "conv")
+    broadcasting, plain = (kernel for kernel in kernels if kernel.name == "conv")
     assert broadcasting == plain
 
 
@@ -41,7 +41,7 @@ def test_neighbouring_matmuls_share_an_epilogue_that_is_alike(executor, tails, e
     model = b.model(*outputs)
     assert_identical(executor.run(model, b.feeds, form=by_rule), stock(model, b.feeds))
     kernels = lowered(model, form=by_rule).plan.kernels
-    assert [len(k.programs) for k in kernels if k.producer == "conv"] == [epilogues]
+    assert [len(k.programs) for k in kernels if k.name == "conv"] == [epilogues]
 
 
 def test_float_matmuls_share_an_epilogue(executor):
@@ -55,7 +55,7 @@ def test_float_matmuls_share_an_epilogue(executor):
     model = b.model(*outputs, linear(b, b.input(U8, (2, 64)), 16))
     assert_identical(executor.run(model, b.feeds, form=by_rule), stock(model, b.feeds))
     kernels = lowered(model, form=by_rule).plan.kernels
-    assert [len(k.programs) for k in kernels if k.producer == "float_conv"] == [1]
+    assert [len(k.programs) for k in kernels if k.name == "float_conv"] == [1]
 
 
 def test_dynamic_sizes_that_are_both_aligned_share_a_kernel():

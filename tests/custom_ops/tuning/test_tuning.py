@@ -42,7 +42,7 @@ def tuned(path, **options):
 
 def strips(model):
     kernels = read_regions(load(model))[0].plan.kernels
-    return [dict(k.constants).get("STRIP") for k in kernels if k.producer == "depthwise"]
+    return [dict(k.constants).get("STRIP") for k in kernels if k.name == "depthwise"]
 
 
 def few_candidates():

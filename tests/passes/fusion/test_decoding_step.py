@@ -25,13 +25,13 @@ def planned(model, feeds):
 
 def test_a_llama_layer_is_nine_launches_and_later_layers_add_no_kernel():
     (three, _), (five, kernels) = (planned(*llama(layers=count)) for count in (3, 5))
-    assert [kernel.producer for kernel in kernels] == LAYER * 5
+    assert [kernel.name for kernel in kernels] == LAYER * 5
     assert len(five.kernels) == len(three.kernels)
 
 
 def test_grouped_heads_are_views_and_share_their_keys():
     _, kernels = planned(*llama(group=3))
-    (attention,) = (kernel for kernel in kernels if kernel.producer == "flash_decoding")
+    (attention,) = (kernel for kernel in kernels if kernel.name == "flash_decoding")
     assert dict(attention.constants)["GROUP"] == 3
 
 
@@ -69,7 +69,7 @@ def test_a_cache_of_a_fixed_length_is_one_launch_and_may_have_a_graph():
     parts = [[b.input(np.uint8, (2, length, 8)) for length in (5, 1)] for _ in range(2)]
     model = b.model(*(b.Concat(*each, axis=1) for each in parts), attention_layers.anchor(b))
     plan, kernels = planned(model, b.feeds)
-    assert sorted(k.producer for k in kernels) == ["conv", "elementwise_group"] and not plan.grows
+    assert sorted(k.name for k in kernels) == ["conv", "elementwise_group"] and not plan.grows
 
 
 @pytest.mark.parametrize("epilogue_reads_it", [False, True])

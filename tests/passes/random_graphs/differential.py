@@ -122,9 +122,9 @@ def check(seed, tally=None):
             tally[verdict] += 1
             tally[IDENTICAL_IN_KERNELS] += verdict == IDENTICAL and len(device.kernels) > launched
         tally["graphs run on both sides of a variant switch"] += switched(plans, device.kernels)
-        producers = {kernel.producer for kernel in device.kernels}
-        tally["graphs in which attention's kernel ran"] += "attention" in producers
-        tally["graphs in which a recurrence ran"] += "recurrent" in producers
+        kernel_names = {kernel.name for kernel in device.kernels}
+        tally["graphs in which attention's kernel ran"] += "attention" in kernel_names
+        tally["graphs in which a recurrence ran"] += "recurrent" in kernel_names
     return tally
 
 

@@ -57,7 +57,7 @@ def norm(g, value):
     def parameters(*shape):
         return g.random(F32, shape) / 3, g.random(F32, shape) / 3
 
-    def spelled():
+    def decomposed():
         axes = g.pick([1], [-1])
         where = {"axes": axes} if g.opset < 18 else {}
         operands = [] if where else [axes]
@@ -69,7 +69,7 @@ def norm(g, value):
         return g.Reshape(g.qdq(y, 0.03) if g.chance() else y, g.Shape(x))
 
     return g.pick(
-        spelled, grouped,
+        decomposed, grouped,
         lambda: g.LayerNormalization(x, *parameters(width)),
         lambda: g.InstanceNormalization(x, *parameters(channels)),
         lambda: g.GroupNormalization(x, *parameters(channels), num_groups=groups, epsilon=0.01),

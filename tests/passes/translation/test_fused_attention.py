@@ -71,7 +71,7 @@ PATTERNS = {
 }
 
 
-def spelled(name):
+def named_form(name):
     make, options = PATTERNS[name]
     return beside_a_quantized_product(functools.partial(make, **options))
 
@@ -92,11 +92,11 @@ def check(make, opset=24):
 
 @pytest.mark.parametrize("name", PATTERNS)
 def test_a_pattern_gives_orts_result(name):
-    check(spelled(name))
+    check(named_form(name))
 
 
 def test_from_opset_25_the_lowest_float_blocks_as_it_does_in_this_release():
-    check(spelled("ONNX, lowest float"), opset=25)
+    check(named_form("ONNX, lowest float"), opset=25)
 
 
 @pytest.mark.skipif(
@@ -139,7 +139,7 @@ def test_the_form_of_a_mask_may_show_only_in_a_run(tokens, bounds, mask):
 
 @pytest.mark.parametrize("name", ["QAttention", "ONNX, grouped"])
 def test_the_compiled_code_passes(name):
-    outcome = validated(*build(spelled(name), opset=24), arch="sm_80")
+    outcome = validated(*build(named_form(name), opset=24), arch="sm_80")
     assert outcome.validation.executor != "interpreter"
 
 
@@ -189,7 +189,7 @@ def no_guard(monkeypatch):
 )
 def test_validate_catches(plant, name, monkeypatch):
     plant(monkeypatch)
-    model, feeds = build(spelled(name), opset=24)
+    model, feeds = build(named_form(name), opset=24)
     faulty = onnxopt.optimize(model, arch=())
     report = onnxopt.validate(model, faulty, inputs=feeds, executor="interpreter")
     assert any(kernel.mismatches for kernel in report.kernels)

@@ -25,7 +25,7 @@ def centred(b, x, axes):
     return b.Sub(x, b.ReduceMean(x, axes))
 
 
-def spelled_layer_norm(b, x):
+def decomposed_layer_norm(b, x):
     d = centred(b, x, [-1])
     return b.Add(b.Mul(b.Div(d, spread(b, d, [-1])), vector(b, 8)), vector(b, 8))
 
@@ -36,7 +36,7 @@ def channel_norm(b, x):
     return b.Mul(vector(b, 6, 1, 1), b.Div(b.Sub(x, mean), spread(b, b.Sub(x, mean), [1])))
 
 
-def spelled_group_norm(b, x, between=lambda x: x):
+def decomposed_group_norm(b, x, between=lambda x: x):
     y = b.InstanceNormalization(between(b.Reshape(x, [0, 2, -1])), [1.0] * 2, [0.0] * 2)
     y = b.Reshape(between(y), b.Shape(x))
     return b.Add(b.Mul(y, vector(b, 6, 1, 1)), vector(b, 6, 1, 1))
@@ -48,14 +48,14 @@ NORMS = {
     "rms": lambda b, x: b.RMSNormalization(x, vector(b, 8), epsilon=0.1),
     "instance": lambda b, x: b.InstanceNormalization(x, vector(b, 6), vector(b, 6)),
     "group": lambda b, x: b.GroupNormalization(x, vector(b, 6), vector(b, 6), num_groups=2),
-    "spelled layer": spelled_layer_norm,
-    "spelled over channels": channel_norm,
-    "spelled rms": lambda b, x: b.Mul(b.Mul(x, b.Div(1.0, spread(b, x, [-1]))), vector(b, 8)),
-    "spelled rms, reciprocal first": lambda b, x: b.Mul(
+    "decomposed layer": decomposed_layer_norm,
+    "decomposed over channels": channel_norm,
+    "decomposed rms": lambda b, x: b.Mul(b.Mul(x, b.Div(1.0, spread(b, x, [-1]))), vector(b, 8)),
+    "decomposed rms, reciprocal first": lambda b, x: b.Mul(
         b.Reciprocal(spread(b, x, [-1], b.Mul(x, x))), x
     ),
-    "spelled group": spelled_group_norm,
-    "spelled group, quantized": lambda b, x: spelled_group_norm(b, x, b.qdq),
+    "decomposed group": decomposed_group_norm,
+    "decomposed group, quantized": lambda b, x: decomposed_group_norm(b, x, b.qdq),
 }
 
 
@@ -82,7 +82,9 @@ def test_float16():
     assert on_gpu(make).kernels == ["norm"]
 
 
-@pytest.mark.parametrize("name", ["instance", "group", "spelled over channels", "spelled group"])
+@pytest.mark.parametrize(
+    "name", ["instance", "group", "decomposed over channels", "decomposed group"]
+)
 def test_batch_height_and_width_may_vary(name):
     def make(b):
         x = b.dq(b.input(U8, SHAPE, declared=["n", 6, "h", "w"]))
@@ -135,7 +137,9 @@ def test_what_only_looks_like_a_norm_runs_as_written(change):
     assert "norm" not in on_gpu(lambda b: near_miss(b, **change)).kernels
 
 
-@pytest.mark.parametrize("name", ["layer", "instance", "group", "spelled layer", "spelled group"])
+@pytest.mark.parametrize(
+    "name", ["layer", "instance", "group", "decomposed layer", "decomposed group"]
+)
 def test_it_validates_where_a_large_mean_costs_ort_its_accuracy(name):
     mean = 1e3 if name == "group" else 1e4  # beyond which ORT gives NaN
     on_gpu(
@@ -143,7 +147,9 @@ def test_it_validates_where_a_large_mean_costs_ort_its_accuracy(name):
     )
 
 
-@pytest.mark.parametrize("name", ["layer", "instance", "group", "spelled layer", "spelled rms"])
+@pytest.mark.parametrize(
+    "name", ["layer", "instance", "group", "decomposed layer", "decomposed rms"]
+)
 def test_validate_catches_a_wrong_epsilon(name, monkeypatch):
     def make(b):
         return NORMS[name](b, b.input(F32, SHAPE, data=b.rng.normal(0, 0.5, SHAPE)))

@@ -11,7 +11,7 @@ from tests.passes.checks import build, like_default, on_gpu, reasons, reduced_ax
 U8, F32 = np.uint8, np.float32
 SHAPE, OPEN = (2, 5, 6, 7), ["n", 5, "h", "w"]
 
-TAILS = {
+OUTPUT_OPS = {
     "ArgMax": lambda b, x: b.ArgMax(x, axis=1, keepdims=0),
     "ArgMin": lambda b, x: b.ArgMin(x, axis=reduced_axis(-1, 4), select_last_index=1),
     "ReduceMax": lambda b, x: b.ReduceMax(x, [1, 2]),
@@ -26,11 +26,11 @@ TAILS = {
 }
 
 
-@pytest.mark.parametrize("name", TAILS)
+@pytest.mark.parametrize("name", OUTPUT_OPS)
 def test_an_output_op_of_floats_and_of_int8_at_any_size(name):
     def make(b):
         floats = b.input(F32, SHAPE, declared=OPEN)
-        return TAILS[name](b, floats), TAILS[name](b, b.qdq(floats))
+        return OUTPUT_OPS[name](b, floats), OUTPUT_OPS[name](b, b.qdq(floats))
 
     on_gpu(make)
     like_default(make, [[(1, 5, 1, 2)], [(3, 5, 40, 9)], [(0, 5, 2, 2)]])
