@@ -28,7 +28,10 @@ def reject_what_cannot_run(values: Values, reasons: Mapping[int, Refusal]) -> No
     """
     index = values.graph.index
     suspects = [
-        (index.nodes[i], reason) for i, reason in reasons.items() if reason.code is Code.MALFORMED
+        (index.nodes[i], reason)
+        for i, reason in reasons.items()
+        # A node that computes a shape only inherits its reader's reason.
+        if reason.code is Code.MALFORMED and values.sizes.keys().isdisjoint(index.nodes[i].output)
     ]
     if not suspects:
         return

@@ -94,7 +94,7 @@ def _grid_sample(site: Site) -> Tensor:
     padding = site.attribute("padding_mode", "zeros")
     site.require_that(bool(mode), "its mode is not one of its opset")
     site.require_that(padding in ("zeros", "border", "reflection"), "its padding is unknown")
-    is_volume = rank == 3 and mode != "cubic" and site.opset >= 20
+    is_volume = rank == 3 and mode != "cubic"  # ONNX has it from opset 20, and ORT before
     site.require_that(rank == 2 or is_volume, "its mode is not for an input of this rank")
     site.require_equal(grid.rank, x.rank, "its inputs differ in rank")
     site.require_equal(grid.shape[-1], rank, "its grid does not have a coordinate for each axis")

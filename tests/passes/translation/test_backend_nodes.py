@@ -126,8 +126,10 @@ def test_operator(op_type):
             expected = run_stock(model, feeds)
         if op_type == "Attention" and expected[0].dtype == np.float16:
             expected = rounded_once(model, feeds)
+        # A bin of 0 is a sum of large terms, which leaves ORT too 800 times the test's atol off.
+        atol = 2**-22 * abs(expected[0]).max() if op_type == "STFT" else test.atol
         found = onnxopt.interpret(fast, {name: np.asarray(x) for name, x in feeds.items()})
         for ours, theirs in zip(found[: len(expected)], expected, strict=True):
-            assert_allclose(ours, theirs, test.rtol, test.atol, strict=True, err_msg=test.name)
+            assert_allclose(ours, theirs, test.rtol, atol, strict=True, err_msg=test.name)
         ran += 1
     assert ran

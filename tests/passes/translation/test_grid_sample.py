@@ -99,3 +99,22 @@ def test_what_falls_back():
 def test_a_mode_that_ort_lacks_is_an_error(rank, mode):
     with pytest.raises(InvalidInputError, match="its mode is not"):
         onnxopt.optimize(build(sampled(rank, mode=mode), opset=20)[0], arch=())
+
+
+def with_one_grid_for_all(mode):
+    def make(b):
+        x = b.input(F32, (2, 3, 4, 5, 6), declared=["n", 3, 4, 5, 6])
+        shape = b.Concat(b.Shape(x, end=1), [1] * 4, axis=0)
+        grid = F32(b.rng.uniform(-1, 1, (1, 2, 2, 2, 3)))
+        return b.GridSample(x, b.Expand(grid, shape), mode=mode)
+
+    return make
+
+
+def test_a_volume_before_opset_20_runs_as_in_ort():
+    assert on_gpu(with_one_grid_for_all("bilinear"), opset=18).is_identical
+
+
+def test_the_error_names_the_node_and_not_what_computes_its_input():
+    with pytest.raises(InvalidInputError, match=r"\(GridSample\) is not valid"):
+        onnxopt.optimize(build(with_one_grid_for_all("cubic"), opset=20)[0], arch=())
