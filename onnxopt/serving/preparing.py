@@ -123,9 +123,11 @@ class _Preparation:
 
         self.stack.callback(ort_process.close)  # a server should keep no idle child
         analysis, optimized = analyze(self.model), None
-        record = self._record(inspect_analysis(analysis))
-        if self._wants_model(record):
-            log(f"optimizing {record.name} for {record.gpu}; only the first start waits for this")
+        # Inspecting packs the weights once more, so it comes first only where its verdict decides.
+        is_wanted = bool(analysis.regions) and not self.only_if_it_helps
+        if is_wanted or self._wants_model(record := self._record(inspect_analysis(analysis))):
+            name, gpu = name_of(self.model), self._gpu_name
+            log(f"optimizing {name} for {gpu}; only the first start waits for this")
             with progress_bars() as progress:
                 settings = Settings(arch=targets.for_gpu(self.gpu.arch))
                 result = optimize_analysis(analysis, settings, progress)
@@ -135,9 +137,12 @@ class _Preparation:
         is_final = all(r.code is not Code.INTERNAL_ERROR for r in analysis.fallback.values())
         return record, optimized, is_final
 
+    @property
+    def _gpu_name(self) -> str:
+        return f"{self.gpu.name} ({self.gpu.arch})"
+
     def _record(self, report: InspectReport) -> Record:
-        gpu = f"{self.gpu.name} ({self.gpu.arch})"
-        helps, regions = report.outlook == "helps", len(report.regions)
+        gpu, helps, regions = self._gpu_name, report.outlook == "helps", len(report.regions)
         return Record(name_of(self.model), gpu, helps, report.verdict, regions, optimized=False)
 
     def _store(self, record: Record, optimized: Model | None) -> bool:
