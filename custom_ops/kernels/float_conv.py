@@ -11,7 +11,6 @@ from onnxopt.custom_ops.kernels.gemm import filter_tile
 from onnxopt.custom_ops.kernels.intrinsics import float_dot
 from onnxopt.custom_ops.kernels.tiling import (
     await_inputs,
-    store,
     store_sibling,
     tap_position,
     tile_position,
@@ -62,10 +61,7 @@ def float_conv(
         filters = filter_tile(layer, columns, start, BLOCK_DEPTH)
         total = float_dot(pixels, filters, total)
     live, first = rows < row_count, column_tile * BLOCK_COLUMNS
-    if SECOND_EPILOGUE is None:
-        store(EPILOGUE(total, rows, columns, live, arguments, first_column=first))
-    else:
-        store_sibling(
-            total, rows, columns, live, arguments, first,
-            EPILOGUE, SECOND_EPILOGUE, THIRD_EPILOGUE, SECOND_START, THIRD_START,
-        )  # fmt: skip
+    store_sibling(
+        total, rows, columns, live, arguments, first,
+        EPILOGUE, SECOND_EPILOGUE, THIRD_EPILOGUE, SECOND_START, THIRD_START,
+    )  # fmt: skip

@@ -16,7 +16,7 @@ import triton.language as tl
 
 from onnxopt.custom_ops.kernels import shared_memory
 from onnxopt.custom_ops.kernels.intrinsics import as_words, dp4a, split_four
-from onnxopt.custom_ops.kernels.tiling import await_inputs, split_index, store, store_sibling
+from onnxopt.custom_ops.kernels.tiling import await_inputs, split_index, store_sibling
 
 _ONES = tl.constexpr(0x01010101)
 
@@ -92,10 +92,7 @@ def gemv(
     columns = first + tl.arange(0, BLOCK_COLUMNS)[None, :]
     result = tl.sum(tl.reshape(sums, (1, BLOCK_COLUMNS, LANES)), axis=2)
     result += tl.load(layer.bias + tl.minimum(columns, layer.COLUMNS - 1))
-    if SECOND_EPILOGUE is None:
-        store(EPILOGUE(result, rows, columns, live, arguments, first_column=first))
-    else:
-        store_sibling(
-            result, rows, columns, live, arguments, first,
-            EPILOGUE, SECOND_EPILOGUE, THIRD_EPILOGUE, SECOND_START, THIRD_START,
-        )  # fmt: skip
+    store_sibling(
+        result, rows, columns, live, arguments, first,
+        EPILOGUE, SECOND_EPILOGUE, THIRD_EPILOGUE, SECOND_START, THIRD_START,
+    )  # fmt: skip

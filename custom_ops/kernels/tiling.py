@@ -124,8 +124,8 @@ def store_sibling(
     SECOND_START: tl.constexpr,
     THIRD_START: tl.constexpr,
 ):
-    """Finish a tile of horizontally fused MatMuls, with the epilogue of the one that it is in."""
-    if first_column < SECOND_START:
+    """Finish a tile with the epilogue of its MatMul, which may be horizontally fused or alone."""
+    if SECOND_EPILOGUE is None or first_column < SECOND_START:
         store(EPILOGUE(result, rows, columns, live, arguments, first_column=first_column))
     elif THIRD_EPILOGUE is None or first_column < THIRD_START:
         own = columns - SECOND_START
