@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from onnxopt.custom_ops.ir.recurrent_ops import GATES
 from onnxopt.errors import InvalidInputError
 from onnxopt.workloads.building.geometry import check_shape
 from onnxopt.workloads.building.graph import Graph, Operand
@@ -13,7 +14,7 @@ from onnxopt.workloads.building.signature import Axis, Family, Tensors
 from onnxopt.workloads.case import Call, Fill
 from onnxopt.workloads.messages import unknown
 
-_GATES = {"LSTM": 4, "DynamicQuantizeLSTM": 4, "GRU": 3, "RNN": 1}
+_GATES = {**GATES, "DynamicQuantizeLSTM": GATES["LSTM"]}
 _DIRECTIONS = {"forward": 1, "reverse": 1, "bidirectional": 2}
 _STATES = ("initial_h", "initial_c")
 _LEAST_STEPS = 4
