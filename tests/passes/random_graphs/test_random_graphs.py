@@ -28,11 +28,16 @@ def batches(quick, end):
     return [range(quick), *(pytest.param(seeds, marks=pytest.mark.slow) for seeds in long)]
 
 
-@pytest.mark.parametrize("batch", batches(25, 1025), ids=str)
-def test_random_graphs_give_what_a_default_session_does(batch):
+def checked(batch, first_seed=0):
     tally = Counter()
     for seed in batch:
-        check(seed, tally)
+        check(first_seed + seed, tally)
+    return tally
+
+
+@pytest.mark.parametrize("batch", batches(25, 1025), ids=str)
+def test_random_graphs_give_what_a_default_session_does(batch):
+    tally = checked(batch)
     # A graph that falls back to ORT agrees with it, and proves nothing.
     assert tally["runs in which our kernels ran"] >= 30
     assert tally["runs with an empty input"]
@@ -41,27 +46,21 @@ def test_random_graphs_give_what_a_default_session_does(batch):
 
 @pytest.mark.parametrize("batch", batches(25, 525), ids=str)
 def test_so_do_those_with_float_matmuls_norms_and_output_ops(batch):
-    tally = Counter()
-    for seed in batch:
-        check(float_layers.FIRST_SEED + seed, tally)
+    tally = checked(batch, float_layers.FIRST_SEED)
     assert tally["runs in which our kernels ran"] >= 20
     assert has_enough_identical_runs(tally, float_layers.FIRST_SEED), tally
 
 
 @pytest.mark.parametrize("batch", batches(8, 208), ids=str)
 def test_so_do_those_that_gather_and_scatter(batch):
-    tally = Counter()
-    for seed in batch:
-        check(indexing_layers.FIRST_SEED + seed, tally)
+    tally = checked(batch, indexing_layers.FIRST_SEED)
     assert tally["runs in which our kernels ran"] >= len(batch)
     assert has_enough_identical_runs(tally, float_layers.FIRST_SEED), tally
 
 
 @pytest.mark.parametrize("batch", batches(2, 102), ids=str)
 def test_so_do_those_with_recurrent_layers(batch):
-    tally = Counter()
-    for seed in batch:
-        check(recurrent_layers.FIRST_SEED + seed, tally)
+    tally = checked(batch, recurrent_layers.FIRST_SEED)
     assert tally["graphs in which a recurrence ran"] >= len(batch) / 4
     assert has_enough_identical_runs(tally, attention_layers.FIRST_SEED), tally
 
@@ -71,18 +70,14 @@ LONG = [pytest.param(range(n, n + 60), marks=pytest.mark.slow) for n in range(0,
 
 @pytest.mark.parametrize("batch", [range(6, 12), *LONG], ids=str)
 def test_so_do_those_with_attention(batch):
-    tally = Counter()
-    for seed in batch:
-        check(attention_layers.FIRST_SEED + seed, tally)
+    tally = checked(batch, attention_layers.FIRST_SEED)
     assert tally["graphs in which attention's kernel ran"]
     assert has_enough_identical_runs(tally, attention_layers.FIRST_SEED), tally
 
 
 @pytest.mark.parametrize("batch", [range(4), *LONG[:2]], ids=str)
 def test_so_do_those_with_a_kv_cache(batch):
-    tally = Counter()
-    for seed in batch:
-        check(decoder_layers.FIRST_SEED + seed, tally)
+    tally = checked(batch, decoder_layers.FIRST_SEED)
     assert tally["graphs in which attention's kernel ran"]
     assert has_enough_identical_runs(tally, decoder_layers.FIRST_SEED), tally
 
